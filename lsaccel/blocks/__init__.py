@@ -1,0 +1,1 @@
+"""Transformer layers, forward and backward, written once for every framework. Internal."""

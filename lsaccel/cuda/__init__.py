@@ -1,0 +1,1 @@
+"""CUDA C++ sources and the run-time compiler. Internal."""

@@ -1,0 +1,44 @@
+// Counter-based dropout: a mask is a pure function of (seed, site, position), so the backward pass
+// regenerates it. Philox4x32-7 (Salmon et al., 2011) gives 16 bits to each element of a chunk.
+#pragma once
+
+#include <common.cuh>
+
+struct RandomWords { u32 words[4]; };
+
+DEVICE RandomWords philox(u64 seed, i64 site, u64 counter) {
+  u32 k0 = u32(seed), k1 = u32(seed >> 32);
+  u32 x0 = u32(counter), x1 = u32(counter >> 32), x2 = u32(site), x3 = u32(u64(site) >> 32);
+  UNROLL for (int round = 0; round < 7; ++round) {
+    const u64 product0 = u64(x0) * 0xD2511F53u, product2 = u64(x2) * 0xCD9E8D57u;
+    x0 = u32(product2 >> 32) ^ x1 ^ k0, x1 = u32(product2);
+    x2 = u32(product0 >> 32) ^ x3 ^ k1, x3 = u32(product0);
+    k0 += 0x9E3779B9u, k1 += 0xBB67AE85u;
+  }
+  return {{x0, x1, x2, x3}};
+}
+
+struct Dropout {
+  bool active;
+  u64 seed;
+  i64 site;
+  u32 threshold;  // an element is dropped when its 16 bits fall below this
+  float scale;
+
+  DEVICE Dropout(const u64* seed_pointer, i64 site, float rate)
+      : active(seed_pointer != nullptr),
+        seed(active ? *seed_pointer : 0),
+        site(site),
+        threshold(u32(rate * 65536.f + 0.5f)),
+        scale(rate < 1.f ? 1.f / (1.f - rate) : 0.f) {}
+
+  // Multiplies rather than selects, so that a dropped inf or NaN still shows, as in PyTorch.
+  DEVICE void apply(Chunk& chunk, i64 chunk_index) const {
+    if (!active) return;
+    const RandomWords random = philox(seed, site, chunk_index);
+    UNROLL for (int i = 0; i < CHUNK; ++i) {
+      const u32 bits = i % 2 ? random.words[i / 2] >> 16 : random.words[i / 2] & 0xffffu;
+      chunk[i] *= bits >= threshold ? scale : 0.f;
+    }
+  }
+};

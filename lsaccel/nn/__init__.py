@@ -1,0 +1,1 @@
+"""Fused Transformer modules for PyTorch."""

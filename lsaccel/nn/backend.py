@@ -1,0 +1,155 @@
+"""PyTorch as a backend for ops: its memory, its current stream and its matrix products."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lsaccel.cuda.kernel import CPU, Device
+from lsaccel.ops.contract import Call, InOut, Int, Out
+
+DTYPES = {
+    name: getattr(torch, name)
+    for name in ("float32", "float16", "bfloat16", "float64", "int32", "int64", "uint8", "bool")
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_ALIGNMENT = 16
+
+
+class TorchBackend:
+    """Everything but `execute`, which is where the CPU and GPU paths part."""
+
+    def __init__(self, torch_device: torch.device, device: Device) -> None:
+        self.torch_device = torch_device
+        self.device = device
+
+    def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        """Runs a call whose `args` are dense tensors, `None`, ints and floats."""
+        raise NotImplementedError
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.torch_device)
+
+    def run(self, call: Call) -> list[torch.Tensor]:
+        args: list[Any] = []
+        written, results = [], []
+        for arg in call.args:
+            kind = type(arg)
+            if kind is Int:
+                args.append(int(arg.value))
+            elif arg is None or kind is float:
+                args.append(arg)
+            elif kind is Out or kind is InOut:
+                result = arg.tensor if kind is InOut else arg.into
+                if result is None:
+                    result = self.empty(arg.shape, DTYPES[arg.dtype])
+                results.append(result)
+                written.append(self._dense(result))
+                args.append(written[-1])
+            else:
+                args.append(self._dense(arg))
+        if all(call.grid):
+            self.execute(call, args, written)
+        for result, dense in zip(results, written, strict=True):
+            if dense is not result:
+                result.detach().copy_(dense)
+        return results
+
+    def _dense(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device != self.torch_device:
+            raise ValueError(f"expected every tensor on {self.torch_device}, but one is on {tensor.device}")
+        if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
+            return tensor
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    def shape(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        return tensor.shape
+
+    def dtype(self, tensor: torch.Tensor) -> str:
+        return _DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype)
+
+    def minimum(self, a: int, b: int) -> int:
+        return min(a, b)
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, into: torch.Tensor | None = None) -> torch.Tensor:
+        return (self.empty(shape, DTYPES[dtype]) if into is None else into).zero_()
+
+    def argsort(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.argsort(values, stable=True)
+
+    def matmul(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        bias: torch.Tensor | None = None,
+        into: torch.Tensor | None = None,
+        accumulate: bool = False,
+    ) -> torch.Tensor:
+        a, b = a.t() if transpose_a else a, b.t() if transpose_b else b
+        if accumulate:
+            assert into is not None and bias is None
+            return into.addmm_(a, b)
+        return torch.mm(a, b, out=into) if bias is None else torch.addmm(bias, a, b, out=into)
+
+
+class ReferenceBackend(TorchBackend):
+    """The CPU path: each op's NumPy reference, on the tensors' own memory."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), CPU)
+
+    def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        widened = {id(arg): _widen(arg.detach()) for arg in args if isinstance(arg, torch.Tensor)}
+        call.reference(*(widened[id(arg)].numpy() if id(arg) in widened else arg for arg in args))
+        for output in outputs:
+            if widened[id(output)].dtype != output.dtype:
+                output.detach().copy_(widened[id(output)])
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+class CudaBackend(TorchBackend):
+    """The GPU path: compiled kernels on PyTorch's current stream. It never falls back."""
+
+    def __init__(self, index: int) -> None:
+        from lsaccel.cuda.runtime import Gpu
+
+        self._gpu = Gpu(index, cuda_version=torch.version.cuda)
+        super().__init__(torch.device("cuda", index), self._gpu.device)
+
+    def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        if ("T", "double") in call.kernel.defines:
+            raise TypeError("the fused kernels take float32, float16 or bfloat16, not float64")
+        words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else 0 if arg is None else arg for arg in args]
+        stream = torch._C._cuda_getCurrentRawStream(self.torch_device.index)
+        self._gpu.launch(call.kernel, call.grid, call.block, call.shared_memory, words, stream)
+
+
+@functools.cache
+def _default_backend(device: torch.device) -> TorchBackend:
+    if device.type == "cuda":
+        return CudaBackend(device.index)
+    if device.type == "cpu":
+        return ReferenceBackend()
+    raise ValueError(f"lsaccel runs on CUDA GPUs and on the CPU, not on {device}")
+
+
+def backend_for(tensor: torch.Tensor) -> TorchBackend:
+    """Chooses the path: kernels for a GPU tensor, references for a CPU tensor."""
+    return _default_backend(tensor.device)
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """A dropout seed from PyTorch's generator for `device`, different on each distributed rank."""
+    seed = torch.empty(1, dtype=torch.int64, device=device).random_()
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        seed ^= torch.distributed.get_rank() << 32
+    return seed

@@ -1,0 +1,1 @@
+"""One module per op: checks, launch geometry and a NumPy reference. Internal."""
