@@ -1,0 +1,1 @@
+"""The `lsaccel` command: one module for each subcommand."""

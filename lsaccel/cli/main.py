@@ -1,0 +1,97 @@
+"""Choose a subcommand, run it, and turn a user's mistake into one line.
+
+A subcommand is a module `lsaccel.cli.<name>` with `add_arguments(parser)` and `run(args) -> int`; its docstring
+opens its help. Only the chosen one is imported, and it imports frameworks inside `run`, so help is instant.
+"""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from lsaccel import __version__
+from lsaccel.errors import UserError
+
+_COMMANDS = {
+    "demo": "train a small translation model from raw text and score it",
+    "prepare": "turn raw parallel text into a SentencePiece model and a fairseq data folder",
+    "train": "run fairseq-train on the fused kernels, leaving --user-dir free for your own code",
+    "translate": "translate raw sentences with a checkpoint, and score them",
+    "export": "turn a checkpoint into one that stock fairseq resumes from",
+    "neurst": "run NeurST (TensorFlow) on the fused kernels",
+    "bench": "measure training speed and kernel times",
+    "doctor": "check the GPU, the installation and every kernel",
+}
+
+# These hand their arguments to another toolkit, as `args.arguments`.
+_PASS_THROUGH = ("train", "neurst")
+
+_EXTRA_OF_MODULE = {
+    **dict.fromkeys(("fairseq", "fairseq_cli", "omegaconf", "torch", "sentencepiece", "sacrebleu"), "fairseq"),
+    **dict.fromkeys(("neurst", "tensorflow", "tf_keras"), "neurst"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `lsaccel` command and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Options of the command itself end the run, so the subcommand can only be the first word.
+    name = _command_parser().parse_args(words[:1]).command
+    try:
+        status = _run(name, words[1:])
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print(f"\nlsaccel {name}: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes standard output again on exit, and would report the same closed pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (UserError, OSError, ModuleNotFoundError) as error:
+        message = _explain(error)
+        if message is None:
+            raise
+        print(f"lsaccel {name}: error: {message}", file=sys.stderr)
+        return 1
+
+
+def _command_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lsaccel",
+        description="Fused CUDA training for sequence-to-sequence Transformers.",
+        epilog="Start with `lsaccel demo`. `lsaccel COMMAND --help` describes each command.",
+    )
+    parser.add_argument("--version", action="version", version=f"lsaccel {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _run(name: str, words: list[str]) -> int:
+    module = importlib.import_module(f"lsaccel.cli.{name}")
+    parser = argparse.ArgumentParser(
+        prog=f"lsaccel {name}",
+        description=module.__doc__ or _COMMANDS[name],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # an abbreviation would stop working when a flag is added
+    )
+    module.add_arguments(parser)
+    if name in _PASS_THROUGH and words not in (["-h"], ["--help"]):
+        return module.run(argparse.Namespace(arguments=words))
+    return module.run(parser.parse_args(words))
+
+
+def _explain(error: Exception) -> str | None:
+    """One line for an error that the user can mend; None for a bug, which keeps its traceback."""
+    if isinstance(error, ModuleNotFoundError):
+        extra = _EXTRA_OF_MODULE.get(error.name or "")
+        if extra is None:
+            return None
+        return f"{error.name} is not installed. Install it with: uv pip install 'lsaccel[{extra}]'"
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
