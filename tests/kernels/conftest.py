@@ -1,0 +1,1 @@
+from tests.support.backends import kernel_backend  # noqa: F401

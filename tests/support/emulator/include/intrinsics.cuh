@@ -1,0 +1,17 @@
+// The emulator's version of lsaccel/cuda/kernels/intrinsics.cuh.
+#pragma once
+
+#define DEVICE inline
+
+DEVICE unsigned char* dynamic_shared() { return emulator::shared_memory; }
+
+template <class V>
+DEVICE V shuffle(V value, int lane) { return emulator::warp_exchange(value)[lane & 31]; }
+template <class V>
+DEVICE V shuffle_xor(V value, int lane_mask) { return shuffle(value, emulator::lane() ^ lane_mask); }
+DEVICE void sync_warp() { emulator::warp_barrier(); }
+
+DEVICE float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+
+// The hardware multiplies by a reciprocal, which is flushed to zero for a huge divisor.
+DEVICE float fast_divide(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0.f : a / b; }
