@@ -29,7 +29,7 @@ _COMMANDS = {
 _PASS_THROUGH = ("train", "neurst")
 
 _EXTRA_OF_MODULE = {
-    **dict.fromkeys(("fairseq", "fairseq_cli", "omegaconf", "torch", "sentencepiece", "sacrebleu"), "fairseq"),
+    **dict.fromkeys(("fairseq", "fairseq_cli", "omegaconf", "torch", "sentencepiece", "sacrebleu", "tqdm"), "fairseq"),
     **dict.fromkeys(("neurst", "tensorflow", "tf_keras"), "neurst"),
 }
 

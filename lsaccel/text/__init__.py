@@ -1,0 +1,1 @@
+"""Raw text in and out: reading it, preparing it for fairseq, and translating it."""
