@@ -1,0 +1,177 @@
+"""Fused attention over packed rows: `out = dropout(softmax(Q K^T / sqrt(size))) V` for each head.
+
+Each query names the rows of keys that it attends to, which covers packed sentences, causal and cross
+attention, padding and decoding caches. Launches depend on row counts alone, so a CUDA graph can be
+replayed with other spans.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lsaccel.cuda.kernel import Kernel
+from lsaccel.ops import attention_reference as reference
+from lsaccel.ops.contract import (
+    CHUNK,
+    NO_DROPOUT,
+    Backend,
+    Call,
+    Dropout,
+    InOut,
+    Int,
+    Out,
+    Size,
+    Tensor,
+    ceil_div,
+    expect,
+    kernel,
+    wide,
+)
+
+
+class Spans(NamedTuple):
+    """Who attends to whom.
+
+    An empty span (`begin == end`) gives zeros, forward and backward, whatever its row holds.
+    """
+
+    keys: Tensor  # int32 [queries, 2]: the rows [begin, end) of keys that each query attends to
+    queries: Tensor | None  # int32 [keys, 2]: the query rows that attend to each key; None for inference only
+    decoding: bool = False  # about one query a sentence, over a cache
+
+
+class Heads(NamedTuple):
+    count: int  # type: ignore[assignment]
+    size: int
+
+    @property
+    def width(self) -> int:
+        return self.count * self.size
+
+
+def attention_forward(
+    backend: Backend,
+    q: Tensor,
+    kv: Tensor | None,
+    spans: Spans,
+    heads: Heads,
+    dropout: Dropout = NO_DROPOUT,
+    kv_start: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Returns `out [queries, width]` and `log_sum_exp [heads, queries]`.
+
+    With `kv=None`, `q` is `[tokens, 3 * width]` and holds Q, K and V. Otherwise Q is the first `width`
+    columns of `q`, K is the `width` columns of `kv` from `kv_start`, and V is the next `width`.
+    """
+    kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
+    dtype, (queries, q_stride), kv_stride = backend.dtype(q), backend.shape(q), backend.shape(kv)[1]
+    aligned = _aligned(heads.size, q_stride, kv_stride, kv_start)
+    launch = _general_launch("attention_forward", dtype, heads, aligned, spans.decoding, queries)
+    args = (
+        *(q, kv, spans.keys, Out((queries, heads.width), dtype), Out((heads.count, queries), wide(dtype))),
+        *(Int(kv_start), Int(heads.count), *dropout.args()),
+        *map(Int, (queries, q_stride, kv_stride, *launch.geometry)),
+    )
+    out, log_sum_exp = backend.run(
+        Call(launch.kernel, launch.grid, launch.block, args, reference.forward, launch.shared_memory)
+    )
+    return out, log_sum_exp
+
+
+def attention_backward(
+    backend: Backend,
+    d_out: Tensor,
+    q: Tensor,
+    kv: Tensor | None,
+    out: Tensor,
+    log_sum_exp: Tensor,
+    spans: Spans,
+    heads: Heads,
+    dropout: Dropout = NO_DROPOUT,
+    kv_start: int = 0,
+    d_kv: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns `d_q` and `d_kv`. With `kv=None`, `d_q` is the one packed gradient and `d_kv` is `None`.
+
+    Otherwise `d_q` is `[queries, width]`, and the columns of K and V are overwritten in the given
+    `d_kv`, which may be left out when `kv` has no other columns.
+    """
+    packed = kv is None
+    kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
+    dtype, (queries, q_stride), (keys, kv_stride) = backend.dtype(q), backend.shape(q), backend.shape(kv)
+    if spans.queries is None:
+        raise ValueError("attention's backward pass needs the spans of queries as well as those of keys")
+    expect(backend, "the spans of queries", spans.queries, (keys, 2), "int32")
+    expect(backend, "d_out", d_out, (queries, heads.width), dtype)
+    expect(backend, "out", out, (queries, heads.width), dtype)
+    expect(backend, "log_sum_exp", log_sum_exp, (heads.count, queries), wide(dtype))
+    expect(backend, "d_kv", d_kv, (keys, kv_stride), dtype)
+    d_kv_arg: Out | InOut | None
+    if packed:
+        if d_kv is not None:
+            raise ValueError("packed Q, K and V have one gradient, so d_kv must be None")
+        d_kv_arg = None
+    elif d_kv is not None:
+        d_kv_arg = InOut(d_kv)
+    elif kv_stride == 2 * heads.width:
+        d_kv_arg = Out((keys, kv_stride), dtype)
+    else:
+        raise ValueError("kv has columns besides K and V, so d_kv must be given")
+
+    aligned = _aligned(heads.size, q_stride, kv_stride, kv_start)
+    launch = _general_launch("attention_backward", dtype, heads, aligned, False, queries, keys)
+    args = (
+        *(d_out, q, kv, out, log_sum_exp, spans.keys, spans.queries),
+        *(Out((queries, q_stride if packed else heads.width), dtype), d_kv_arg),
+        *(Int(kv_start), Int(heads.count), *dropout.args()),
+        *map(Int, (queries, keys, q_stride, kv_stride, *launch.geometry)),
+    )
+    results = backend.run(
+        Call(launch.kernel, launch.grid, launch.block, args, reference.backward, launch.shared_memory)
+    )
+    return results[0], None if packed else results[1]
+
+
+def _checked_keys(
+    backend: Backend, q: Tensor, kv: Tensor | None, spans: Spans, heads: Heads, kv_start: int
+) -> tuple[Tensor, int]:
+    """The tensor that holds K and V, and K's first column."""
+    if heads.count < 1 or heads.size < 1:
+        raise ValueError(f"attention needs at least one head of at least one element, but got {heads}")
+    expect(backend, "q", q, (None, 3 * heads.width if kv is None else None), backend.dtype(q))
+    expect(backend, "kv", kv, (None, None), backend.dtype(q))
+    queries, q_stride = backend.shape(q)
+    expect(backend, "the spans of keys", spans.keys, (queries, 2), "int32")
+    if kv is None:
+        if kv_start:
+            raise ValueError("kv_start has no meaning for packed Q, K and V")
+        return q, heads.width
+    if q_stride < heads.width:
+        raise ValueError(f"q must have at least {heads.width} columns, but has {q_stride}")
+    if not 0 <= kv_start <= backend.shape(kv)[1] - 2 * heads.width:
+        raise ValueError(
+            f"K and V need columns {kv_start} to {kv_start + 2 * heads.width}, but kv has {backend.shape(kv)[1]}"
+        )
+    return kv, kv_start
+
+
+def _aligned(*columns: int) -> bool:
+    return all(count % CHUNK == 0 for count in columns)
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[Size, ...]
+    block: int
+    shared_memory: int = 0
+    geometry: tuple[Size, ...] = ()
+
+
+def _general_launch(entry: str, dtype: str, heads: Heads, aligned: bool, decoding: bool, *row_counts: Size) -> _Launch:
+    threads = 128
+    lanes = min(32, 1 << (ceil_div(heads.size, CHUNK) - 1).bit_length())
+    rows = threads // (32 if decoding else lanes)
+    variant = kernel(
+        "attention_general.cu", entry, dtype, HEAD_SIZE=heads.size, LANES=lanes, ALIGNED=int(aligned), THREADS=threads
+    )
+    return _Launch(variant, (sum(ceil_div(count, rows) for count in row_counts), heads.count), threads)
