@@ -1,0 +1,124 @@
+"""Checkpoints load without running code, on every torch version, and a save that is cut short destroys nothing."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import contextlib
+import os
+import pickle
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lsaccel_startup.fairseq_repairs.patching import overlay
+
+_TRUST_VARIABLE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"  # torch's own switch
+
+
+def repair() -> None:
+    from fairseq import checkpoint_utils
+
+    torch.serialization.add_safe_globals(_plain_data_types())
+    checkpoint_utils.torch = overlay(torch, load=load_safely)
+    _broadcast_any_object()
+    _copy_atomically()
+
+
+def load_safely(file: Any, map_location: Any = "cpu", **options: Any) -> Any:
+    """``torch.load`` for a path or an open file, limited to plain data, with errors that name the file and the cause."""
+    options["weights_only"] = os.environ.get(_TRUST_VARIABLE, "").lower() not in ("1", "y", "yes", "true")
+    try:
+        return torch.load(file, map_location=map_location, **options)
+    except (FileNotFoundError, IsADirectoryError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # torch's readers raise many types on damaged bytes
+        if "allocate memory" in str(error):
+            raise
+        from lsaccel.errors import UserError
+
+        path = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", "the checkpoint")
+        raise UserError(f"Cannot load {path}: {_cause(error)}") from None
+
+
+def _cause(error: Exception) -> str:
+    text = str(error)
+    refused = re.search(r"GLOBAL (\S+)", text) if isinstance(error, pickle.UnpicklingError) else None
+    if refused:
+        return (
+            f"its pickle calls {refused[1]}, so loading it could run code. "
+            f"If you trust the file, set {_TRUST_VARIABLE}=1."
+        )
+    _, found, detail = text.partition("WeightsUnpickler error:")
+    detail = (detail if found else text).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+    return f"the file is truncated or damaged, or is not a checkpoint ({detail}). Use an earlier checkpoint or a fresh copy."
+
+
+def _plain_data_types() -> list[Any]:
+    """What fairseq stores beside tensors. Building any of these runs nothing that the file chooses."""
+    from fairseq.data import Dictionary
+    from fairseq.logging import meters
+
+    multiarray = (getattr(np, "_core", None) if np.__version__ >= "2" else vars(np)["core"]).multiarray
+    allowed: list[Any] = [argparse.Namespace, Dictionary, codecs.encode, bytes, set, np.ndarray, np.dtype]
+    # --eval-bleu stores NumPy numbers, which NumPy 1 and 2 pickle under different names. Object arrays stay out.
+    allowed += {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
+    for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+        allowed += [_known_as(module, name, getattr(multiarray, name)) for name in ("_reconstruct", "scalar")]
+    # Releases before 0.10 pickled their meters, from a module that has since moved.
+    for meter in (meters.AverageMeter, meters.TimeMeter, meters.StopwatchMeter):
+        allowed += [meter, type(meter.__name__, (meter,), {"__module__": "fairseq.meters"})]
+    return allowed
+
+
+def _known_as(module: str, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def alias(*args: Any) -> Any:
+        return function(*args)
+
+    alias.__module__, alias.__name__, alias.__qualname__ = module, name, name
+    return alias
+
+
+def _broadcast_any_object() -> None:
+    """On resuming, rank 0 sends the others a live config object, which ``torch.load`` now refuses.
+
+    The sender is the job's own process, and it has already read the file safely.
+    """
+    from fairseq.distributed import utils
+
+    stock_broadcast = utils._broadcast_object_slow
+
+    def broadcast(obj: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:
+        if utils.use_xla():
+            return stock_broadcast(obj, src_rank, group, dist_device)
+        box = [obj]
+        dist.broadcast_object_list(box, src=src_rank, group=group, device=dist_device)
+        return box[0]
+
+    utils._broadcast_object_slow = broadcast
+
+
+def _copy_atomically() -> None:
+    """fairseq renames its first file into place, but writes checkpoint_last.pt and the rest by copying over them."""
+    from fairseq.file_io import PathManager
+
+    stock_copy = PathManager.copy
+
+    def copy(src_path: str, dst_path: str, overwrite: bool = False) -> Any:
+        if not (overwrite and PathManager.supports_rename(os.fspath(dst_path))):
+            return stock_copy(src_path, dst_path, overwrite)
+        partial = f"{dst_path}.tmp"
+        try:
+            copied = stock_copy(src_path, partial, True)
+            if copied:
+                os.replace(partial, dst_path)
+            return copied and dst_path
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(partial)
+
+    PathManager.copy = staticmethod(copy)

@@ -1,0 +1,50 @@
+"""Set-up for the whole suite. It imports no framework: the TensorFlow environment has no torch, and the reverse."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+pytest.register_assert_rewrite("tests.support")
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@functools.cache
+def has_gpu():
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        return torch.cuda.is_available()
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A tiny binarised translation corpus, shared by all tests: do not write to it."""
+    from tests.support.fairseq_runs import make_corpus
+
+    return make_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real corpora, which are not part of the repository."""
+    folder = Path(os.environ.get("LSACCEL_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs real corpora: set LSACCEL_TEST_DATA to their folder")
+    return folder.resolve()

@@ -1,0 +1,85 @@
+"""Imports torch and fairseq once, then runs each job in a forked child, which saves seconds a command.
+
+Each line of standard input is a JSON request: jobs to run side by side, and a time limit. Each reply lists their exit
+codes. The server never imports lsaccel, so a child starts as a new ``fairseq-train`` would.
+"""
+
+import atexit
+import contextlib
+import gc
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+
+GRACE_SECONDS = 5  # how long the other ranks may go on after one has failed
+
+
+def become(job):
+    """Turn this forked child into the job's process. Never returns."""
+    status = 1
+    try:
+        os.setsid()
+        for descriptor, (name, mode) in enumerate([("stdin", "rb"), ("stdout", "wb"), ("stderr", "wb")]):
+            with open(job[name], mode) as file:
+                os.dup2(file.fileno(), descriptor)
+        os.chdir(job["cwd"])
+        os.environ.clear()
+        os.environ.update(job["env"])
+        sys.path[:0] = filter(None, job["env"].get("PYTHONPATH", "").split(os.pathsep))
+        sys.argv = ["-c", *job["args"]]
+        exec(compile(job["code"], "<job>", "exec"), {"__name__": "__main__"})
+        status = 0
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            status = stop.code or 0
+        else:
+            print(stop.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(BaseException):
+            atexit._run_exitfuncs()
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def wait_for(children, timeout):
+    deadline = time.monotonic() + timeout
+    codes = {}
+    while len(codes) < len(children) and time.monotonic() < deadline:
+        time.sleep(0.01)
+        for child in set(children) - set(codes):
+            ended, status = os.waitpid(child, os.WNOHANG)
+            if ended:
+                codes[child] = os.waitstatus_to_exitcode(status)
+                if codes[child]:
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    for child in children:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child, signal.SIGKILL)  # also the data loaders that a crashed job left behind
+        if child not in codes:
+            codes[child] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return [codes[child] for child in children]
+
+
+def serve():
+    sys.path.pop(0)  # this file's folder
+    requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    import fairseq  # noqa: F401
+    import torch._dynamo  # noqa: F401  (torch's optimizers import it on first use)
+
+    sys.stdout.flush()
+    gc.freeze()
+    for line in requests:
+        request = json.loads(line)
+        children = [os.fork() or become(job) for job in request["jobs"]]
+        print(json.dumps(wait_for(children, request["timeout"])), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    serve()
