@@ -104,6 +104,10 @@ class Parameter:
     filled: bool = False
 
 
+def value_of(parameter: Parameter | None) -> Tensor | None:
+    return None if parameter is None else parameter.value
+
+
 class Dropout(NamedTuple):
     """Names one mask: the same seed and site regenerate it, and any other pair is independent."""
 

@@ -18,6 +18,13 @@ constexpr int CHUNK = 8;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LOWEST = -3.402823466e38f;
 
+DEVICE float not_a_number() {
+  const u32 bits = 0x7fffffffu;
+  float value;
+  memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
 DEVICE float to_float(float x) { return x; }
 DEVICE float to_float(__half x) { return __half2float(x); }
 DEVICE float to_float(__nv_bfloat16 x) { return __bfloat162float(x); }

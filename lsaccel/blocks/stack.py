@@ -1,0 +1,146 @@
+"""A stack of encoder or decoder layers; a lone layer is a stack of one.
+
+Two tensors flow between sublayers: `hidden`, the next branch's input, and `stream`, its residual.
+One kernel makes both from the previous branch. Under pre-norm that kernel applies the norm of the
+sublayer that follows, and under post-norm `hidden` and `stream` are the same tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+from lsaccel.blocks.linear import Linear
+from lsaccel.blocks.sublayers import Context, Place, Saved, Sublayer
+from lsaccel.ops.contract import Backend, Tensor
+from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
+
+_SITES_PER_LAYER = 8  # two dropout masks for each of up to four sublayers
+
+
+class Record(NamedTuple):
+    """What the backward pass needs of one sublayer."""
+
+    branch: Saved
+    total: Tensor | None
+    statistics: Tensor | None
+
+
+class Tape(NamedTuple):
+    """Saved tensors, in plain tuples and lists so that a framework can flatten them."""
+
+    layers: list[Any]  # for each layer its records, or with `recompute` its (hidden, stream)
+    lone_norm: tuple[Tensor, ...]  # input and statistics of the norm that no sublayer ends in
+
+
+class Stack(NamedTuple):
+    layers: Sequence[Sequence[Sublayer]]
+    pre_norm: bool
+    final_norm: Norm | None = None
+    memory: Linear | None = None  # makes `Context.memory_kv`; the caller runs it, forward and backward
+    recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
+
+    def forward(self, backend: Backend, x: Tensor, context: Context, *, keep: bool = True) -> tuple[Tensor, Tape]:
+        """Returns the output and, with `keep`, a tape for `backward`. `x` is left as it is."""
+        hidden = stream = x
+        lone_norm: tuple[Tensor, ...] = ()
+        if self.pre_norm and (norm := self._lone_norm()) is not None:
+            hidden, _, statistics = layer_norm_forward(backend, x, norm)
+            lone_norm = (x, statistics)
+        layers: list[Any] = []
+        for index in range(len(self.layers)):
+            inputs = (hidden, stream)
+            hidden, stream, records = self._layer_forward(backend, index, hidden, stream, context)
+            if keep:
+                layers.append(inputs if self.recompute else records)
+            del records
+        if not self.pre_norm and (norm := self._lone_norm()) is not None:
+            hidden, _, statistics = layer_norm_forward(backend, stream, norm)
+            lone_norm = (stream, statistics)
+        return hidden, Tape(layers, lone_norm)
+
+    def backward(self, backend: Backend, d_output: Tensor, tape: Tape, context: Context) -> Tensor:
+        """Returns the gradient of `x`, and adds to those of the parameters and of `memory_kv`."""
+        steps = self.backward_by_layer(backend, d_output, Tape(list(tape.layers), tape.lone_norm), context)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as finished:
+                return finished.value
+
+    def backward_by_layer(
+        self, backend: Backend, d_hidden: Tensor, tape: Tape, context: Context
+    ) -> Generator[int, None, Tensor]:
+        """`backward`, pausing after each layer, last to first. It empties the tape to free memory early."""
+        norm, d_stream = self._lone_norm(), None
+        total, statistics = tape.lone_norm or (None, None)
+        if not self.pre_norm and norm is not None:
+            d_hidden, _ = layer_norm_backward(backend, d_hidden, total, statistics, norm)
+        for index in reversed(range(len(self.layers))):
+            records = tape.layers.pop()
+            if self.recompute:
+                records = self._layer_forward(backend, index, records[0], records[1], context)[2]
+            d_hidden, d_stream = self._layer_backward(backend, index, d_hidden, d_stream, records, context)
+            del records
+            yield index
+        if self.pre_norm and norm is not None:
+            return layer_norm_backward(backend, d_hidden, total, statistics, norm, d_stream=d_stream)[0]
+        if d_stream is None:
+            return d_hidden
+        return layer_norm_backward(backend, d_hidden, None, None, None, d_stream=d_stream)[0]
+
+    def _lone_norm(self) -> Norm | None:
+        return self.layers[0][0].norm if self.pre_norm and self.layers else self.final_norm
+
+    def _norm_after(self, index: int, position: int) -> Norm | None:
+        layer = self.layers[index]
+        if not self.pre_norm:
+            return layer[position].norm
+        if position + 1 < len(layer):
+            return layer[position + 1].norm
+        return self.layers[index + 1][0].norm if index + 1 < len(self.layers) else self.final_norm
+
+    def _layer_forward(
+        self, backend: Backend, index: int, hidden: Tensor, stream: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor, list[Record]]:
+        records = []
+        for position, sublayer in enumerate(self.layers[index]):
+            place, norm = _place(index, position), self._norm_after(index, position)
+            branch, saved = sublayer.forward(backend, hidden, context, place)
+            dropout = context.dropout(sublayer.dropout, place.site + 1)
+            hidden, total, statistics = layer_norm_forward(
+                backend, branch, norm, bias=sublayer.output.bias, residual=stream, dropout=dropout
+            )
+            stream = total if self.pre_norm else hidden
+            records.append(Record(saved, None if norm is None else total, statistics))
+        return hidden, stream, records
+
+    def _layer_backward(
+        self,
+        backend: Backend,
+        index: int,
+        d_hidden: Tensor,
+        d_stream: Tensor | None,
+        records: Sequence[Record],
+        context: Context,
+    ) -> tuple[Tensor, Tensor | None]:
+        for position, sublayer in reversed(list(enumerate(self.layers[index]))):
+            place, (saved, total, statistics) = _place(index, position), records[position]
+            d_branch, d_stream = layer_norm_backward(
+                backend,
+                d_hidden,
+                total,
+                statistics,
+                self._norm_after(index, position),
+                bias=sublayer.output.bias,
+                d_stream=d_stream,
+                stream_is_normed=not self.pre_norm,
+                dropout=context.dropout(sublayer.dropout, place.site + 1),
+            )
+            d_hidden = sublayer.backward(backend, d_branch, saved, context, place)
+        return d_hidden, d_stream
+
+
+def _place(index: int, position: int) -> Place:
+    # The sites below _SITES_PER_LAYER are left for the embedding.
+    return Place(index, (index + 1) * _SITES_PER_LAYER + 2 * position)
