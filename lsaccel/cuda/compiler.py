@@ -1,0 +1,113 @@
+"""Compiles kernels to machine code with NVRTC, through a disk cache."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lsaccel.cuda.cache import DiskCache, cache_directory
+from lsaccel.cuda.kernel import SOURCE_DIRECTORY, Kernel
+from lsaccel.cuda.toolchain import find_toolchain, install_command
+from lsaccel.errors import UserError
+
+logger = logging.getLogger("lsaccel")
+
+# NVRTC is called directly because CuPy's own compile functions need a driver, flush denormals to
+# zero, and leave headers out of their cache key.
+_FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ftz=false")
+_CUDA_HEADERS = ("cuda_fp16.h", "cuda_fp16.hpp", "cuda_bf16.h", "cuda_bf16.hpp")
+
+
+class CompileError(RuntimeError):
+    """NVRTC rejected a kernel. The message holds its log."""
+
+
+class _Program(NamedTuple):
+    """Everything that NVRTC is given, read once so that the cache key describes what was compiled."""
+
+    description: str
+    source: str
+    headers: dict[str, str]
+    flags: tuple[str, ...]
+
+
+class Compiler:
+    """Needs no GPU, and may be shared between threads. `cuda_version` is the framework's, such as "12.8"."""
+
+    def __init__(self, cuda_version: str | None = None, source_directory: Path = SOURCE_DIRECTORY) -> None:
+        self.toolchain = find_toolchain(cuda_version)
+        self.cache = DiskCache(cache_directory() / "kernels")
+        self._source_directory = source_directory
+        self._identity = hashlib.sha256(repr(self.toolchain.nvrtc_version).encode())
+        for name in _CUDA_HEADERS:
+            self._identity.update((self.toolchain.include_directories[0] / name).read_bytes())
+
+    def target(self, arch: int) -> int:
+        """The architecture to compile for: a card also runs code for earlier ones of its generation."""
+        known = self.toolchain.archs
+        usable = [each for each in known if each // 10 == arch // 10 and each <= arch]
+        if usable:
+            return max(usable)
+        major, minor = self.toolchain.nvrtc_version
+        if arch > min(known):
+            fix = f"Upgrade it: pip install --upgrade nvidia-cuda-nvrtc{'-cu12' if major == 12 else ''}"
+        else:
+            fix = f"Install a build of the framework for CUDA 12, then run: {install_command(12, replacing=True)}"
+        raise UserError(f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{arch}). {fix}")
+
+    def cubin(self, kernel: Kernel, arch: int) -> bytes:
+        """The machine code of every entry in the kernel's file, for a card of architecture `arch`."""
+        program = self._program(kernel, arch)
+        key = self._identity.copy()
+        key.update(repr(program).encode())
+        name = f"{Path(kernel.file).stem}-sm_{arch}-{key.hexdigest()[:32]}.bin"
+        cubin = self.cache.read(name)
+        if cubin is None:
+            logger.info("compiling %s for sm_%d", program.description, arch)
+            cubin, _ = self._compile(program)
+            self.cache.write(name, cubin)
+        return cubin
+
+    def resource_log(self, kernel: Kernel, arch: int) -> str:
+        """The assembler's account of each entry's registers, spills and static shared memory."""
+        # A hit in NVRTC's own cache would print nothing.
+        uncached = ["--no-cache"] if self.toolchain.nvrtc_version >= (13, 0) else []
+        return self._compile(self._program(kernel, arch), ["--ptxas-options=-v", *uncached])[1]
+
+    def _program(self, kernel: Kernel, arch: int) -> _Program:
+        headers = {path.name: path.read_text("utf-8") for path in sorted(self._source_directory.glob("*.cuh"))}
+        # Defines follow NVIDIA's headers rather than being flags, because those headers use names such as T.
+        lines = [
+            "#include <cuda_fp16.h>",
+            "#include <cuda_bf16.h>",
+            *(f"#define {name} {value if isinstance(value, str) else int(value)}" for name, value in kernel.defines),
+            f'#line 1 "{kernel.file}"',
+            (self._source_directory / kernel.file).read_text("utf-8"),
+        ]
+        flags = (*_FLAGS, f"--gpu-architecture=sm_{self.target(arch)}")
+        return _Program(describe(kernel), "\n".join(lines), headers, flags)
+
+    def _compile(self, program: _Program, extra_flags: Sequence[str] = ()) -> tuple[bytes, str]:
+        nvrtc = self.toolchain.nvrtc
+        includes = [f"-I{directory}" for directory in self.toolchain.include_directories]
+        headers = [text.encode() for text in program.headers.values()]
+        handle = nvrtc.createProgram(program.source, "kernel.cu", headers, [name.encode() for name in program.headers])
+        try:
+            nvrtc.compileProgram(handle, (*program.flags, *includes, *extra_flags))
+            # CuPy drops the image's last byte, a zero, as if it ended a string.
+            return nvrtc.getCUBIN(handle) + b"\0", nvrtc.getProgramLog(handle)
+        except nvrtc.NVRTCError as error:
+            log = nvrtc.getProgramLog(handle)
+            raise CompileError(
+                f"cannot compile {program.description} with {' '.join(program.flags)}:\n{log}"
+            ) from error
+        finally:
+            nvrtc.destroyProgram(handle)
+
+
+def describe(kernel: Kernel) -> str:
+    """The name of a compilation, such as `dropout.cu (T=__half)`."""
+    return f"{kernel.file} ({', '.join(f'{name}={value}' for name, value in kernel.defines)})"
