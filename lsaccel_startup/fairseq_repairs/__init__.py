@@ -18,7 +18,7 @@ def before_scripts() -> None:
 
 def before_import() -> None:
     before_scripts()
-    log_stream.mark_stray_handlers()
+    log_stream.note_state_before_import()
 
 
 def before_train_script() -> None:
@@ -27,7 +27,7 @@ def before_train_script() -> None:
 
 def after_import() -> None:
     fairseq = sys.modules["fairseq"]
-    log_stream.stop_marking()
+    log_stream.note_stray_handlers()
     if getattr(fairseq, "_lsaccel_repaired", False):
         return
     vars(fairseq)["_lsaccel_repaired"] = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import contextlib
+import importlib
 import os
 import pickle
 import re
@@ -63,7 +64,7 @@ def _plain_data_types() -> list[Any]:
     from fairseq.data import Dictionary
     from fairseq.logging import meters
 
-    multiarray = (getattr(np, "_core", None) if np.__version__ >= "2" else vars(np)["core"]).multiarray
+    multiarray = importlib.import_module("numpy._core.multiarray" if np.__version__ >= "2" else "numpy.core.multiarray")
     allowed: list[Any] = [argparse.Namespace, Dictionary, codecs.encode, bytes, set, np.ndarray, np.dtype]
     # --eval-bleu stores NumPy numbers, which NumPy 1 and 2 pickle under different names. Object arrays stay out.
     allowed += {type(np.dtype(code)) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}

@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from typing import Any
 
 
 def repair() -> None:
+    _default_base_layers()
     _print_errors()
+
+
+def _default_base_layers() -> None:
+    """A model without a config class reads every missing key as None, and the trainer tests ``base_layers > 0``."""
+    from fairseq.trainer import Trainer
+
+    stock_init = Trainer.__init__
+
+    @functools.wraps(stock_init)
+    def init(trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(getattr(cfg, "model", None), "base_layers", 0) is None:
+            cfg.model.base_layers = 0
+        stock_init(trainer, cfg, *args, **kwargs)
+
+    Trainer.__init__ = init
 
 
 def _print_errors() -> None:

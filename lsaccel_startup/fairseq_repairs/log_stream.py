@@ -13,12 +13,12 @@ _unconfigured_before_import = False
 _stray_handlers: list[logging.Handler] = []
 
 
-def mark_stray_handlers() -> None:
+def note_state_before_import() -> None:
     global _unconfigured_before_import
     _unconfigured_before_import = not _root.handlers
 
 
-def stop_marking() -> None:
+def note_stray_handlers() -> None:
     if _unconfigured_before_import:
         _stray_handlers[:] = _root.handlers
 
