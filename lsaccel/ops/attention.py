@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lsaccel.cuda.kernel import Kernel
 from lsaccel.ops import attention_reference as reference
+from lsaccel.ops.attention_launch import Problem, backward_launch, forward_launch
+from lsaccel.ops.column_sum import add_column_sums, add_partials
 from lsaccel.ops.contract import (
     CHUNK,
     NO_DROPOUT,
@@ -20,11 +21,9 @@ from lsaccel.ops.contract import (
     InOut,
     Int,
     Out,
-    Size,
+    Parameter,
     Tensor,
-    ceil_div,
     expect,
-    kernel,
     wide,
 )
 
@@ -63,10 +62,10 @@ def attention_forward(
     With `kv=None`, `q` is `[tokens, 3 * width]` and holds Q, K and V. Otherwise Q is the first `width`
     columns of `q`, K is the `width` columns of `kv` from `kv_start`, and V is the next `width`.
     """
+    packed = kv is None
     kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
     dtype, (queries, q_stride), kv_stride = backend.dtype(q), backend.shape(q), backend.shape(kv)[1]
-    aligned = _aligned(heads.size, q_stride, kv_stride, kv_start)
-    launch = _general_launch("attention_forward", dtype, heads, aligned, spans.decoding, queries)
+    launch = forward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start, packed))
     args = (
         *(q, kv, spans.keys, Out((queries, heads.width), dtype), Out((heads.count, queries), wide(dtype))),
         *(Int(kv_start), Int(heads.count), *dropout.args()),
@@ -90,11 +89,13 @@ def attention_backward(
     dropout: Dropout = NO_DROPOUT,
     kv_start: int = 0,
     d_kv: Tensor | None = None,
+    q_bias: Parameter | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns `d_q` and `d_kv`. With `kv=None`, `d_q` is the one packed gradient and `d_kv` is `None`.
 
     Otherwise `d_q` is `[queries, width]`, and the columns of K and V are overwritten in the given
-    `d_kv`, which may be left out when `kv` has no other columns.
+    `d_kv`, which may be left out when `kv` has no other columns. The column sums of `d_q` are added
+    to the gradient of `q_bias`, the bias of the projection that made `q`.
     """
     packed = kv is None
     kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
@@ -118,18 +119,23 @@ def attention_backward(
     else:
         raise ValueError("kv has columns besides K and V, so d_kv must be given")
 
-    aligned = _aligned(heads.size, q_stride, kv_stride, kv_start)
-    launch = _general_launch("attention_backward", dtype, heads, aligned, False, queries, keys)
-    args = (
-        *(d_out, q, kv, out, log_sum_exp, spans.keys, spans.queries),
-        *(Out((queries, q_stride if packed else heads.width), dtype), d_kv_arg),
+    launch = backward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start, packed))
+    d_q_width = q_stride if packed else heads.width
+    summed = q_bias is not None and q_bias.trainable and launch.query_tiles is not None
+    args = [
+        *(d_out, q, kv, out, log_sum_exp, spans.keys, spans.queries, Out((queries, d_q_width), dtype), d_kv_arg),
+        Out((launch.query_tiles, d_q_width), "float32") if summed else None,
         *(Int(kv_start), Int(heads.count), *dropout.args()),
-        *map(Int, (queries, keys, q_stride, kv_stride, *launch.geometry)),
-    )
-    results = backend.run(
+        *map(Int, (queries, keys, q_stride, kv_stride, packed, *launch.geometry)),
+    ]
+    d_q, *others = backend.run(
         Call(launch.kernel, launch.grid, launch.block, args, reference.backward, launch.shared_memory)
     )
-    return results[0], None if packed else results[1]
+    if summed:
+        add_partials(backend, others[-1], [q_bias])
+    else:
+        add_column_sums(backend, d_q, q_bias)
+    return d_q, None if packed else others[0]
 
 
 def _checked_keys(
@@ -155,23 +161,9 @@ def _checked_keys(
     return kv, kv_start
 
 
-def _aligned(*columns: int) -> bool:
-    return all(count % CHUNK == 0 for count in columns)
-
-
-class _Launch(NamedTuple):
-    kernel: Kernel
-    grid: tuple[Size, ...]
-    block: int
-    shared_memory: int = 0
-    geometry: tuple[Size, ...] = ()
-
-
-def _general_launch(entry: str, dtype: str, heads: Heads, aligned: bool, decoding: bool, *row_counts: Size) -> _Launch:
-    threads = 128
-    lanes = min(32, 1 << (ceil_div(heads.size, CHUNK) - 1).bit_length())
-    rows = threads // (32 if decoding else lanes)
-    variant = kernel(
-        "attention_general.cu", entry, dtype, HEAD_SIZE=heads.size, LANES=lanes, ALIGNED=int(aligned), THREADS=threads
-    )
-    return _Launch(variant, (sum(ceil_div(count, rows) for count in row_counts), heads.count), threads)
+def _problem(
+    backend: Backend, q: Tensor, kv: Tensor, spans: Spans, heads: Heads, kv_start: int, packed: bool
+) -> Problem:
+    (queries, q_stride), (keys, kv_stride) = backend.shape(q), backend.shape(kv)
+    aligned = all(columns % CHUNK == 0 for columns in (heads.size, q_stride, kv_stride, kv_start))
+    return Problem(backend.dtype(q), heads.count, heads.size, aligned, queries, keys, packed, spans.decoding)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lsaccel.ops.column_sum import write_partials
 from lsaccel.ops.random import drop_threshold, keep_scale, philox
 
 _MOST_SCORES = 1 << 22  # in one batch, unless a single sentence has more
@@ -124,6 +125,7 @@ def backward(
     _query_spans: np.ndarray,
     d_q: np.ndarray,
     d_kv: np.ndarray | None,
+    d_q_sums: np.ndarray | None,
     kv_start: int,
     heads: int,
     seed: np.ndarray | None,
@@ -152,3 +154,5 @@ def backward(
         queries.scatter(d_q, 0, d_scores @ key)
         keys.scatter(d_kv, kv_start, d_scores.swapaxes(2, 3) @ query)
         keys.scatter(d_kv, kv_start + width, weights.swapaxes(2, 3) @ d_result)
+    if d_q_sums is not None:
+        write_partials(d_q_sums, d_q)

@@ -1,0 +1,61 @@
+"""Spans and inputs for the attention tests."""
+
+from typing import NamedTuple
+
+import torch
+
+from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
+from lsaccel.ops.contract import Dropout, Parameter
+
+
+def sentence_spans(query_lengths, key_lengths=None, causal=False, gap=0, filler=0):
+    """Sentences in a row, each after `gap` rows of padding, then `filler` unused rows (twice as many for other keys)."""
+    of_queries, of_keys = [], []
+    for queries, keys in zip(query_lengths, key_lengths or query_lengths, strict=True):
+        of_queries += [(7, 7)] * gap
+        of_keys += [(0, 0)] * gap
+        query, key = len(of_queries), len(of_keys)
+        of_queries += [(key, key + (i + 1 if causal else keys)) for i in range(queries)]
+        of_keys += [(query + i * causal, query + queries) for i in range(keys)]
+    of_queries += [(0, 0)] * filler
+    of_keys += [(1 << 30, 1 << 30)] * (filler if key_lengths is None else 2 * filler)
+    return Spans(*(torch.tensor(rows, dtype=torch.int32).view(-1, 2) for rows in (of_queries, of_keys)))
+
+
+def random_rows(spans, width, dtype, generator):
+    """A row for each span: random, or NaN where the span is empty."""
+    rows = torch.randn(len(spans), width, generator=generator).to(dtype)
+    rows[spans[:, 0] == spans[:, 1]] = float("nan")
+    return rows
+
+
+class Case(NamedTuple):
+    d_out: torch.Tensor
+    q: torch.Tensor
+    kv: torch.Tensor | None
+    spans: Spans
+    heads: Heads
+    dropout: Dropout
+    kv_start: int
+    d_kv: torch.Tensor | None
+    q_bias: Parameter
+
+
+def make_case(spans, heads, dtype, packed=True, rate=0.1, kv_start=0, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    q = random_rows(spans.keys, heads.width * (3 if packed else 1), dtype, generator)
+    kv = None if packed else random_rows(spans.queries, 2 * (heads.width + kv_start), dtype, generator)
+    d_kv = torch.randn(kv.shape, generator=generator).to(dtype) if kv_start else None
+    d_out = random_rows(spans.keys, heads.width, dtype, generator)
+    dropout = Dropout(rate, torch.tensor([seed - 0x1234_5678_9ABC_DEF0]), 3)
+    return Case(d_out, q, kv, spans, heads, dropout, kv_start, d_kv, Parameter(torch.zeros(q.shape[1], dtype=dtype)))
+
+
+def forward_and_backward(backend, case):
+    """Returns out, log_sum_exp, dQ, dK and dV."""
+    inputs, options = (case.q, case.kv), (case.spans, case.heads, case.dropout, case.kv_start)
+    out, log_sum_exp = attention_forward(backend, *inputs, *options)
+    d_q, d_kv = attention_backward(backend, case.d_out, *inputs, out, log_sum_exp, *options, case.d_kv, case.q_bias)
+    width = case.heads.width
+    d_keys = d_q[:, width:] if d_kv is None else d_kv[:, case.kv_start :]
+    return out, log_sum_exp, d_q[:, :width], d_keys[:, :width], d_keys[:, width : 2 * width]
