@@ -80,12 +80,12 @@ DEVICE Packed<E> narrow(const Chunk& chunk) {
   return packed;
 }
 
-// Elements [column, column + 8) of a row of `width`; those past its end read as zero. WHOLE promises
+// Elements [column, column + 8) of a row of `width`; those past its end read as zero. ALIGNED promises
 // a row that is aligned to 16 bytes and made of whole chunks.
-template <bool WHOLE, class E>
+template <bool ALIGNED, class E>
 DEVICE Packed<E> load(const E* row, i64 column, i64 width) {
   Packed<E> packed = {};
-  if constexpr (WHOLE) {
+  if constexpr (ALIGNED) {
     if (column < width) packed = *reinterpret_cast<const Packed<E>*>(row + column);
   } else {
     E elements[CHUNK];
@@ -95,9 +95,9 @@ DEVICE Packed<E> load(const E* row, i64 column, i64 width) {
   return packed;
 }
 
-template <bool WHOLE, class E>
+template <bool ALIGNED, class E>
 DEVICE void store(E* row, i64 column, i64 width, const Chunk& chunk) {
-  if constexpr (WHOLE) {
+  if constexpr (ALIGNED) {
     if (column < width) *reinterpret_cast<Packed<E>*>(row + column) = narrow<E>(chunk);
   } else {
     UNROLL for (int i = 0; i < CHUNK; ++i) {
@@ -116,13 +116,13 @@ DEVICE float warp_reduce(float value, Op op) {
   return value;
 }
 
-// Reduces N values at once over aligned groups of THREADS threads, a multiple of 32. The whole block
+// Reduces N values at once over aligned groups of GROUP threads, a multiple of 32. The whole block
 // must call it. `scratch` holds N floats a warp, and may be reused only after another barrier.
-template <int THREADS, int N, class Op>
+template <int GROUP, int N, class Op>
 DEVICE void group_reduce(float (&values)[N], Op op, float* scratch) {
   UNROLL for (int i = 0; i < N; ++i) values[i] = warp_reduce(values[i], op);
-  if constexpr (THREADS > WARP) {
-    constexpr int WARPS = THREADS / WARP;
+  if constexpr (GROUP > WARP) {
+    constexpr int WARPS = GROUP / WARP;
     const int warp = threadIdx.x / WARP, first = warp / WARPS * WARPS;
     if (threadIdx.x % WARP == 0) {
       UNROLL for (int i = 0; i < N; ++i) scratch[warp * N + i] = values[i];
