@@ -11,6 +11,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+import lsaccel_startup
 from lsaccel import __version__
 from lsaccel.errors import UserError
 
@@ -72,6 +73,7 @@ def _command_parser() -> argparse.ArgumentParser:
 
 
 def _run(name: str, words: list[str]) -> int:
+    lsaccel_startup.install()  # the repairs to fairseq and NeurST, in case Python did not run the start-up hook
     module = importlib.import_module(f"lsaccel.cli.{name}")
     parser = argparse.ArgumentParser(
         prog=f"lsaccel {name}",
