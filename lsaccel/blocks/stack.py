@@ -70,8 +70,8 @@ class Stack(NamedTuple):
 
     def backward_by_layer(
         self, backend: Backend, d_hidden: Tensor, tape: Tape, context: Context
-    ) -> Generator[int, None, Tensor]:
-        """`backward`, pausing after each layer, last to first. It empties the tape to free memory early."""
+    ) -> Generator[Sequence[Sublayer], None, Tensor]:
+        """`backward`, yielding each layer once it is done. It empties the tape to free memory early."""
         norm, d_stream = self._lone_norm(), None
         total, statistics = tape.lone_norm or (None, None)
         if not self.pre_norm and norm is not None:
@@ -82,7 +82,7 @@ class Stack(NamedTuple):
                 records = self._layer_forward(backend, index, records[0], records[1], context)[2]
             d_hidden, d_stream = self._layer_backward(backend, index, d_hidden, d_stream, records, context)
             del records
-            yield index
+            yield self.layers[index]
         if self.pre_norm and norm is not None:
             return layer_norm_backward(backend, d_hidden, total, statistics, norm, d_stream=d_stream)[0]
         if d_stream is None:

@@ -1,0 +1,79 @@
+"""Captures half a training step in CUDA graphs, to be replayed for any batch of its capacity."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+
+class Pass(Protocol):
+    def backward(self) -> Iterator[Any]: ...
+
+
+class Captured(NamedTuple):
+    forward: torch.cuda.CUDAGraph
+    segments: list[tuple[torch.cuda.CUDAGraph, Any]]  # of the backward pass, each with the part that it ends on
+
+    def backward(self) -> Iterator[Any]:
+        for graph, part in self.segments:
+            graph.replay()
+            if part is not None:
+                yield part
+
+
+class GraphSet:
+    """Graphs of which one runs at a time, forward then backward, so that all can share a memory pool."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.pool = torch.cuda.graph_pool_handle()
+        self.captured: dict[Hashable, Captured] = {}
+        self._stream = stream
+
+    def capture(self, key: Hashable, start: Callable[[], Pass], segmented: bool) -> Captured:
+        """Records `start()` and its backward pass, cut at each pause if `segmented`. Nothing runs."""
+        with self._recording() as forward:
+            steps = start().backward()
+        segments: list[tuple[torch.cuda.CUDAGraph, Any]] = []
+        while not segments or segments[-1][1] is not None:
+            with self._recording() as graph:
+                part = next(steps, None)
+                while part is not None and not segmented:
+                    part = next(steps, None)
+            segments.append((graph, part))
+        self.captured[key] = Captured(forward, segments)
+        return self.captured[key]
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[torch.cuda.CUDAGraph]:
+        # Not `torch.cuda.graph`, which synchronises and empties the allocator's cache each time. The
+        # relaxed mode lets kernels load on first use, and other threads pin memory.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self.pool, capture_error_mode="relaxed")
+            try:
+                yield graph
+            except BaseException:
+                with contextlib.suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+
+
+def capture_stream(like: torch.Tensor) -> torch.cuda.Stream:
+    """A stream on which cuBLAS has its handle and workspace, which must not come from a graph's pool."""
+    stream = torch.cuda.Stream(like.device)
+    with torch.cuda.stream(stream):
+        square = like.new_zeros(64, 64)
+        torch.addmm(square[0], square, torch.mm(square, square))
+    stream.synchronize()
+    return stream
+
+
+def idle_pool_bytes(graph_sets: list[GraphSet]) -> int:
+    """What the sets' pools hold that `torch.cuda.memory_allocated` does not count."""
+    pools = {tuple(graph_set.pool) for graph_set in graph_sets}
+    segments = (segment for segment in torch.cuda.memory_snapshot() if tuple(segment["segment_pool_id"]) in pools)
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
