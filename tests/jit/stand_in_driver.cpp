@@ -21,6 +21,7 @@ int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = size_t(24) << 30, 
 int cuGetErrorName(int, const char** text) { return *text = "CUDA_ERROR", SUCCESS; }
 int cuGetErrorString(int, const char** text) { return *text = "refused", SUCCESS; }
 int cuThreadExchangeStreamCaptureMode(int*) { return SUCCESS; }
+int cuGetExportTable(void**, void*) { return INVALID_VALUE; }  // NVRTC looks for the driver's cache
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   *value = attribute == 75 ? 8 : attribute == 76 ? 6 : attribute == 16 ? 82 : attribute == 97 ? OPT_IN_SHARED : -1;

@@ -1,0 +1,100 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lsaccel.ops.contract import Parameter
+from lsaccel.ops.embedding import add_table_gradient, embedding_forward
+from tests.support.backends import FLOAT_DTYPES, assert_close, compare_with_reference
+from tests.support.op_inputs import REFERENCE, Inputs, dropout, every_dtype, leaves, mask_of, seeded
+
+SCALE, PAD, POSITIONS = 3.5, 1, 9
+
+
+def both_ways(backend, ids, table, positions, position_table, d_y, drop):
+    y = embedding_forward(backend, ids, table.value, SCALE, positions, position_table and position_table.value, drop)
+    add_table_gradient(backend, d_y, ids, table, SCALE, PAD, drop)
+    if position_table:
+        add_table_gradient(backend, d_y, positions, position_table, dropout=drop)
+    return y, table.gradient
+
+
+def make(dtype, rows, width, vocabulary, positioned=True, rate=0.2):
+    inputs = Inputs(dtype)
+    return {
+        "ids": inputs.indices(rows, vocabulary),
+        "table": inputs.parameter(vocabulary, width),
+        "positions": inputs.indices(rows, POSITIONS) if positioned else None,
+        "position_table": inputs.parameter(POSITIONS, width) if positioned else None,
+        "d_y": inputs.normal(rows, width),
+        "drop": dropout(rate),
+    }
+
+
+def test_reference_matches_autograd():
+    case = make(torch.float64, 40, 21, 7)
+    table, position_table = leaves(case["table"].value, case["position_table"].value)
+    expected = SCALE * F.embedding(case["ids"], table, PAD) + F.embedding(case["positions"], position_table)
+    expected = expected * mask_of(case["drop"], expected)
+    expected.backward(case["d_y"])
+    actual = both_ways(REFERENCE, **case)
+    assert_close((actual, case["position_table"].gradient), (expected, table.grad, position_table.grad))
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [37, 512])
+def test_kernel_matches_reference(kernel_backend, dtype, width):
+    compare_with_reference(kernel_backend, both_ways, **make(dtype, 90, width, 30))
+
+
+@seeded
+@given(
+    rows=st.integers(1, 200),
+    width=st.sampled_from([37, 512]),
+    vocabulary=st.sampled_from([1, 3, 7, 1001]),
+    dtype=st.sampled_from(FLOAT_DTYPES),
+    positioned=st.booleans(),
+    rate=st.sampled_from([0.0, 0.1]),
+)
+def test_any_shape(kernel_backend, rows, width, vocabulary, dtype, positioned, rate):
+    compare_with_reference(kernel_backend, both_ways, **make(dtype, rows, width, vocabulary, positioned, rate))
+
+
+def test_a_frequent_token_is_summed_in_fp32(kernel_backend):
+    case = make(torch.bfloat16, 600, 37, 3, positioned=False, rate=0) | {"ids": torch.full((600,), 2).int()}
+    case["d_y"].fill_(1)
+    _, gradient = compare_with_reference(kernel_backend, both_ways, **case)
+    assert_close(gradient, torch.tensor([0, 0, 600 * SCALE])[:, None].expand(3, 37))
+
+
+def test_a_tied_table_keeps_the_gradient_that_it_has(kernel_backend):
+    case = make(torch.float32, 50, 37, 7)
+    _, alone = compare_with_reference(kernel_backend, both_ways, **case)
+    earlier = Inputs(seed=1).normal(7, 37)
+    for filled in (True, False):
+        case["table"] = Parameter(case["table"].value, gradient=earlier, filled=filled)
+        assert_close(compare_with_reference(kernel_backend, both_ways, **case)[1], alone + earlier * filled)
+
+
+def test_filler_rows_are_zero_and_add_nothing(kernel_backend):
+    case = make(torch.float32, 20, 37, 7, positioned=False)
+    real = case | {"ids": case["ids"][:12], "d_y": case["d_y"][:12]}
+    case["ids"][12:], case["d_y"][12:] = -1, math.nan
+    y, gradient = compare_with_reference(kernel_backend, both_ways, **case)
+    assert not y[12:].any()
+    assert_close((y[:12], gradient), compare_with_reference(kernel_backend, both_ways, **real), tolerance=0)
+
+
+def test_an_index_past_its_table_gives_nan_and_no_wild_access(kernel_backend):
+    case = make(torch.float32, 6, 37, 7)
+    case["ids"][0], case["ids"][1], case["positions"][2], case["positions"][3] = 7, 2**31 - 1, POSITIONS, -1
+    y, gradient = compare_with_reference(kernel_backend, both_ways, **case)
+    assert y[:4].isnan().all() and y[4:].isfinite().all() and gradient.isfinite().all()
+
+
+def test_ids_of_another_type_are_refused():
+    with pytest.raises(TypeError, match="ids must be int32"):
+        embedding_forward(REFERENCE, torch.arange(3), torch.ones(3, 8))
