@@ -88,7 +88,7 @@ struct RowInputs {
 // Adds the column sums of the block's rows, in order, into row `index` of `partials`.
 DEVICE void write_column_sums(Chunk (&sums)[BackwardRow::ITEMS], float* partials, i64 index) {
   if constexpr (BACKWARD_ROWS > 1) {
-    static_assert(BackwardRow::ITEMS == 1);
+    static_assert(BACKWARD_ROWS == 1 || BackwardRow::ITEMS == 1);
     __shared__ float by_thread[CHUNK][BACKWARD_THREADS];
     __syncthreads();
     UNROLL for (int i = 0; i < CHUNK; ++i) by_thread[i][threadIdx.x] = sums[0][i];
