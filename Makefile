@@ -17,7 +17,9 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 endif
 # PyPI's torch is built for CUDA 12 up to 2.10, and for CUDA 13 after it.
 TORCH ?= torch==$(if $(filter 12,$(CUDA)),2.10.0,2.13.0)
-EXTRAS := fairseq$(CUDA:%=,cuda%)
+DEMO_EXTRAS := fairseq$(CUDA:%=,cuda%)
+# The tests compile every kernel, which takes CuPy and NVRTC but no GPU.
+TEST_EXTRAS := fairseq,cuda$(or $(CUDA),13),dev
 
 # The path goes by environment variable, so that neither make nor the shell reads anything into it.
 unexport CORPUS
@@ -26,19 +28,19 @@ demo: export DEMO_CORPUS := $(value CORPUS)
 .PHONY: demo test test-torch test-tensorflow lint clean
 .NOTPARALLEL:
 
-demo: .venv/installed-$(EXTRAS)
+demo: .venv/installed-$(DEMO_EXTRAS)
 	.venv/bin/lsaccel demo $${DEMO_CORPUS:+--corpus "$$DEMO_CORPUS"}
 
 test: test-torch test-tensorflow
 
-test-torch: .venv/installed-$(EXTRAS),dev
+test-torch: .venv/installed-$(TEST_EXTRAS)
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n $(WORKERS) --dist worksteal --ignore tests/tensorflow
 
 # TensorFlow's CUDA libraries collide with torch's, so it has an environment of its own.
 test-tensorflow: .venv-tensorflow/installed
 	OMP_NUM_THREADS=1 .venv-tensorflow/bin/python -m pytest -q tests/tensorflow
 
-lint: .venv/installed-$(EXTRAS),dev
+lint: .venv/installed-$(TEST_EXTRAS)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy

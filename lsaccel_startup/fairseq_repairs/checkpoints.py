@@ -19,6 +19,7 @@ import torch.distributed as dist
 from lsaccel_startup.fairseq_repairs.patching import overlay
 
 _TRUST_VARIABLE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"  # torch's own switch
+_REFUSED_NAME = re.compile(r"(?:GLOBAL |but got <class ')(\w+(?:\.\w+)+)")
 
 
 def repair() -> None:
@@ -48,10 +49,10 @@ def load_safely(file: Any, map_location: Any = "cpu", **options: Any) -> Any:
 
 def _cause(error: Exception) -> str:
     text = str(error)
-    refused = re.search(r"GLOBAL (\S+)", text) if isinstance(error, pickle.UnpicklingError) else None
+    refused = _REFUSED_NAME.search(text) if isinstance(error, pickle.UnpicklingError) else None
     if refused:
         return (
-            f"its pickle calls {refused[1]}, so loading it could run code. "
+            f"its pickle uses {refused[1]}, so loading it could run code. "
             f"If you trust the file, set {_TRUST_VARIABLE}=1."
         )
     _, found, detail = text.partition("WeightsUnpickler error:")

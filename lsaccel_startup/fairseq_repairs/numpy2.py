@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ from lsaccel_startup.fairseq_repairs.patching import overlay
 
 
 def repair() -> None:
-    from fairseq.data import data_utils
+    from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
     from fairseq.modules import dynamic_crf_layer
 
-    data_utils.np = dynamic_crf_layer.np = overlay(np, int=int, float=float, percentile=_percentile)
+    old_numpy = overlay(np, int=int, float=float, compat=SimpleNamespace(long=int), percentile=_percentile)
+    for module in (data_utils, language_pair_dataset, token_block_dataset, dynamic_crf_layer):
+        module.np = old_numpy
 
 
 def _percentile(*args: Any, interpolation: str | None = None, **kwargs: Any) -> Any:

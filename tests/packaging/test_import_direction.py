@@ -1,0 +1,71 @@
+"""Imports point one way: fairseq_ext -> nn, optim -> blocks -> ops -> cuda, and tf_ext -> blocks, ops."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+from tests.support.fairseq_runs import run_python
+
+ROOT = Path(__file__).resolve().parents[2]
+TORCH, TENSORFLOW = {"torch", "fairseq", "fairseq_cli"}, {"tensorflow", "tf_keras", "keras", "neurst"}
+CORE = {"errors", "cuda", "ops", "blocks"}
+
+# Layer -> (the layers that it may import, the libraries that it may not).
+RULES = {
+    "cuda": ({"errors"}, TORCH | TENSORFLOW),
+    "ops": ({"errors", "cuda"}, TORCH | TENSORFLOW),
+    "blocks": (CORE, TORCH | TENSORFLOW),
+    "nn": (CORE | {"optim"}, TENSORFLOW | {"fairseq", "fairseq_cli"}),
+    "optim": (CORE | {"nn"}, TENSORFLOW | {"fairseq", "fairseq_cli"}),
+    "fairseq_ext": (CORE | {"nn", "optim"}, TENSORFLOW),
+    "tf_ext": (CORE, TORCH),
+}
+
+
+def imports(folder):
+    """Every (file, dotted name split up) that the folder's files import, inside functions too."""
+    files = sorted(folder.rglob("*.py"))
+    assert files
+    for path in files:
+        file = path.relative_to(ROOT)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((str(file), alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), ".".join(file.parent.parts)
+                )
+                yield from ((str(file), [*module.split("."), alias.name]) for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", RULES)
+def test_a_layer_imports_only_what_lies_below_it(layer):
+    layers, barred = RULES[layer]
+    allowed = {layer, "__version__", *layers}
+    wrong = [
+        (file, ".".join(name))
+        for file, name in imports(ROOT / "lsaccel" / layer)
+        if name[0] in barred or (name[0] == "lsaccel" and not allowed.issuperset(name[1:2]))
+    ]
+    assert wrong == []
+
+
+def test_only_the_cuda_package_imports_cupy():
+    users = {file for file, name in imports(ROOT / "lsaccel") if name[0].startswith("cupy")}
+    assert [file for file in users if not file.startswith("lsaccel/cuda/")] == []
+
+
+def test_the_lower_layers_load_without_any_framework():
+    code = """
+import importlib, pkgutil, sys
+for layer in ("cuda", "ops", "blocks"):
+    package = importlib.import_module(f"lsaccel.{layer}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+print(*sys.modules)
+"""
+    loaded = set(run_python(code, fresh=True).stdout.split())
+    assert "lsaccel.ops.contract" in loaded
+    assert not loaded & (TORCH | TENSORFLOW)

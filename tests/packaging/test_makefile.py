@@ -1,0 +1,48 @@
+"""The choices that ``make demo`` makes, with stand-ins for nvidia-smi and for the installed command."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+pytestmark = pytest.mark.skipif(shutil.which("make") is None, reason="needs make")
+
+
+def write_script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+def make(folder, nvidia_smi, *args):
+    for name in ("Makefile", "pyproject.toml", "setup.py", "lsaccel_startup.pth"):
+        shutil.copy(ROOT / name, folder)
+    write_script(folder / "tools" / "nvidia-smi", nvidia_smi)
+    variables = {"PATH": f"{folder / 'tools'}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.run(["make", *args], cwd=folder, env=variables, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "torch", "extras"),
+    [
+        ("echo NVIDIA-SMI has failed; exit 9", "2.13.0", "fairseq"),
+        ("echo 580.65.06, 9.0; echo 580.65.06, 9.0", "2.13.0", "fairseq,cuda13"),
+        ("echo 535.104.05, 8.0", "2.10.0", "fairseq,cuda12"),
+        ("echo 580.65.06, 7.0", "2.10.0", "fairseq,cuda12"),
+    ],
+)
+def test_torch_and_cupy_match_the_driver_and_the_card(tmp_path, nvidia_smi, torch, extras):
+    assert f"'torch=={torch}' --editable '.[{extras}]'" in make(
+        tmp_path, nvidia_smi, "--dry-run", "PYTHON=python3", "demo"
+    )
+
+
+@pytest.mark.parametrize("folder", [None, "my corpus", 'it\'s "$(HOME)" `x` *'])
+def test_the_corpus_path_arrives_unchanged(tmp_path, folder):
+    write_script(tmp_path / ".venv" / "bin" / "lsaccel", r'printf "%s\n" "$@"')
+    setting, flags = ([f"CORPUS={folder}"], ["--corpus", folder]) if folder else ([], [])
+    output = make(tmp_path, "exit 9", "--silent", "--old-file=.venv/installed-fairseq", "demo", *setting)
+    assert output.splitlines() == ["demo", *flags]
