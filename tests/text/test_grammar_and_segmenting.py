@@ -28,7 +28,7 @@ def test_test_sentences_are_unseen(tmp_path):
         (r" an old man\.$", r" einen alten Mann\b"),
         (r"^The small (cats|dogs|children) ", r"^Die kleinen (Katzen|Hunde|Kinder) "),
         (r"^Small children ", r"^Kleine Kinder "),
-        (r"^Today the \w+ sees ", r"^Heute sieht (der|die|das) "),
+        (r"^Today .* sees ", r"^Heute sieht "),
         (r"^The cats have seen ", r"^Die Katzen haben .* gesehen\.$"),
         (r"^I know that .* must carry ", r"^Ich weiß, dass .* tragen (muss|müssen)\.$"),
         (r"^Can my horse ", r"^Kann mein Pferd .*en\?$"),
