@@ -40,6 +40,7 @@ class Embedding(NamedTuple):
             d_normed = apply_dropout(backend, d_y, dropout) if dropout.rate else d_y
             d_y, _ = layer_norm_backward(backend, d_normed, saved[0], saved[1], self.norm)
             dropout = dropout._replace(rate=0.0)
-        add_table_gradient(backend, d_y, ids, self.table, self.scale, self.padding_index, dropout)
-        if self.positions is not None:
-            add_table_gradient(backend, d_y, positions, self.positions, dropout=dropout)
+        with backend.aside(d_y):  # also keeps a tied table's gradient in order with the projection's
+            add_table_gradient(backend, d_y, ids, self.table, self.scale, self.padding_index, dropout)
+            if self.positions is not None:
+                add_table_gradient(backend, d_y, positions, self.positions, dropout=dropout)

@@ -24,11 +24,12 @@ class Linear(NamedTuple):
     def backward(self, backend: Backend, x: Tensor, d_y: Tensor, into: Tensor | None = None) -> Tensor:
         """Returns the gradient of `x`, and adds to those of the weight and the bias."""
         weight = self.weight
-        add_column_sums(backend, d_y, self.bias)
-        if weight.trainable:
-            left, right = (x, d_y) if self.inputs_first else (d_y, x)
-            weight.gradient = backend.matmul(
-                left, right, transpose_a=True, into=weight.gradient, accumulate=weight.filled
-            )
-            weight.filled = True
+        with backend.aside(x, d_y):
+            add_column_sums(backend, d_y, self.bias)
+            if weight.trainable:
+                factors = (x, d_y) if self.inputs_first else (d_y, x)
+                weight.gradient = backend.matmul(
+                    *factors, transpose_a=True, into=weight.gradient, accumulate=weight.filled
+                )
+                weight.filled = True
         return backend.matmul(d_y, weight.value, transpose_b=self.inputs_first, into=into)

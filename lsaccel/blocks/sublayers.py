@@ -67,9 +67,18 @@ class SelfAttention(NamedTuple):
         d_attended = self.output.without_bias().backward(backend, attended, d_branch)
         dropout = context.dropout(self.attention_dropout, place.site)
         d_qkv, _ = attention_backward(
-            backend, d_attended, qkv, None, attended, log_sum_exp, context.spans, self.heads, dropout
+            backend,
+            d_attended,
+            qkv,
+            None,
+            attended,
+            log_sum_exp,
+            context.spans,
+            self.heads,
+            dropout,
+            q_bias=self.qkv.bias,
         )
-        return self.qkv.backward(backend, x, d_qkv)
+        return self.qkv.without_bias().backward(backend, x, d_qkv)
 
 
 class CrossAttention(NamedTuple):
@@ -106,8 +115,9 @@ class CrossAttention(NamedTuple):
             context.dropout(self.attention_dropout, place.site),
             self.kv_start,
             context.d_memory_kv,
+            q_bias=self.query.bias,
         )
-        return self.query.backward(backend, x, d_q)
+        return self.query.without_bias().backward(backend, x, d_q)
 
 
 class FeedForward(NamedTuple):

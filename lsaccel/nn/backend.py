@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -76,6 +77,9 @@ class TorchBackend:
 
     def zeros(self, shape: tuple[int, ...], dtype: str, into: torch.Tensor | None = None) -> torch.Tensor:
         return (self.empty(shape, DTYPES[dtype]) if into is None else into).zero_()
+
+    def aside(self, *inputs: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def argsort(self, values: torch.Tensor) -> torch.Tensor:
         return torch.argsort(values, stable=True)

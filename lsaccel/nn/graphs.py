@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
+
+from lsaccel.nn.backend import TorchBackend
+from lsaccel.ops.contract import Call
+
+_MOST_ASIDE = 4  # pieces of work in flight on the second branch; each keeps its inputs alive
 
 
 class Pass(Protocol):
@@ -24,13 +30,47 @@ class Captured(NamedTuple):
                 yield part
 
 
+class CapturingBackend(TorchBackend):
+    """Records on two streams, so that weight gradients form a second branch of the graph.
+
+    They then fill the multiprocessors that the chain of activation gradients leaves idle.
+    """
+
+    def __init__(self, backend: TorchBackend, like: torch.Tensor) -> None:
+        super().__init__(backend.torch_device, backend.device)
+        self._backend = backend
+        self.stream, self._second = _warm_stream(like, priority=-1), _warm_stream(like, priority=0)
+        self._in_flight: collections.deque[tuple[torch.cuda.Event, Any]] = collections.deque()
+
+    def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        self._backend.execute(call, args, outputs)
+
+    @contextlib.contextmanager
+    def aside(self, *inputs: torch.Tensor) -> Iterator[None]:
+        if torch.cuda.current_stream(self.torch_device) == self._second:
+            yield
+            return
+        self._second.wait_stream(self.stream)
+        try:
+            with torch.cuda.stream(self._second):
+                yield
+        finally:
+            self._in_flight.append((self._second.record_event(), inputs))
+        self.join(_MOST_ASIDE)
+
+    def join(self, leaving: int = 0) -> None:
+        """Makes the main branch wait for all but the latest `leaving` pieces of work."""
+        while len(self._in_flight) > leaving:
+            self.stream.wait_event(self._in_flight.popleft()[0])
+
+
 class GraphSet:
     """Graphs of which one runs at a time, forward then backward, so that all can share a memory pool."""
 
-    def __init__(self, stream: torch.cuda.Stream) -> None:
+    def __init__(self, backend: CapturingBackend) -> None:
         self.pool = torch.cuda.graph_pool_handle()
         self.captured: dict[Hashable, Captured] = {}
-        self._stream = stream
+        self._backend = backend
 
     def capture(self, key: Hashable, start: Callable[[], Pass], segmented: bool) -> Captured:
         """Records `start()` and its backward pass, cut at each pause if `segmented`. Nothing runs."""
@@ -51,20 +91,22 @@ class GraphSet:
         # Not `torch.cuda.graph`, which synchronises and empties the allocator's cache each time. The
         # relaxed mode lets kernels load on first use, and other threads pin memory.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._backend.stream):
             graph.capture_begin(self.pool, capture_error_mode="relaxed")
             try:
                 yield graph
             except BaseException:
                 with contextlib.suppress(RuntimeError):
+                    self._backend.join()
                     graph.capture_end()
                 raise
+            self._backend.join()
             graph.capture_end()
 
 
-def capture_stream(like: torch.Tensor) -> torch.cuda.Stream:
+def _warm_stream(like: torch.Tensor, priority: int) -> torch.cuda.Stream:
     """A stream on which cuBLAS has its handle and workspace, which must not come from a graph's pool."""
-    stream = torch.cuda.Stream(like.device)
+    stream = torch.cuda.Stream(like.device, priority)
     with torch.cuda.stream(stream):
         square = like.new_zeros(64, 64)
         torch.addmm(square[0], square, torch.mm(square, square))

@@ -17,10 +17,10 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from lsaccel.errors import UserError
-from lsaccel.nn.backend import backend_for, draw_seed
+from lsaccel.nn.backend import TorchBackend, backend_for, draw_seed
 from lsaccel.nn.batch import PackedBatch, PackedSide, capacity_for
 from lsaccel.nn.flat import flatten
-from lsaccel.nn.graphs import GraphSet, Pass, capture_stream, idle_pool_bytes
+from lsaccel.nn.graphs import CapturingBackend, GraphSet, Pass, idle_pool_bytes
 from lsaccel.nn.layout import Describe, FlatModel, parameter_groups
 from lsaccel.nn.passes import DecoderPass, EncoderPass, Exchange, Model, Side
 from lsaccel.ops.cross_entropy import LOSS, Smoothing
@@ -40,8 +40,8 @@ class _Graphs:
     def __init__(self, exchange: Exchange, like: torch.Tensor) -> None:
         self.exchange = exchange
         exchange.gradient_of_memory()
-        stream = capture_stream(like)
-        self.sets = [GraphSet(stream), GraphSet(stream)]
+        self.backend = CapturingBackend(backend_for(like), like)
+        self.sets = [GraphSet(self.backend), GraphSet(self.backend)]
         self.idle_bytes: int | None = None
         self.user: Callable[[], _Run | None] = lambda: None
 
@@ -147,18 +147,20 @@ class TrainingStep:
             if replay and not (self._graphs and self._graphs.busy()):
                 run = self._replay(bound, batch, counts)
             else:
-                exchange = Exchange(backend_for(bound.flat.values), bound.model, counts, training)
+                backend = backend_for(bound.flat.values)
+                exchange = Exchange(backend, bound.model, counts, training)
                 run = _Run(bound, exchange, self.on_gradients_ready)
                 _load(exchange, batch, bound.model)
-                run.passes = {side: self._start(bound, exchange, side, count, keep) for side, count in _sides(counts)}
+                for side, count in _sides(counts):
+                    run.passes[side] = self._start(backend, exchange, side, count, keep)
             totals = run.exchange.totals.clone()
         return _Loss.apply(self._anchor, run) if keep else totals[LOSS].clone(), totals
 
-    def _start(self, bound: FlatModel, exchange: Exchange, side: int, count: int, keep: bool) -> Pass:
-        backend = backend_for(bound.flat.values)
+    def _start(self, backend: TorchBackend, exchange: Exchange, side: int, count: int, keep: bool) -> Pass:
+        assert self._bound is not None
         if side == _SOURCE:
-            return EncoderPass(backend, bound.model, exchange, count, keep)
-        return DecoderPass(backend, bound.model, exchange, count, keep, self._smoothing)
+            return EncoderPass(backend, self._bound.model, exchange, count, keep)
+        return DecoderPass(backend, self._bound.model, exchange, count, keep, self._smoothing)
 
     def _replay(self, bound: FlatModel, batch: PackedBatch, counts: tuple[int, int]) -> _Run:
         kind = (bound.holds_gradients(), self.on_gradients_ready is not None)
@@ -194,7 +196,7 @@ class TrainingStep:
             for rows in (count,) if graph_set.captured else (limits[side], count):
                 if (rows, kind) not in graph_set.captured:
                     bound.expect_gradients(kind[0], after_decoder=side == _SOURCE)
-                    start = functools.partial(self._start, bound, graphs.exchange, side, rows, True)
+                    start = functools.partial(self._start, graphs.backend, graphs.exchange, side, rows, True)
                     graph_set.capture((rows, kind), start, segmented=kind[1])
         graphs.idle_bytes, self._graphs = None, graphs
         self.capture_seconds += time.perf_counter() - began

@@ -71,15 +71,15 @@ def add_partials(backend: Backend, partials: Tensor, targets: Sequence[Parameter
     for slot, target in wanted.items():
         outputs[slot] = InOut(target.gradient) if target.filled else Out((width,), dtype, target.gradient)
     filled = sum(target.filled << slot for slot, target in wanted.items())
-    gradients = backend.run(
-        Call(
-            kernel("column_sum.cu", "add_partials", dtype),
-            (ceil_div(width, _FINISH_COLUMNS), len(targets)),
-            _FINISH_THREADS,
-            (partials, *outputs, Int(parts), Int(width), Int(filled)),
-            _finish_reference,
-        )
+    call = Call(
+        kernel("column_sum.cu", "add_partials", dtype),
+        (ceil_div(width, _FINISH_COLUMNS), len(targets)),
+        _FINISH_THREADS,
+        (partials, *outputs, Int(parts), Int(width), Int(filled)),
+        _finish_reference,
     )
+    with backend.aside(partials):
+        gradients = backend.run(call)
     for target, gradient in zip(wanted.values(), gradients, strict=True):
         target.gradient, target.filled = gradient, True
 

@@ -8,6 +8,7 @@ apply only `+ - * //` and `Backend.minimum` to them. Widths are always Python in
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -73,6 +74,9 @@ class Backend(Protocol):
     def minimum(self, a: Size, b: Size) -> Size: ...
 
     def zeros(self, shape: tuple[Size, ...], dtype: str, into: Tensor | None = None) -> Tensor: ...
+
+    def aside(self, *inputs: Tensor) -> AbstractContextManager[None]:
+        """Marks work that only writes parameters' gradients, and that may overlap with what follows it."""
 
     def argsort(self, values: Tensor) -> Tensor:
         """The stable ascending order of a vector, as int64."""
