@@ -13,6 +13,7 @@ from lsaccel.nn.backend import TorchBackend
 from lsaccel.ops.contract import Call
 
 _MOST_ASIDE = 4  # pieces of work in flight on the second branch; each keeps its inputs alive
+_MOST_BYTES_ASIDE = 1 << 28  # larger inputs, such as logits, are worth freeing at once
 
 
 class Pass(Protocol):
@@ -56,7 +57,7 @@ class CapturingBackend(TorchBackend):
                 yield
         finally:
             self._in_flight.append((self._second.record_event(), inputs))
-        self.join(_MOST_ASIDE)
+        self.join(_MOST_ASIDE if sum(tensor.nbytes for tensor in inputs) <= _MOST_BYTES_ASIDE else 0)
 
     def join(self, leaving: int = 0) -> None:
         """Makes the main branch wait for all but the latest `leaving` pieces of work."""
