@@ -1,0 +1,33 @@
+"""The fused kernels in TensorFlow: Keras layers, functions and an optimizer, and the plug-in for NeurST."""
+
+import sys
+
+from lsaccel.tf_ext.library import check_tensorflow_version
+
+check_tensorflow_version()
+
+from lsaccel.tf_ext.adam import Adam  # noqa: E402
+from lsaccel.tf_ext.functional import cross_entropy, dropout, layer_norm, softmax  # noqa: E402
+from lsaccel.tf_ext.layers import CrossEntropy, Dropout, Embedding, LayerNorm, Softmax  # noqa: E402
+from lsaccel.tf_ext.transformer_layers import DecoderLayer, EncoderLayer  # noqa: E402
+
+__all__ = [
+    "Adam",
+    "CrossEntropy",
+    "DecoderLayer",
+    "Dropout",
+    "Embedding",
+    "EncoderLayer",
+    "LayerNorm",
+    "Softmax",
+    "cross_entropy",
+    "dropout",
+    "layer_norm",
+    "softmax",
+]
+
+# NeurST's `--include` only imports a module, so importing is what has to register.
+if "neurst" in sys.modules:
+    from lsaccel.tf_ext import neurst_plugin
+
+    neurst_plugin.on_import(sys.argv[1:])

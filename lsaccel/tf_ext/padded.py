@@ -1,0 +1,124 @@
+"""Runs blocks on `[batch, length, width]` tensors. The Keras layers and the NeurST model both come here."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from lsaccel.blocks.embedding import Embedding
+from lsaccel.blocks.linear import Linear
+from lsaccel.blocks.stack import Stack
+from lsaccel.blocks.sublayers import Context
+from lsaccel.ops.padded_rows import padded_positions, padded_spans
+from lsaccel.tf_ext import checks, sizes
+from lsaccel.tf_ext.backend import current_backend
+from lsaccel.tf_ext.gradients import differentiable, draw_seed
+
+
+class Memory(NamedTuple):
+    """The encoder's output, as cross-attention reads it."""
+
+    keys_and_values: tf.Tensor  # [batch, source length, 2 * width for each layer]
+    lengths: tf.Tensor | None
+
+
+def as_rows(x: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(x, [-1, x.shape[-1]])
+
+
+def from_rows(rows: tf.Tensor, leading: Sequence[Any]) -> tf.Tensor:
+    """`rows` with its first dimension split into `leading`."""
+    shape = [*leading, *rows.shape[1:]]
+    result = tf.reshape(rows, [sizes.as_operand(size) for size in shape])
+    result.set_shape(sizes.static(shape))
+    return result
+
+
+def embed(block: Embedding, ids: tf.Tensor, training: bool) -> tf.Tensor:
+    """Row i of the block's position table serves column i of `ids`, `[batch, length]`."""
+    backend = current_backend()
+    batch, length = backend.shape(ids)
+    flat = tf.reshape(ids, [-1])
+    if not backend.device.arch:
+        flat = checks.ids_on_host("token ids", flat, block.table.value.shape[0])
+    flat = tf.cast(flat, tf.int32)  # last, because TensorFlow's own ops would move int32 to the host
+    positions = None if block.positions is None else padded_positions(backend, batch, length)
+    context = Context(seed=draw_seed() if training and block.dropout else None)
+
+    def forward() -> Any:
+        y, saved = block.forward(backend, flat, positions, context)
+
+        def backward(d_y: tf.Tensor) -> list[tf.Tensor]:
+            block.backward(backend, d_y, flat, positions, saved, context)
+            return []
+
+        return y, backward
+
+    return from_rows(differentiable(forward, [], block), (batch, length))
+
+
+def project(block: Linear, x: tf.Tensor) -> tf.Tensor:
+    backend, rows = current_backend(), as_rows(x)
+
+    def forward() -> Any:
+        return block.forward(backend, rows), lambda d_y: [block.backward(backend, rows, d_y)]
+
+    return from_rows(differentiable(forward, [rows], block), backend.shape(x)[:-1])
+
+
+def run_stack(
+    stack: Stack,
+    x: tf.Tensor,
+    lengths: tf.Tensor | None = None,
+    *,
+    causal: bool = False,
+    memory: Memory | None = None,
+    training: bool = False,
+    past: list[tf.Tensor] | None = None,
+) -> tf.Tensor:
+    """With `past`, each layer's keys and values so far, `x` continues them and they are extended in the list."""
+    backend = current_backend()
+    batch, length, _ = backend.shape(x)
+    decoding = past is not None
+    context = Context(seed=draw_seed() if training else None)
+    keys = length
+    if past is not None:
+        keys += backend.shape(past[0])[1]
+
+        def extend_cache(layer: int, qkv: tf.Tensor) -> tf.Tensor:
+            new = from_rows(qkv[:, qkv.shape[1] // 3 :], (batch, length))
+            past[layer] = tf.concat([past[layer], new], axis=1)
+            return as_rows(past[layer])
+
+        context.extend_cache = extend_cache
+    lengths = _lengths("lengths", lengths, batch)
+    context.spans = padded_spans(backend, lengths, batch, length, keys, causal=causal, decoding=decoding)
+    inputs = [as_rows(x)]
+    if memory is not None:
+        source = checks.shaped("memory", memory.keys_and_values, batch=batch, length=None, width=None)
+        lengths = _lengths("memory_lengths", memory.lengths, batch)
+        context.cross_spans = padded_spans(backend, lengths, batch, length, backend.shape(source)[1], decoding=decoding)
+        context.memory_kv = as_rows(source)
+        inputs.append(context.memory_kv)
+
+    def forward() -> Any:
+        y, tape = stack.forward(backend, inputs[0], context)
+
+        def backward(d_y: tf.Tensor) -> list[tf.Tensor]:
+            # Each layer fills in its own columns of the memory's gradient.
+            shared = memory is not None and len(stack.layers) > 1
+            own = dataclasses.replace(context, d_memory_kv=tf.zeros_like(context.memory_kv) if shared else None)
+            return [stack.backward(backend, d_y, tape, own), own.d_memory_kv][: len(inputs)]
+
+        return y, backward
+
+    return from_rows(differentiable(forward, inputs, stack), (batch, length))
+
+
+def _lengths(name: str, lengths: Any, batch: Any) -> tf.Tensor | None:
+    if lengths is None:
+        return None
+    return checks.shaped(name, tf.cast(checks.integers(name, lengths), tf.int64), batch=batch)
