@@ -6,7 +6,7 @@ __version__ = "0.1.0"
 
 
 def _imported_as_user_dir() -> bool:
-    """Whether fairseq's own ``--user-dir`` loader is importing this package, as it does when the start-up hook is off."""
+    """Whether fairseq's own ``--user-dir`` loader is the importer, as it is when the start-up hook is off."""
     frame = _sys._getframe(1).f_back
     while frame is not None and frame.f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib")):
         frame = frame.f_back

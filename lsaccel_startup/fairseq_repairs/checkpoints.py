@@ -9,6 +9,7 @@ import importlib
 import os
 import pickle
 import re
+import tarfile
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,10 @@ def repair() -> None:
 
 
 def load_safely(file: Any, map_location: Any = "cpu", **options: Any) -> Any:
-    """``torch.load`` for a path or an open file, limited to plain data, with errors that name the file and the cause."""
+    """``torch.load`` for a path or an open file, limited to plain data. An error names the file and the cause."""
+    path = os.fspath(file) if isinstance(file, str | os.PathLike) else str(getattr(file, "name", "the checkpoint"))
+    if _is_tar_archive(path):  # torch before 2.6 reads these in an ancient format that gets round weights_only
+        raise _refusal(path, "it is a tar archive. Unpack it, and name the .pt file inside.")
     options["weights_only"] = os.environ.get(_TRUST_VARIABLE, "").lower() not in ("1", "y", "yes", "true")
     try:
         return torch.load(file, map_location=map_location, **options)
@@ -41,23 +45,32 @@ def load_safely(file: Any, map_location: Any = "cpu", **options: Any) -> Any:
     except Exception as error:  # torch's readers raise many types on damaged bytes
         if "allocate memory" in str(error):
             raise
-        from lsaccel.errors import UserError
+        raise _refusal(path, _cause(error)) from None
 
-        path = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", "the checkpoint")
-        raise UserError(f"Cannot load {path}: {_cause(error)}") from None
+
+def _is_tar_archive(path: str) -> bool:
+    try:
+        with tarfile.open(path) as archive:
+            return archive.next() is not None
+    except (tarfile.TarError, OSError, EOFError):
+        return False
+
+
+def _refusal(path: str, cause: str) -> Exception:
+    from lsaccel.errors import UserError  # only now: a plain fairseq run never imports lsaccel
+
+    return UserError(f"Cannot load {path}: {cause}")
 
 
 def _cause(error: Exception) -> str:
     text = str(error)
     refused = _REFUSED_NAME.search(text) if isinstance(error, pickle.UnpicklingError) else None
     if refused:
-        return (
-            f"its pickle uses {refused[1]}, so loading it could run code. "
-            f"If you trust the file, set {_TRUST_VARIABLE}=1."
-        )
+        remedy = f"If you trust the file, set {_TRUST_VARIABLE}=1."
+        return f"its pickle uses {refused[1]}, so loading it could run code. {remedy}"
     _, found, detail = text.partition("WeightsUnpickler error:")
     detail = (detail if found else text).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-    return f"the file is truncated or damaged, or is not a checkpoint ({detail}). Use an earlier checkpoint or a fresh copy."
+    return f"the file is truncated or damaged, or is not a checkpoint ({detail}). Use another copy or an earlier one."
 
 
 def _plain_data_types() -> list[Any]:

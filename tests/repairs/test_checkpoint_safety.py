@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import signal
+import tarfile
 import zipfile
 
 import numpy as np
@@ -44,11 +45,23 @@ def test_a_truncated_file_is_refused(good, tmp_path, kept, zipped):
         load_checkpoint_to_cpu(str(path))
 
 
-@pytest.mark.parametrize("content", [b"<html>404</html>", b"version https://git-lfs\n", b"config: 1\nmodel: 2\n"])
-def test_a_text_file_is_refused(tmp_path, content):
+@pytest.mark.parametrize(
+    "content",
+    [b"<html>404</html>", b"version https://git-lfs\n", b"config: 1\nmodel: 2\n", bytes(2048)],
+    ids=["html", "pointer", "yaml", "zeros"],
+)
+def test_another_kind_of_file_is_refused(tmp_path, content):
     (tmp_path / "page.pt").write_bytes(content)
     with pytest.raises(UserError, match=r"page\.pt.*not a checkpoint"):
         load_checkpoint_to_cpu(str(tmp_path / "page.pt"))
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_tar_archive_is_refused(good, tmp_path, mode):
+    with tarfile.open(tmp_path / "model.tar", mode) as archive:
+        archive.add(good, "model.pt")
+    with pytest.raises(UserError, match=r"model\.tar.*Unpack it"):
+        load_checkpoint_to_cpu(str(tmp_path / "model.tar"))
 
 
 @pytest.mark.parametrize("form", ["zip", "legacy", "bare pickle", "object array"])
@@ -133,3 +146,10 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint(corpus, good, tmp_path,
     resumed = train(corpus, tmp_path, "--save-interval-updates", 2, "--max-update", 2)
     assert resumed.losses == killed.losses
     assert not list(tmp_path.glob("*.tmp"))
+
+
+def test_a_multilingual_run_resumes_from_its_own_checkpoint(corpus, tmp_path):
+    """Its configuration holds more kinds of value than any other task's."""
+    task = ("--task", "translation_multi_simple_epoch", "--lang-pairs", "src-tgt", "--encoder-langtok", "src")
+    train(corpus, tmp_path, *task, "--max-update", 1)
+    assert [update["num_updates"] for update in train(corpus, tmp_path, *task, "--max-update", 2).updates] == [2]

@@ -116,7 +116,7 @@ def load_checkpoint(path):
 
 
 def run(command, *args, prelude="", **options):
-    """Run ``fairseq-COMMAND ARGS``, or ``lsaccel ARGS``, after the Python source ``prelude``. Options: ``run_python``."""
+    """Run ``fairseq-COMMAND ARGS``, or ``lsaccel ARGS``, after the source ``prelude``. Options: ``run_python``."""
     if command == "lsaccel":
         script, entry = command, "from lsaccel.cli.main import main"
     else:
