@@ -69,7 +69,7 @@ def attention_forward(
     args = (
         *(q, kv, spans.keys, Out((queries, heads.width), dtype), Out((heads.count, queries), wide(dtype))),
         *(Int(kv_start), Int(heads.count), *dropout.args()),
-        *map(Int, (queries, q_stride, kv_stride, *launch.geometry)),
+        *map(Int, (queries, q_stride, kv_stride)),
     )
     out, log_sum_exp = backend.run(
         Call(launch.kernel, launch.grid, launch.block, args, reference.forward, launch.shared_memory)
@@ -126,7 +126,7 @@ def attention_backward(
         *(d_out, q, kv, out, log_sum_exp, spans.keys, spans.queries, Out((queries, d_q_width), dtype), d_kv_arg),
         Out((launch.query_tiles, d_q_width), "float32") if summed else None,
         *(Int(kv_start), Int(heads.count), *dropout.args()),
-        *map(Int, (queries, keys, q_stride, kv_stride, packed, *launch.geometry)),
+        *map(Int, (queries, keys, q_stride, kv_stride, packed)),
     ]
     d_q, *others = backend.run(
         Call(launch.kernel, launch.grid, launch.block, args, reference.backward, launch.shared_memory)

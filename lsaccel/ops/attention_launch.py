@@ -8,6 +8,8 @@ from typing import NamedTuple
 from lsaccel.cuda.kernel import Device, Kernel
 from lsaccel.ops.contract import CHUNK, Backend, Size, ceil_div, kernel
 
+TENSOR_CORE_HEAD_SIZES = range(16, 129, 16)
+
 _STRIP = 16  # rows that a warp owns
 _GENERAL_THREADS = 128  # THREADS in attention_general.cu
 
@@ -28,7 +30,6 @@ class Launch(NamedTuple):
     grid: tuple[Size, ...]
     block: int
     shared_memory: int = 0
-    geometry: tuple[int, ...] = ()  # the kernel's last arguments
     query_tiles: Size | None = None  # rows of partial column sums, where the kernel offers them
 
 
@@ -37,7 +38,7 @@ class Tiling(NamedTuple):
 
     warps: int
     blocks: int  # that a multiprocessor should hold at once, which limits registers
-    window: int  # rows, a multiple of 4 and at least a tile
+    window: int  # rows, a multiple of 4 from one to two tiles
     roles: int = 1  # 2 gives queries and keys to different blocks of the backward pass
     head_group: int = 16  # heads that neighbouring blocks take, before the next tile
 
@@ -67,7 +68,7 @@ def forward_launch(backend: Backend, problem: Problem) -> Launch:
     shared_memory = 4 * (tiling.window + _STRIP) + _row_bytes(problem) * (tiling.tile + 2 * tiling.window)
     grid = _tile_grid(problem, tiling, problem.queries)
     variant = _tiled_kernel("attention_forward", problem, tiling)
-    return Launch(variant, grid, 32 * tiling.warps, shared_memory, (tiling.window,))
+    return Launch(variant, grid, 32 * tiling.warps, shared_memory)
 
 
 def backward_launch(backend: Backend, problem: Problem) -> Launch:
@@ -80,15 +81,14 @@ def backward_launch(backend: Backend, problem: Problem) -> Launch:
     shared_memory = 16 * tiling.window + 4 * key_rows + 2 * _row_bytes(problem) * (tiling.window + key_rows)
     grid = _tile_grid(problem, tiling, queries + keys - backend.minimum(queries, keys))
     variant = _tiled_kernel("attention_backward", problem, tiling)
-    geometry = (tiling.window, tiling.roles)
-    return Launch(variant, grid, 32 * tiling.warps, shared_memory, geometry, ceil_div(queries, tiling.tile))
+    return Launch(variant, grid, 32 * tiling.warps, shared_memory, ceil_div(queries, tiling.tile))
 
 
 def _fits_tensor_cores(device: Device, problem: Problem) -> bool:
     return (
         device.arch >= 80
         and problem.dtype in ("float16", "bfloat16")
-        and problem.head_size in range(16, 129, 16)
+        and problem.head_size in TENSOR_CORE_HEAD_SIZES
         and problem.aligned
         and not problem.decoding
     )
@@ -106,6 +106,8 @@ def _tiled_kernel(entry: str, problem: Problem, tiling: Tiling) -> Kernel:
         HEAD_SIZE=problem.head_size,
         TILE_WARPS=tiling.warps,
         MIN_BLOCKS=tiling.blocks,
+        WINDOW=tiling.window,
+        ROLES=tiling.roles,
     )
 
 
@@ -123,7 +125,7 @@ def _general_launch(entry: str, problem: Problem, *row_counts: Size) -> Launch:
         problem.dtype,
         HEAD_SIZE=problem.head_size,
         TEAM=lanes,
-        ALIGNED=int(problem.aligned),
+        HEADS_ALIGNED=int(problem.aligned),
         DECODING=int(problem.decoding),
     )
     return Launch(variant, (sum(ceil_div(count, rows) for count in row_counts), problem.heads), _GENERAL_THREADS)

@@ -97,7 +97,7 @@ def forward(
     seed: np.ndarray | None,
     site: int,
     rate: float,
-    *_geometry: int,
+    *_sizes: int,
 ) -> None:
     width = out.shape[1]
     size = width // heads
@@ -131,7 +131,7 @@ def backward(
     seed: np.ndarray | None,
     site: int,
     rate: float,
-    *_geometry: int,
+    *_sizes: int,
 ) -> None:
     width = out.shape[1]
     size = width // heads

@@ -4,7 +4,7 @@
 //   dQ = dS K / sqrt(HEAD_SIZE),  dK = dS^T Q / sqrt(HEAD_SIZE),  dV = dropout(P)^T dO
 //
 // The owner of a tile of queries sums dQ, and the owner of a tile of keys sums dK and dV; see
-// attention_tiles.cuh. With `roles` 2 they are neighbouring blocks. With 1, a block owns tile blockIdx.y of
+// attention_tiles.cuh. With ROLES 2 they are neighbouring blocks. With 1, a block owns tile blockIdx.y of
 // both, and for self-attention over short sentences one copy into shared memory serves the two.
 #include <attention_tiles.cuh>
 
@@ -14,6 +14,18 @@ struct alignas(16) QueryFacts {
   u32 word;
 };
 
+// Of N values in each of N neighbouring lanes, returns the sum over those lanes of value (lane % N).
+template <int N>
+DEVICE float sum_in_turns(float (&values)[N]) {
+  UNROLL for (int half = N / 2; half > 0; half /= 2) {
+    const bool upper = lane_index() & half;
+    UNROLL for (int i = 0; i < half; ++i) {
+      values[i] = (upper ? values[i + half] : values[i]) + shuffle_xor(upper ? values[i] : values[i + half], half);
+    }
+  }
+  return values[0];
+}
+
 // The rows of Q and dO that are in shared memory.
 struct QueryWindow {
   Columns<const T> q, d_out, out;
@@ -22,37 +34,33 @@ struct QueryWindow {
   T *queries, *d_results;
   Range rows;
 
-  // Waits for this thread's copies, earlier ones too.
+  // Waits for this thread's copies, earlier ones too. Plain loads would be moved below that wait, unlike `__ldcg`.
+  template <int MOST_ROWS>
   DEVICE void fill(Range wanted, const PairDropout& dropout, float keep_rate) {
+    constexpr int PASSES = (MOST_ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
     rows = wanted;
-    start_copy(d_results, d_out, rows);
-    start_copy(queries, q, rows);
-    for (int first = 0; first < rows.size(); first += THREADS) {
-      // The lanes that copy a row share its dot product, and take turns to keep the facts.
-      const int first_row = first + threadIdx.x / ROW_LANES, turn = threadIdx.x % ROW_LANES;
-      const int own_row = first_row + turn * ROWS_AT_ONCE;
-      const auto width_of = [&](int row) { return row < rows.size() ? HEAD_SIZE : 0; };
-      Packed<T> results[ROW_LANES];
-      UNROLL for (int i = 0; i < ROW_LANES; ++i) {
-        const int row = first_row + i * ROWS_AT_ONCE;
-        results[i] = load<true>(out.row(rows.begin + row), copied_column(), width_of(row));
-      }
-      const float normalizer = own_row < rows.size() ? log_sum_exp[rows.begin + own_row] : 0.f;
-      const u32 word = dropout.query_word(rows.begin + own_row);
-      wait_for_copies();
-      float delta = 0.f;
-      UNROLL for (int i = 0; i < ROW_LANES; ++i) {
-        if (first + i * ROWS_AT_ONCE >= rows.size()) break;
-        const int row = first_row + i * ROWS_AT_ONCE;
-        const Chunk d_result = load<true>(d_results + row * PITCH, copied_column(), width_of(row)).widen();
-        const Chunk result = results[i].widen();
-        float sum = 0.f;
-        UNROLL for (int j = 0; j < CHUNK; ++j) sum += d_result[j] * result[j];
-        sum = warp_reduce<ROW_LANES>(sum, Sum());
-        if (i == turn) delta = sum;
-      }
-      if (own_row < rows.size()) facts[own_row] = {normalizer * LOG2_E, delta * keep_rate, word};
+    start_copy<MOST_ROWS>(d_results, d_out, rows);
+    Packed<T> results[PASSES] = {};
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const T* chunk = out.at(rows.begin + copied_row(pass), copied_column());
+      if (copies(pass, rows)) results[pass].words[0] = __ldcg(reinterpret_cast<const uint4*>(chunk));
     }
+    // The lanes that copy a row share its dot product, and take turns to keep the facts.
+    const int own_row = copied_row(threadIdx.x % ROW_LANES);
+    const float normalizer = log_sum_exp[min(rows.begin + own_row, rows.end - 1)];
+    start_copy<MOST_ROWS>(queries, q, rows);
+    const u32 word = dropout.query_word(rows.begin + own_row);
+    if (own_row < rows.size()) facts[own_row] = {normalizer * LOG2_E, 0.f, word};
+    wait_for_copies();
+    float products[ROW_LANES] = {};
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const T* row = d_results + copied_row(pass) * PITCH;
+      const Chunk d_result = load<true>(row, copied_column(), copies(pass, rows) ? HEAD_SIZE : 0).widen();
+      const Chunk result = results[pass].widen();
+      UNROLL for (int i = 0; i < CHUNK; ++i) products[pass] += d_result[i] * result[i];
+    }
+    const float delta = sum_in_turns(products);
+    if (own_row < rows.size()) facts[own_row].delta = delta * keep_rate;
   }
 };
 
@@ -63,11 +71,15 @@ struct KeyWindow {
   T *keys, *values;
   Range rows;
 
-  DEVICE void start_filling(Range wanted, const PairDropout& dropout) {
+  template <int MOST_ROWS>
+  DEVICE void start_filling(Range wanted) {
     rows = wanted;
-    start_copy(keys, k, rows);
-    start_copy(values, v, rows);
-    for (int row = threadIdx.x; row < rows.size(); row += THREADS) words[row] = dropout.key_word(rows.begin + row);
+    start_copy<MOST_ROWS>(keys, k, rows);
+    start_copy<MOST_ROWS>(values, v, rows);
+  }
+
+  DEVICE void draw_words(const PairDropout& dropout) {
+    if (threadIdx.x < rows.size()) words[threadIdx.x] = dropout.key_word(rows.begin + threadIdx.x);
   }
 };
 
@@ -130,7 +142,7 @@ DEVICE void store_column_sums(const float (&sums)[3][4], Range wanted, float* ta
     }
   }
   __syncthreads();
-  for (int i = wanted.begin * HEAD_SIZE + threadIdx.x; i < wanted.end * HEAD_SIZE; i += THREADS) {
+  _Pragma("unroll 1") for (int i = wanted.begin * HEAD_SIZE + threadIdx.x; i < wanted.end * HEAD_SIZE; i += THREADS) {
     float sum = 0.f;
     UNROLL for (int warp = 0; warp < TILE_WARPS; ++warp) sum += scratch[warp * 3 * HEAD_SIZE + i];
     target[i / HEAD_SIZE * width + i % HEAD_SIZE] = sum;
@@ -142,23 +154,24 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
                    const T* __restrict__ out, const float* __restrict__ log_sum_exp,
                    const int2* __restrict__ key_spans, const int2* __restrict__ query_spans, T* d_q, T* d_kv,
                    float* d_q_sums, i64 kv_start, i64 heads, const u64* seed, i64 site, float rate, i64 queries,
-                   i64 keys, i64 q_stride, i64 kv_stride, i64 packed, i64 window_rows, i64 roles) {
-  const bool alone = roles == 1, owns_queries = alone || blockIdx.x % 2, owns_keys = alone || !owns_queries;
-  const int head = (blockIdx.z * gridDim.x + blockIdx.x) >> !alone, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
-  const int capacity = window_rows, d_q_stride = packed ? q_stride : width;
+                   i64 keys, i64 q_stride, i64 kv_stride, i64 packed) {
+  const bool owns_queries = ROLES == 1 || blockIdx.x % 2, owns_keys = ROLES == 1 || !owns_queries;
+  const u32 head = (blockIdx.z * gridDim.x + blockIdx.x) / ROLES, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
+  const u32 d_q_stride = packed ? q_stride : width;
   const PairDropout dropout(seed, site, rate, head);
-  const Range query_tile = owns_queries ? tile_rows(blockIdx.y, queries) : Range{};
-  const Range key_tile = owns_keys ? tile_rows(blockIdx.y, keys) : Range{};
-  const TileSpans of_queries(key_spans, query_tile), of_keys(query_spans, key_tile);
+  const Range query_tile = tile_rows(blockIdx.y, owns_queries ? queries : 0);
+  const Range key_tile = tile_rows(blockIdx.y, owns_keys ? keys : 0);
+  const TileSpans first_spans(owns_queries ? key_spans : query_spans, owns_queries ? query_tile : key_tile);
+  const TileSpans &of_queries = first_spans, &of_keys = ROLES == 1 ? TileSpans(query_spans, key_tile) : first_spans;
   const Range all_queries = query_tile.joined(of_keys.reach), all_keys = key_tile.joined(of_queries.reach);
-  const bool one_copy = !of_queries.reach.empty() && !of_keys.reach.empty() && all_queries.size() <= capacity &&
-                        all_keys.size() <= capacity;
+  const bool one_copy = ROLES == 1 && !of_queries.reach.empty() && !of_keys.reach.empty() &&
+                        all_queries.size() <= WINDOW && all_keys.size() <= WINDOW;
 
   // A piece may read facts and words past a window's end, to no effect; so those come first.
-  const int query_capacity = owns_keys ? capacity : TILE, key_capacity = owns_queries ? capacity : TILE;
-  QueryWindow query_window = {{q + column, int(q_stride)}, {d_out + column, width}, {out + column, width},
+  const int query_capacity = owns_keys ? WINDOW : TILE, key_capacity = owns_queries ? WINDOW : TILE;
+  QueryWindow query_window = {{q + column, u32(q_stride)}, {d_out + column, width}, {out + column, width},
                               log_sum_exp + head * queries};
-  KeyWindow key_window = {{kv + kv_start + column, int(kv_stride)}, {kv + kv_start + width + column, int(kv_stride)}};
+  KeyWindow key_window = {{kv + kv_start + column, u32(kv_stride)}, {kv + kv_start + width + column, u32(kv_stride)}};
   query_window.facts = reinterpret_cast<QueryFacts*>(dynamic_shared());
   key_window.words = reinterpret_cast<u32*>(query_window.facts + query_capacity);
   query_window.queries = reinterpret_cast<T*>(key_window.words + key_capacity);
@@ -174,35 +187,45 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
   };
   const float gradient_scale = dropout.scale * score_scale();
 
-  if (!query_tile.empty()) {
+  if (owns_queries) {
     Result d_query;
     const Range reach = of_queries.reach;
-    for (int start = reach.begin; start < reach.end; start += capacity) {
-      if (start > reach.begin) __syncthreads();
-      key_window.start_filling(one_copy ? all_keys : reach.part(start, capacity), dropout);
-      if (start == reach.begin) query_window.fill(one_copy ? all_queries : query_tile, dropout, 1.f - rate);
-      wait_for_copies();
-      __syncthreads();
-      add_query_gradient(d_query, query_tile, of_queries, query_window, key_window, dropout);
+    if (!reach.empty()) {
+      key_window.start_filling<WINDOW>(one_copy ? all_keys : reach.part(reach.begin, WINDOW));
+      key_window.draw_words(dropout);
+      query_window.fill<ROLES == 1 ? WINDOW : TILE>(one_copy ? all_queries : query_tile, dropout, 1.f - rate);
+      while (true) {
+        __syncthreads();
+        add_query_gradient(d_query, query_tile, of_queries, query_window, key_window, dropout);
+        if (key_window.rows.end >= reach.end) break;
+        __syncthreads();
+        key_window.start_filling<WINDOW>(reach.part(key_window.rows.end, WINDOW));
+        key_window.draw_words(dropout);
+        wait_for_copies();
+      }
     }
     finish(d_query, gradient_scale, {d_q + column, d_q_stride}, query_tile, sums[0], d_q_sums);
   }
 
-  if (!key_tile.empty()) {
+  if (owns_keys) {
     Result d_key, d_value;
     const Range reach = of_keys.reach;
-    for (int start = reach.begin; start < reach.end; start += capacity) {
+    if (!reach.empty() && !one_copy) {
+      if (owns_queries) __syncthreads();
+      key_window.start_filling<TILE>(key_tile);
+      key_window.draw_words(dropout);
+    }
+    for (int start = reach.begin; start < reach.end; start += WINDOW) {
       if (!one_copy) {
-        __syncthreads();
-        if (start == reach.begin) key_window.start_filling(key_tile, dropout);
-        query_window.fill(reach.part(start, capacity), dropout, 1.f - rate);
+        if (start > reach.begin) __syncthreads();
+        query_window.fill<WINDOW>(reach.part(start, WINDOW), dropout, 1.f - rate);
         __syncthreads();
       }
       add_key_gradients(d_key, d_value, key_tile, of_keys, key_window, query_window, dropout);
     }
     T* d_k = (packed ? d_q : d_kv) + kv_start + column;
-    finish(d_key, gradient_scale, {d_k, int(kv_stride)}, key_tile, sums[1], d_q_sums && packed);
-    finish(d_value, dropout.scale, {d_k + width, int(kv_stride)}, key_tile, sums[2], d_q_sums && packed);
+    finish(d_key, gradient_scale, {d_k, u32(kv_stride)}, key_tile, sums[1], d_q_sums && packed);
+    finish(d_value, dropout.scale, {d_k + width, u32(kv_stride)}, key_tile, sums[2], d_q_sums && packed);
   }
 
   if (d_q_sums && (packed || !query_tile.empty())) {

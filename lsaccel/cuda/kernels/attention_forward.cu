@@ -9,32 +9,28 @@
 KERNEL(THREADS, MIN_BLOCKS)
 attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                   T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
-                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride, i64 window_rows) {
-  const int head = blockIdx.z * gridDim.x + blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
-  const int capacity = window_rows;
+                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
+  const u32 head = blockIdx.z * gridDim.x + blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const PairDropout dropout(seed, site, rate, head);
   const Range tile = tile_rows(blockIdx.y, queries);
   const TileSpans spans(key_spans, tile);
 
   u32* key_words = reinterpret_cast<u32*>(dynamic_shared());
-  T* own_queries = reinterpret_cast<T*>(key_words + capacity + STRIP);
+  T* own_queries = reinterpret_cast<T*>(key_words + WINDOW + STRIP);
   T* keys = own_queries + TILE * PITCH;
-  T* values = keys + capacity * PITCH;
+  T* values = keys + WINDOW * PITCH;
 
-  if (!spans.reach.empty()) start_copy(own_queries, {q + column, int(q_stride)}, tile);
+  if (!spans.reach.empty()) start_copy<TILE>(own_queries, {q + column, u32(q_stride)}, tile);
   Result result;
   float peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
-  u32 own_words[2];
-  for (int start = spans.reach.begin; start < spans.reach.end; start += capacity) {
-    const Range window = spans.reach.part(start, capacity);
+  for (int start = spans.reach.begin; start < spans.reach.end; start += WINDOW) {
+    const Range window = spans.reach.part(start, WINDOW);
     if (start > spans.reach.begin) __syncthreads();
-    start_copy(keys, {kv + kv_start + column, int(kv_stride)}, window);
-    start_copy(values, {kv + kv_start + width + column, int(kv_stride)}, window);
-    for (int row = threadIdx.x; row < window.size(); row += THREADS) key_words[row] = dropout.key_word(start + row);
-    if (start == spans.reach.begin) {
-      const u32 word = dropout.query_word(tile.begin + strip_start() + lane_index());
-      UNROLL for (int row = 0; row < 2; ++row) own_words[row] = shuffle(word, row_in_strip(row));
-    }
+    start_copy<WINDOW>(keys, {kv + kv_start + column, u32(kv_stride)}, window);
+    start_copy<WINDOW>(values, {kv + kv_start + width + column, u32(kv_stride)}, window);
+    if (threadIdx.x < window.size()) key_words[threadIdx.x] = dropout.key_word(start + threadIdx.x);
+    const u32 word = dropout.query_word(tile.begin + strip_start() + lane_index());
+    const u32 own_words[2] = {shuffle(word, row_in_strip(0)), shuffle(word, row_in_strip(1))};
     wait_for_copies();
     __syncthreads();
 

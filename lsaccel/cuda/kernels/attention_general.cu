@@ -24,14 +24,14 @@ DEVICE int first_column(int part) { return (part * TEAM + threadIdx.x % TEAM) * 
 DEVICE Share load_share(const T* row, bool wanted) {
   Share share;
   UNROLL for (int part = 0; part < PARTS; ++part) {
-    share.parts[part] = load<ALIGNED>(row, first_column(part), wanted ? HEAD_SIZE : 0).widen();
+    share.parts[part] = load<HEADS_ALIGNED>(row, first_column(part), wanted ? HEAD_SIZE : 0).widen();
   }
   return share;
 }
 
 DEVICE void store_share(T* row, Share share, float scale) {
   UNROLL for (int i = 0; i < SHARE; ++i) share[i] *= scale;
-  UNROLL for (int part = 0; part < PARTS; ++part) store<ALIGNED>(row, first_column(part), HEAD_SIZE, share.parts[part]);
+  UNROLL for (int part = 0; part < PARTS; ++part) store<HEADS_ALIGNED>(row, first_column(part), HEAD_SIZE, share.parts[part]);
 }
 
 DEVICE float dot(const Share& a, const Share& b) {

@@ -16,8 +16,9 @@ constexpr int PITCH = HEAD_SIZE + CHUNK;  // so that any eight consecutive rows 
 constexpr int ROW_LANES = STEPS > 4 ? 16 : STEPS > 2 ? 8 : 2 * STEPS;  // the lanes that copy one row
 constexpr int ROWS_AT_ONCE = THREADS / ROW_LANES;
 constexpr int NO_ROW = 0x7fffffff;
+static_assert(TILE <= WINDOW && WINDOW <= THREADS && WINDOW % 4 == 0);
 
-DEVICE int lane_index() { return threadIdx.x % WARP; }
+DEVICE u32 lane_index() { return threadIdx.x % WARP; }
 DEVICE int strip_start() { return threadIdx.x / WARP * STRIP; }
 
 // A lane's part of a [16, 8 * N] matrix of floats. `at` takes the lane's row (0 or 1) and column (0 to 2 N - 1).
@@ -48,12 +49,13 @@ struct Range {
   DEVICE Range part(int start, int most) const { return {start, start + min(most, end - start)}; }
 };
 
-DEVICE Range tile_rows(int tile, int rows) { return tile * TILE < rows ? Range{0, rows}.part(tile * TILE, TILE) : Range{}; }
+// Empty if the tile lies past the last row.
+DEVICE Range tile_rows(int tile, int rows) { return {tile * TILE, min(tile * TILE + TILE, rows)}; }
 
 DEVICE Range span_of(const int2* spans, Range tile, int offset) {
-  if (offset >= tile.size()) return {};
-  const int2 span = spans[tile.begin + offset];
-  return span.x < span.y ? Range{span.x, span.y} : Range{};
+  int2 span = {};
+  if (offset < tile.size()) span = spans[tile.begin + offset];
+  return {span.x < span.y ? span.x : NO_ROW, span.x < span.y ? span.y : 0};
 }
 
 // Sixteen rows of a window, and which of them each of a lane's two rows attends to.
@@ -105,18 +107,22 @@ struct TileSpans {
 template <class E>
 struct Columns {
   E* first;
-  int stride;
-  DEVICE E* row(int index) const { return first + i64(index) * stride; }
+  u32 row_bytes;
+
+  DEVICE Columns(E* first, u32 stride) : first(first), row_bytes(stride * sizeof(E)) {}
+  DEVICE E* at(u32 row, u32 column) const { return (E*)((char*)(first + column) + u64(row) * row_bytes); }
 };
 
+// The threads copy ROWS_AT_ONCE rows in each pass, and this thread one chunk of them.
+DEVICE int copied_row(int pass) { return pass * ROWS_AT_ONCE + threadIdx.x / ROW_LANES; }
 DEVICE int copied_column() { return threadIdx.x % ROW_LANES * CHUNK; }
+DEVICE bool copies(int pass, Range rows) { return copied_row(pass) < rows.size() && copied_column() < HEAD_SIZE; }
 
+template <int MOST_ROWS>
 DEVICE void start_copy(T* window, Columns<const T> source, Range rows) {
-  if (copied_column() >= HEAD_SIZE) return;
-  const T* from = source.row(rows.begin + threadIdx.x / ROW_LANES) + copied_column();
-  _Pragma("unroll 1") for (int row = threadIdx.x / ROW_LANES; row < rows.size(); row += ROWS_AT_ONCE) {
-    copy_async(window + row * PITCH + copied_column(), from);
-    from += ROWS_AT_ONCE * i64(source.stride);
+  UNROLL for (int pass = 0; pass * ROWS_AT_ONCE < MOST_ROWS; ++pass) {
+    const int row = copied_row(pass), column = copied_column();
+    copy_async(window + row * PITCH + column, source.at(rows.begin + row, column), copies(pass, rows));
   }
 }
 
@@ -126,7 +132,7 @@ struct Strip {
 
   // `tile` is the tile's first row in shared memory; rows past its `rows` are never read.
   DEVICE Strip(const T* tile, int rows) {
-    const T* row = tile + min(strip_start() + lane_index() % 16, rows - 1) * PITCH + lane_index() / 16 * 8;
+    const T* row = tile + min(strip_start() + int(lane_index() % 16), rows - 1) * PITCH + lane_index() / 16 * 8;
     UNROLL for (int step = 0; step < STEPS; ++step) steps[step] = load_matrices(row + 16 * step);
   }
 
@@ -182,14 +188,12 @@ struct Rounded {
   DEVICE void store(Columns<T> target, Range tile) const {
     UNROLL for (int row = 0; row < 2; ++row) {
       const int offset = strip_start() + row_in_strip(row);
-      T* to = target.row(tile.begin + offset) + lane_index() % 4 * CHUNK;
+      T* to = target.at(tile.begin + offset, lane_index() % 4 * CHUNK);
       UNROLL for (int first = 0; first < 2 * STEPS; first += 4) {
         u32 quad[4];
         UNROLL for (int i = 0; i < 4; ++i) quad[i] = words[row][min(first + i, 2 * STEPS - 1)];
         transpose_in_quad(quad);
-        if (offset < tile.size() && first + lane_index() % 4 < 2 * STEPS) {
-          *reinterpret_cast<uint4*>(to + first * CHUNK) = make_uint4(quad[0], quad[1], quad[2], quad[3]);
-        }
+        if (offset < tile.size() && first + lane_index() % 4 < 2 * STEPS) store_words(to + first * CHUNK, quad);
       }
     }
   }

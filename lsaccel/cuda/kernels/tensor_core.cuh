@@ -49,12 +49,20 @@ template <class E> DEVICE void multiply_add(float (&c)[4], const Fragment& a, u3
 DEFINE_MULTIPLY_ADD(__half, "f16")
 DEFINE_MULTIPLY_ADD(__nv_bfloat16, "bf16")
 
-// Starts a copy of 16 aligned bytes. Its own thread may read them after `wait_for_copies`.
-DEVICE void copy_async(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+// Starts a copy of 16 aligned bytes if `wanted`. Its own thread may read them after `wait_for_copies`.
+DEVICE void copy_async(void* shared, const void* global, bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::
+               "r"(shared_address(shared)), "l"(global), "r"(int(wanted))
+               : "memory");
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// One 16-byte store. Left to itself, the compiler splits some of these into four.
+DEVICE void store_words(void* global, const u32 (&words)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3]));
+}
 
 DEVICE int warp_min(int value) { return __reduce_min_sync(0xffffffffu, value); }
 DEVICE int warp_max(int value) { return __reduce_max_sync(0xffffffffu, value); }

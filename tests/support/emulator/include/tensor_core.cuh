@@ -81,7 +81,8 @@ DEVICE void multiply_add(float (&c)[4], const Fragment& a, u32 b0, u32 b1) {
   }
 }
 
-DEVICE void copy_async(void* shared, const void* global) {
+DEVICE void copy_async(void* shared, const void* global, bool wanted) {
+  if (!wanted) return;
   emulator::expect_shared_row(shared);
   if (reinterpret_cast<size_t>(global) % 16) emulator::fail("copy_async from a misaligned address");
   int& latest = emulator::latest_copy[threadIdx.x];
@@ -96,6 +97,10 @@ DEVICE void wait_for_copies() {
     memcpy(destination, copy.source, 16);
     latest = copy.previous;
   }
+}
+
+DEVICE void store_words(void* global, const u32 (&words)[4]) {
+  *static_cast<uint4*>(global) = {words[0], words[1], words[2], words[3]};
 }
 
 #define EMULATOR_WARP_FOLD(name, type, step)          \

@@ -1,0 +1,37 @@
+"""Hands long sequences of equal length to PyTorch's flash or cuDNN attention.
+
+The fused kernels are tiled for sentences, where memory traffic sets the time. On long sequences
+arithmetic does, and PyTorch's kernels are tuned for that. Their backward pass may add with atomics,
+and their dropout draws from PyTorch's generator.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import functional
+
+from lsaccel.ops.attention import Heads
+from lsaccel.ops.attention_launch import TENSOR_CORE_HEAD_SIZES
+
+_LONG_ON_TENSOR_CORES = 384
+_LONG_OTHERWISE = 64
+
+
+def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0) -> bool:
+    """Whether `long_attention` beats the fused kernels on `qkv [batch, length, 3 * width]`, in linear memory."""
+    if not qkv.is_cuda or heads.size % 8 or heads.size > 256 or dropout >= 1.0 or not qkv.numel():
+        return False
+    if not (torch.backends.cuda.mem_efficient_sdp_enabled() or torch.backends.cuda.flash_sdp_enabled()):
+        return False
+    modern = torch.cuda.get_device_capability(qkv.device) >= (8, 0)
+    if qkv.dtype not in (torch.float32, torch.float16, *([torch.bfloat16] if modern else [])):
+        return False
+    on_tensor_cores = modern and qkv.dtype != torch.float32 and heads.size in TENSOR_CORE_HEAD_SIZES
+    return qkv.shape[1] >= (_LONG_ON_TENSOR_CORES if on_tensor_cores else _LONG_OTHERWISE)
+
+
+def long_attention(qkv: torch.Tensor, heads: Heads, causal: bool = False, dropout: float = 0.0) -> torch.Tensor:
+    """Differentiable self-attention from `qkv [batch, length, 3 * width]` to `[batch, length, width]`."""
+    q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(2, (3, heads.count, heads.size)).unbind(2))
+    out = functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
+    return out.transpose(1, 2).flatten(2)
