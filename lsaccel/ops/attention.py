@@ -64,12 +64,12 @@ def attention_forward(
     """
     packed = kv is None
     kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
-    dtype, (queries, q_stride), kv_stride = backend.dtype(q), backend.shape(q), backend.shape(kv)[1]
+    dtype, (queries, q_stride), (keys, kv_stride) = backend.dtype(q), backend.shape(q), backend.shape(kv)
     launch = forward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start, packed))
     args = (
         *(q, kv, spans.keys, Out((queries, heads.width), dtype), Out((heads.count, queries), wide(dtype))),
         *(Int(kv_start), Int(heads.count), *dropout.args()),
-        *map(Int, (queries, q_stride, kv_stride)),
+        *map(Int, (queries, keys, q_stride, kv_stride)),
     )
     out, log_sum_exp = backend.run(
         Call(launch.kernel, launch.grid, launch.block, args, reference.forward, launch.shared_memory)

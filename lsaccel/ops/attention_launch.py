@@ -41,6 +41,7 @@ class Tiling(NamedTuple):
     window: int  # rows, a multiple of 4 from one to two tiles
     roles: int = 1  # 2 gives queries and keys to different blocks of the backward pass
     head_group: int = 16  # heads that neighbouring blocks take, before the next tile
+    ahead: int = 0  # the distance in tiles at which blocks prefetch; 0 for not at all
 
     @property
     def tile(self) -> int:
@@ -108,6 +109,7 @@ def _tiled_kernel(entry: str, problem: Problem, tiling: Tiling) -> Kernel:
         MIN_BLOCKS=tiling.blocks,
         WINDOW=tiling.window,
         ROLES=tiling.roles,
+        AHEAD=tiling.ahead,
     )
 
 

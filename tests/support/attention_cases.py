@@ -9,7 +9,7 @@ from lsaccel.ops.contract import Dropout, Parameter
 
 
 def sentence_spans(query_lengths, key_lengths=None, causal=False, gap=0, filler=0):
-    """Sentences in a row, each after `gap` rows of padding, then `filler` unused rows (twice as many for other keys)."""
+    """Sentences, each after `gap` rows of padding, then `filler` unused rows (twice as many for separate keys)."""
     of_queries, of_keys = [], []
     for queries, keys in zip(query_lengths, key_lengths or query_lengths, strict=True):
         of_queries += [(7, 7)] * gap

@@ -194,6 +194,10 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
       key_window.start_filling<WINDOW>(one_copy ? all_keys : reach.part(reach.begin, WINDOW));
       key_window.draw_words(dropout);
       query_window.fill<ROLES == 1 ? WINDOW : TILE>(one_copy ? all_queries : query_tile, dropout, 1.f - rate);
+      prefetch_ahead(q, q_stride, width, queries, head, heads);
+      prefetch_ahead(d_out, width, width, queries, head, heads);
+      prefetch_ahead(out, width, width, queries, head, heads);
+      prefetch_ahead(kv + kv_start, kv_stride, 2 * width, keys, head, heads);
       while (true) {
         __syncthreads();
         add_query_gradient(d_query, query_tile, of_queries, query_window, key_window, dropout);

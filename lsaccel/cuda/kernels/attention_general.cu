@@ -58,7 +58,7 @@ DEVICE V from_teammate(V value, int teammate) { return shuffle(value, threadIdx.
 KERNEL(THREADS)
 attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                   T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
-                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
+                  i64 site, float rate, i64 queries, i64 /* keys */, i64 q_stride, i64 kv_stride) {
   constexpr int SPLITS = DECODING ? WARP / TEAM : 1, BATCH = PARTS == 1 ? 4 : 1;
   const int head = blockIdx.y, split = threadIdx.x / TEAM % SPLITS;
   const i64 query = (i64(blockIdx.x) * TEAMS + threadIdx.x / TEAM) / SPLITS;

@@ -126,6 +126,14 @@ DEVICE void start_copy(T* window, Columns<const T> source, Range rows) {
   }
 }
 
+// Blocks spend only part of their lives loading, which alone would leave memory idle. So the heads of a
+// tile share the work of fetching the tile AHEAD of it into the L2 cache, in whole rows.
+DEVICE void prefetch_ahead(const T* matrix, u32 stride, u32 columns, int rows, u32 head, u32 heads) {
+  if (AHEAD == 0 || threadIdx.x >= TILE) return;
+  const int offset = head + threadIdx.x * heads, row = (blockIdx.y + AHEAD) * TILE + offset;
+  if (offset < TILE && row < rows) prefetch(Columns<const T>(matrix, stride).at(row, 0), columns * sizeof(T));
+}
+
 // A warp's own 16 rows, as the left operand of a product.
 struct Strip {
   Fragment steps[STEPS];

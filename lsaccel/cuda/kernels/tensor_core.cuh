@@ -1,5 +1,5 @@
 // The instructions of sm_80 and later that tensor-core kernels need. The CPU emulator in the tests
-// supplies its own version of this header. All 32 lanes must take part in all but the copies.
+// supplies its own version of this header. All 32 lanes must take part in those on matrices, and in `warp_*`.
 //
 // In an 8 x 8 matrix of 16-bit elements, a lane's word is row lane / 4, columns 2 * (lane % 4) and the next.
 #pragma once
@@ -57,6 +57,13 @@ DEVICE void copy_async(void* shared, const void* global, bool wanted) {
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Asks for whole 16-byte units to be brought into the L2 cache, on cards that can do it in bulk.
+DEVICE void prefetch(const void* global, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
 
 // One 16-byte store. Left to itself, the compiler splits some of these into four.
 DEVICE void store_words(void* global, const u32 (&words)[4]) {
