@@ -35,4 +35,4 @@ def _print_errors() -> None:
         traceback.print_exception(value)
 
     if hasattr(utils, "print_exception"):
-        utils.print_exception = print_exception
+        vars(utils)["print_exception"] = print_exception

@@ -34,9 +34,8 @@ def test_looking_for_fairseq_repairs_nothing():
 
 def test_a_folder_named_fairseq_is_left_alone(tmp_path):
     (tmp_path / "fairseq").mkdir()
-    assert "lsaccel_startup.fairseq_repairs" not in modules_after(
-        "import sys; sys.path[:] = sys.path[:4]; import fairseq", cwd=tmp_path
-    )
+    code = "import sys; sys.path[:] = [path for path in sys.path if 'site-packages' not in path]; import fairseq"
+    assert "lsaccel_startup.fairseq_repairs" not in modules_after(code, cwd=tmp_path)
 
 
 def test_an_explicit_install_repairs_fairseq_once_without_importing_lsaccel():
