@@ -26,7 +26,7 @@ class DiskCache:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._warned = False
+        self.write_failed = False
 
     def read(self, name: str) -> bytes | None:
         """The content, or None if it is absent or damaged."""
@@ -44,8 +44,8 @@ class DiskCache:
             partial.write_bytes(hashlib.sha256(content).digest() + content)
             partial.replace(self.directory / name)
         except OSError as error:
-            if not self._warned:
-                self._warned = True
+            if not self.write_failed:
+                self.write_failed = True
                 logger.warning(
                     "cannot write to the kernel cache %s (%s), so every run will compile again; "
                     "set LSACCEL_CACHE_DIR to a writable folder",

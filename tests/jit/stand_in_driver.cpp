@@ -1,8 +1,10 @@
 // A libcuda with two cards that runs nothing. It enforces the real one's rules about contexts and shared
 // memory, and prints what it is asked to do. Every launch is read as (pointer, float, i64, float).
+#include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 
+#include <string>
 #include <vector>
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT = 201 };
@@ -22,6 +24,13 @@ int cuGetErrorName(int, const char** text) { return *text = "CUDA_ERROR", SUCCES
 int cuGetErrorString(int, const char** text) { return *text = "refused", SUCCESS; }
 int cuThreadExchangeStreamCaptureMode(int*) { return SUCCESS; }
 int cuGetExportTable(void**, void*) { return INVALID_VALUE; }  // NVRTC looks for the driver's cache
+
+int cuGetProcAddress_v2(const char* name, void** address, int, long, int* status) {
+  void* self = dlopen("libcuda.so.1", RTLD_NOW);
+  *address = dlsym(self, (std::string(name) + "_v2").c_str()) ?: dlsym(self, name);
+  if (status) *status = !*address;
+  return SUCCESS;
+}
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   *value = attribute == 75 ? 8 : attribute == 76 ? 6 : attribute == 16 ? 82 : attribute == 97 ? OPT_IN_SHARED : -1;

@@ -1,0 +1,216 @@
+"""A small invocation of every op, forward and backward.
+
+Run on a framework's backend, the samples check kernels against references. Run on `list_calls`' dry
+backend, they enumerate the kernel variants that a model needs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lsaccel.cuda.kernel import Device
+from lsaccel.ops.activation import activation_backward, activation_forward
+from lsaccel.ops.adam import Moments, Settings, adam_coefficients, adam_update
+from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
+from lsaccel.ops.column_sum import add_column_sums
+from lsaccel.ops.contract import Backend, Call, Dropout, InOut, Out, Parameter, Tensor, wide
+from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_backward, cross_entropy_forward
+from lsaccel.ops.dropout import apply_dropout
+from lsaccel.ops.embedding import add_table_gradient, embedding_forward
+from lsaccel.ops.gradient_norm import gradient_norm, square_sums
+from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
+from lsaccel.ops.padded_rows import padded_positions, padded_spans
+from lsaccel.ops.softmax import softmax_backward, softmax_forward
+
+DTYPES = ("float32", "float16", "bfloat16")
+_LENGTHS = (1, 37, 12, 25)
+_ROWS = sum(_LENGTHS)
+
+
+class Sizes(NamedTuple):
+    """What kernels are compiled for. Batch shapes, lengths and vocabularies are not among them."""
+
+    width: int
+    feed_forward: int
+    heads: int
+
+
+class Inputs:
+    """Seeded tensors, which `upload(array, dtype)` puts into a backend's framework."""
+
+    def __init__(self, upload: Callable[[np.ndarray, str], Tensor], dtype: str) -> None:
+        self.dtype = dtype
+        self._upload = upload
+        self._random = np.random.default_rng(0)
+
+    def tensor(self, values: Any, dtype: str) -> Tensor:
+        return self._upload(np.asarray(values), dtype)
+
+    def normal(self, *shape: int, dtype: str | None = None) -> Tensor:
+        return self.tensor(self._random.standard_normal(shape, np.float32), dtype or self.dtype)
+
+    def indices(self, limit: int) -> Tensor:
+        return self.tensor(self._random.integers(limit, size=_ROWS), "int32")
+
+    def dropout(self) -> Dropout:
+        return Dropout(0.1, self.tensor([2**40 + 1], "int64"), site=2)
+
+
+Sample = Callable[[Backend, Inputs, Sizes], Sequence[Tensor]]
+
+
+def _dropout(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    return [apply_dropout(backend, inputs.normal(_ROWS, 131), inputs.dropout())]
+
+
+def _softmax(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    results = []
+    for keys in (24, 61, 128, 250, 512, 1000, 1025):
+        padding = inputs.tensor(np.arange(keys) >= [[keys], [keys // 2]], "uint8")
+        y = softmax_forward(backend, inputs.normal(2, 5, keys), padding, causal=keys == 24)
+        results += [y, softmax_backward(backend, inputs.normal(2, 5, keys), y)]
+    return results
+
+
+def _activation(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    results, width, dropout = [], sizes.feed_forward, inputs.dropout()
+    for name in ("relu", "gelu"):
+        bias = Parameter(inputs.normal(width))
+        y, saved = activation_forward(backend, inputs.normal(_ROWS, width), bias, name, dropout)
+        d_x = activation_backward(backend, inputs.normal(_ROWS, width), saved, bias, name, dropout)
+        results += [y, d_x, bias.gradient]
+    return results
+
+
+def _bias_gradient(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    bias = Parameter(inputs.normal(sizes.width))
+    add_column_sums(backend, inputs.normal(_ROWS, sizes.width), bias)
+    return [bias.gradient]
+
+
+def _layer_norm(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    x, residual, d_output, d_stream = (inputs.normal(_ROWS, sizes.width) for _ in range(4))
+    gamma, beta, bias = (Parameter(inputs.normal(sizes.width)) for _ in range(3))
+    norm, dropout = Norm(gamma, beta), inputs.dropout()
+    output, total, statistics = layer_norm_forward(backend, x, norm, bias=bias, residual=residual, dropout=dropout)
+    gradients = layer_norm_backward(
+        backend, d_output, total, statistics, norm, bias=bias, d_stream=d_stream, dropout=dropout
+    )
+    return [output, total, *gradients, gamma.gradient, beta.gradient, bias.gradient]
+
+
+def _embedding(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    ids, table, dropout = inputs.indices(20), Parameter(inputs.normal(20, sizes.width)), inputs.dropout()
+    y = embedding_forward(backend, ids, table.value, 2.0, inputs.indices(9), inputs.normal(9, sizes.width), dropout)
+    add_table_gradient(backend, inputs.normal(_ROWS, sizes.width), ids, table, 2.0, 1, dropout)
+    return [y, table.gradient]
+
+
+def _cross_entropy(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    results = []
+    for vocabulary in (1000, 1001):
+        logits, targets = inputs.normal(_ROWS, vocabulary), inputs.indices(vocabulary)
+        smoothing, d_loss = Smoothing.over_others(0.1, vocabulary), inputs.normal(_ROWS, dtype=wide(inputs.dtype))
+        losses = cross_entropy_forward(backend, logits, targets, smoothing, 1)
+        results += [losses, cross_entropy_backward(backend, d_loss, logits, targets, losses, smoothing, 1)]
+    return results
+
+
+def _attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    heads, dropout = Heads(2, sizes.width // sizes.heads), inputs.dropout()
+    rows, ends = np.arange(_ROWS), np.repeat(np.cumsum(_LENGTHS), _LENGTHS)
+    begins = ends - np.repeat(_LENGTHS, _LENGTHS)
+    earlier, later, all_rows = (
+        inputs.tensor(np.stack(span, axis=1), "int32") for span in ((begins, rows + 1), (rows, ends), (begins, ends))
+    )
+    q, kv, packed = (inputs.normal(_ROWS, parts * heads.width) for parts in (1, 2, 3))
+    results = [attention_forward(backend, q, kv, Spans(earlier, None, decoding=True), heads)[0]]
+    for *operands, spans in ((packed, None, Spans(earlier, later)), (q, kv, Spans(all_rows, all_rows))):
+        out, log_sum_exp = attention_forward(backend, *operands, spans, heads, dropout)
+        d_out = inputs.normal(_ROWS, heads.width)
+        gradients = attention_backward(backend, d_out, *operands, out, log_sum_exp, spans, heads, dropout)
+        results += [out, *(gradient for gradient in gradients if gradient is not None)]
+    return results
+
+
+def _padded_rows(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    batch, length = len(_LENGTHS), max(_LENGTHS)
+    spans = padded_spans(backend, inputs.tensor(_LENGTHS, "int64"), batch, length, length, causal=True)
+    return [padded_positions(backend, batch, length), spans.keys, spans.queries]
+
+
+def _adam(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    count, state_dtype = 10_001, wide(inputs.dtype)
+    gradients = inputs.normal(count)
+    norm = gradient_norm(backend, square_sums(backend, gradients))
+    settings = inputs.tensor([Settings(0.5, 0.9, 0.98, 1e-8, weight_decay=0.1, max_norm=10.0)], "float64")
+    coefficients, _ = adam_coefficients(backend, settings, inputs.tensor([3], "int64"), norm=norm)
+    results = [norm]
+    for follow_copy in (False, True):
+        weights, first = (inputs.normal(count, dtype=state_dtype) for _ in range(2))
+        moments = Moments(weights, first, inputs.tensor(np.linspace(0.5, 2, count), state_dtype))
+        copy = None if inputs.dtype == state_dtype else inputs.normal(count)
+        moments, copy = adam_update(backend, coefficients, gradients, moments, copy, follow_copy=follow_copy)
+        results += [tensor for tensor in (*moments, copy) if tensor is not None]
+    return results
+
+
+SAMPLES: dict[str, Sample] = {
+    "embedding": _embedding,
+    "layer norm": _layer_norm,
+    "activation": _activation,
+    "bias gradient": _bias_gradient,
+    "attention": _attention,
+    "padded rows": _padded_rows,
+    "cross-entropy": _cross_entropy,
+    "dropout": _dropout,
+    "softmax": _softmax,
+    "Adam": _adam,
+}
+
+
+def list_calls(device: Device, dtype: str, sizes: Sizes) -> list[Call]:
+    """The launches that the samples would make on `device`. It needs no GPU and no framework."""
+    backend: Any = _DryBackend(device)
+    for sample in SAMPLES.values():
+        sample(backend, Inputs(lambda array, dtype: _Outline(array.shape, dtype), dtype), sizes)
+    return backend.calls
+
+
+class _Outline(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class _DryBackend:
+    """Follows shapes and types, and computes nothing."""
+
+    minimum = staticmethod(min)
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.calls: list[Call] = []
+
+    def run(self, call: Call) -> list[_Outline]:
+        self.calls.append(call)
+        written = [arg for arg in call.args if isinstance(arg, Out | InOut)]
+        return [arg.tensor if isinstance(arg, InOut) else _Outline(arg.shape, arg.dtype) for arg in written]
+
+    def aside(self, *tensors: _Outline) -> contextlib.nullcontext:
+        return contextlib.nullcontext()
+
+    def shape(self, tensor: _Outline) -> tuple[int, ...]:
+        return tensor.shape
+
+    def dtype(self, tensor: _Outline) -> str:
+        return tensor.dtype
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, into: _Outline | None = None) -> _Outline:
+        return _Outline(shape, dtype)
+
+    def argsort(self, values: _Outline) -> _Outline:
+        return _Outline(values.shape, "int64")

@@ -1,0 +1,60 @@
+"""Every kernel, through NVRTC, for every supported card."""
+
+import re
+
+import pytest
+
+from lsaccel.cuda.compiler import Compiler, describe
+from lsaccel.cuda.kernel import SOURCE_DIRECTORY
+from lsaccel.diagnosis.precompile import KNOWN_DEVICES
+from lsaccel.ops.catalogue import DTYPES, Sizes, list_calls
+
+ARCHS = (70, 75, 80, 86, 89, 90, 100, 120)
+BIG, HEADS_OF_128 = Sizes(1024, 4096, 16), Sizes(512, 1024, 4)
+ODD, HUGE = Sizes(111, 301, 3), Sizes(8192, 32768, 32)
+# Bytes a thread. These cap their registers to keep more blocks resident; nothing else may spill.
+SPILL_BUDGETS = {"attention_backward": 96, "activation_backward": 96}
+REGISTERS_PER_BLOCK = 64 * 1024
+REPORT = re.compile(
+    r"entry function '(?P<entry>\w+)'.*?(?P<spills>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers"
+    r"(?:[^\n]*?(?P<shared>\d+) bytes smem)?",
+    re.DOTALL,
+)
+
+
+def compile_all(arch, models):
+    """Checks that each launch fits the card. Returns the bytes that each entry spills."""
+    compiler, device = Compiler(), KNOWN_DEVICES[arch]
+    if arch == 70 and compiler.toolchain.nvrtc_version >= (13, 0):
+        pytest.skip("only CUDA 12 compiles for sm_70")
+    reports, spills = {}, {}
+    for call in (call for dtype, sizes in models for call in list_calls(device, dtype, sizes)):
+        name = describe(call.kernel)
+        if name not in reports:
+            reports[name] = {each["entry"]: each for each in REPORT.finditer(compiler.resource_log(call.kernel, arch))}
+        report = reports[name][call.kernel.entry]
+        assert int(report["shared"] or 0) + call.shared_memory <= device.shared_memory, name
+        assert int(report["registers"]) * call.block <= REGISTERS_PER_BLOCK, name
+        spills[call.kernel.entry, name] = int(report["spills"])
+    return spills
+
+
+def test_the_catalogue_reaches_every_file_and_entry():
+    kernels = {call.kernel for dtype in DTYPES for call in list_calls(KNOWN_DEVICES[90], dtype, BIG)}
+    by_file = {kernel.file: kernel for kernel in kernels}
+    assert set(by_file) == {path.name for path in SOURCE_DIRECTORY.glob("*.cu")}
+    compiler = Compiler()
+    for file, example in by_file.items():
+        entries = {each["entry"] for each in REPORT.finditer(compiler.resource_log(example, 90))}
+        assert entries <= {kernel.entry for kernel in kernels if kernel.file == file}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_usual_sizes_compile_fit_and_stay_in_registers(arch):
+    models = [*((dtype, BIG) for dtype in DTYPES), ("float16", HEADS_OF_128)]
+    for (entry, name), spilled in compile_all(arch, models).items():
+        assert spilled <= SPILL_BUDGETS.get(entry, 0), f"{entry} of {name} spills {spilled} bytes"
+
+
+def test_odd_sizes_compile_and_fit_the_smallest_card():
+    assert compile_all(75, [("float16", ODD), ("float32", HUGE)])
