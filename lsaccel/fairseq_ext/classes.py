@@ -1,0 +1,42 @@
+"""Changing a built module's class, and telling stock's methods from a user's."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+
+def insert_class(instance: Any, fused: type) -> None:
+    """Puts `fused`, a subclass of a stock class, directly above that class in the instance's ancestry.
+
+    So a user's overrides still come first, and their `super()` calls reach the fused methods.
+    """
+    if not isinstance(instance, fused):
+        instance.__class__ = _combined(type(instance), fused)
+
+
+@functools.cache
+def _combined(own: type, fused: type) -> type:
+    if issubclass(fused, own):
+        return fused
+
+    def reduce(instance: Any, protocol: int) -> tuple[Any, ...]:
+        return _blank, (own, fused), vars(instance)  # pickle could not find this class by its name
+
+    return type(own.__name__, (own, fused), {"__module__": __name__, "__reduce_ex__": reduce})
+
+
+def _blank(own: type, fused: type) -> Any:
+    return object.__new__(_combined(own, fused))
+
+
+def overridden(instance: Any, names: Iterable[str], *owners: type) -> str | None:
+    """Says which of the methods `names` is not that of any of `owners`, or None if they all are."""
+    for name in names:
+        method = getattr(instance, name, None)
+        if method is not None and not any(
+            getattr(method, "__func__", None) is getattr(owner, name, False) for owner in owners
+        ):
+            return f"{type(instance).__name__} overrides {name}"
+    return None

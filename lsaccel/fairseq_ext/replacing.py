@@ -1,0 +1,67 @@
+"""Putting the fused model and criterion in the place of stock's, when training or inference is about to start.
+
+By then the task has done whatever it does to a model, and the whole configuration is at hand.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from fairseq.models import BaseFairseqModel
+from fairseq.tasks import FairseqTask
+from fairseq.trainer import Trainer
+
+from lsaccel.fairseq_ext import parts
+from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.criterion import FusedCriterion, fuse_criterion
+from lsaccel.fairseq_ext.model import fuse_model, fused_layers, report_model, report_path
+
+_NOT_CHOSEN = "it is not among the chosen parts"
+
+
+def install() -> None:
+    stock_init, stock_prepare = Trainer.__init__, BaseFairseqModel.prepare_for_inference_
+
+    @functools.wraps(stock_init)
+    def init(trainer: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any) -> None:
+        fused = [_replace_model(cfg, model), _replace_criterion(cfg, task, criterion)]
+        stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
+        if any(fused):
+            report_path(trainer.device)
+
+    @functools.wraps(stock_prepare)
+    def prepare_for_inference_(model: Any, cfg: Any) -> None:
+        if _replace_model(cfg, model):
+            report_path(next(model.parameters()).device)
+        stock_prepare(model, cfg)
+
+    Trainer.__init__, BaseFairseqModel.prepare_for_inference_ = init, prepare_for_inference_
+
+
+def _replace_model(cfg: Any, model: Any) -> bool:
+    reason = None if fused_layers(model) else _reason_to_keep(cfg, "model")
+    if reason is not None:
+        parts.report("model", False, reason)
+        return False
+    return report_model(fuse_model(model))
+
+
+def _replace_criterion(cfg: Any, task: Any, criterion: Any) -> bool:
+    reason = None if isinstance(criterion, FusedCriterion) else _reason_to_keep(cfg, "criterion")
+    if reason is None and not fuse_criterion(criterion):
+        reason = f"{type(criterion).__name__} has no fused twin"
+    parts.report("criterion", reason is None, reason or "")
+    if reason is None:
+        # A task's own step may differentiate the loss twice, or in ways that need autograd's view of the weights.
+        obstacle = "--amp needs autograd" if cfg.common.amp else overridden(task, ["train_step"], FairseqTask)
+        if cfg.common.quantization_config_path is not None:
+            obstacle = "--quantization-config-path replaces modules as it goes"
+        criterion.configure(parts.graphs_wanted(cfg), cfg.dataset.max_tokens, obstacle)
+    return reason is None
+
+
+def _reason_to_keep(cfg: Any, part: str) -> str | None:
+    if not parts.wanted(cfg, part):
+        return _NOT_CHOSEN
+    return "--tpu runs no CUDA kernels" if getattr(getattr(cfg, "common", None), "tpu", False) else None

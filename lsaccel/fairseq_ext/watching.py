@@ -1,0 +1,76 @@
+"""Noticing, in microseconds, that a module has gained a hook or has been altered since it was examined."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from fairseq.modules import FairseqDropout
+from torch.nn.modules import module as torch_module
+
+from lsaccel.nn.flat import Transient
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_DROPOUT_SETTINGS = attrgetter("p", "apply_during_inference")
+_BYPASSED_METHODS = ("forward", "residual_connection", "get_targets", "get_normalized_probs")
+_ACTIVATION = attrgetter("activation_fn")
+
+
+class Verdict:
+    """Why a module cannot be fused, if it cannot, with enough of its state to tell when to look again."""
+
+    def __init__(self, module: torch.nn.Module, examine: Callable[[Any], str | None]) -> None:
+        self._reason = examine(module)
+        modules = list(module.modules())
+        self.dropouts = [part for part in modules if isinstance(part, FairseqDropout)]
+        self._layers = [part for part in modules if "activation_fn" in vars(part)]
+        # The module's own hooks run whatever its forward does.
+        self._hooks = [getattr(part, name) for part in modules[1:] for name in _HOOKS]
+        self._hooks += [getattr(torch_module, f"_global{name}") for name in _HOOKS]
+        self._own_attributes, *self._attributes = (vars(part) for part in modules)
+        self._members = [members for part in modules for members in (part._modules, part._parameters) if members]
+        self._known_members = [dict(members) for members in self._members]
+        self._known_state = self._state()
+
+    @property
+    def reason(self) -> str | None:
+        return self._reason or ("a module has a hook" if any(self._hooks) else None)
+
+    def current(self) -> bool:
+        try:
+            return self._members == self._known_members and self._state() == self._known_state
+        except RuntimeError:  # a parameter was replaced, so two tensors were compared
+            return False
+
+    def describes_same(self, earlier: Verdict) -> bool:
+        """Whether a description made at the time of `earlier` still holds."""
+        members = [
+            [id(member) for group in known._known_members for member in group.values()] for known in (self, earlier)
+        ]
+        return members[0] == members[1] and self._known_state[1:] == earlier._known_state[1:]
+
+    def _state(self) -> tuple[list[Any], ...]:
+        # A method that is patched on an instance adds an attribute. The trainer adds harmless ones to the model.
+        patches = [*map(len, self._attributes), *filter(self._own_attributes.__contains__, _BYPASSED_METHODS)]
+        return patches, list(map(_DROPOUT_SETTINGS, self.dropouts)), list(map(_ACTIVATION, self._layers))
+
+
+def verdict(module: torch.nn.Module, examine: Callable[[Any], str | None]) -> Verdict:
+    """The module's verdict: the same object for as long as the module stays as it is."""
+    holder = transient(module, "_lsaccel_verdict")
+    if holder.value is None or not holder.value.current():
+        holder.value = Verdict(module, examine)
+    return holder.value
+
+
+def transient(module: torch.nn.Module, name: str) -> Transient:
+    attributes = vars(module)
+    return attributes[name] if name in attributes else attributes.setdefault(name, Transient())
+
+
+def has_own_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
