@@ -1,31 +1,64 @@
-"""Hooks into fairseq's trainer: `--bf16` without a TPU, and packing a batch before it moves."""
+"""Hands a run to `FusedTrainer` once a part of it is fused, and frees `--bf16` from the TPU."""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+import logging
+from argparse import Namespace
 from typing import Any
 
 import torch
 from fairseq import options
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.trainer import Trainer
+
+from lsaccel.fairseq_ext import distributed, optimizer
+from lsaccel.fairseq_ext.classes import insert_class
+from lsaccel.fairseq_ext.model import fused_layers
+from lsaccel.fairseq_ext.trainer_loop import FusedTrainer
+from lsaccel.fairseq_ext.trainer_shortcuts import shorten_config_lookups
+
+logger = logging.getLogger("lsaccel")
 
 
 def install() -> None:
+    """Idempotent. A trainer with nothing fused stays stock's."""
     if "_lsaccel_trainer" in vars(Trainer):
         return
     Trainer._lsaccel_trainer = True
     _free_bf16_from_tpu()
-    stock_prepare = Trainer._prepare_sample
+    optimizer.install()  # first, so that its choice is seen below
+    stock_init, stock_build = Trainer.__init__, Trainer._build_optimizer
 
-    @functools.wraps(stock_prepare)
-    def _prepare_sample(trainer: Any, sample: Any, is_dummy: bool = False) -> Any:
-        if isinstance(sample, dict) and sample and hasattr(trainer.get_criterion(), "pack"):
-            sample = dict(sample)
-            trainer.get_criterion().pack(trainer.model, sample)
-        return stock_prepare(trainer, sample, is_dummy)
+    @functools.wraps(stock_init)
+    def __init__(trainer: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any) -> None:
+        if not fused_layers(model) and not hasattr(criterion, "training_step"):
+            return stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
+        trainer.cfg = cfg = convert_namespace_to_omegaconf(cfg) if isinstance(cfg, Namespace) else cfg
+        distributed.refuse_sharding(cfg)
+        _adopt(trainer)
+        if distributed.is_data_parallel(trainer):
+            reason = distributed.reason_to_keep_wrapper(model, criterion)
+            trainer.replaces_wrapper = reason is None
+            if reason is not None:
+                logger.info("gradient reduction: left as stock (%s)", reason)
+        stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
+        if trainer.replaces_wrapper:
+            trainer.join_ranks()
 
-    Trainer._prepare_sample = _prepare_sample
+    @functools.wraps(stock_build)
+    def _build_optimizer(trainer: Any) -> None:
+        stock_build(trainer)
+        if isinstance(trainer._optimizer, optimizer.FusedOptimizer):
+            _adopt(trainer)
+
+    Trainer.__init__, Trainer._build_optimizer = __init__, _build_optimizer
+
+
+def _adopt(trainer: Any) -> None:
+    insert_class(trainer, FusedTrainer)
+    shorten_config_lookups()
 
 
 def _free_bf16_from_tpu() -> None:

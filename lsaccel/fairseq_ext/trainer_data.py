@@ -1,0 +1,132 @@
+"""Stock's batches, in stock's order, made and delivered fast enough for a fused step."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.data import LanguagePairDataset
+from fairseq.data.indexed_dataset import MMapIndexedDataset
+from fairseq.data.iterators import CountingIterator, EpochBatchIterator
+
+_MOST_PIPED_BYTES = 1 << 18
+
+
+def speed_up(batches: Any) -> Any:
+    """Changes how an epoch iterator that has not started collates, and returns it."""
+    if type(batches) is EpochBatchIterator and not isinstance(batches.collate_fn, _Collate):
+        dataset = batches.dataset
+        if _holds_plain_pairs(dataset) and batches.collate_fn == dataset.collater:
+            batches.dataset = _WholeBatches.__new__(_WholeBatches)
+            batches.dataset.__dict__ = dataset.__dict__
+        batches.collate_fn = _Collate(batches.collate_fn)
+    return batches
+
+
+def look_ahead(batches: Any, count: int, prepare: Callable[[Any], Any]) -> None:
+    """Fetches and prepares the epoch's next `count` batches, without counting them as consumed."""
+    epoch = getattr(batches, "_cur_epoch_itr", None)
+    if type(epoch) is CountingIterator:
+        if not isinstance(epoch._itr, _Ahead):
+            epoch._itr = _Ahead(epoch._itr)
+        epoch._itr.fill(min(count, epoch.total - epoch.n), prepare)
+
+
+class _Ahead:
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source = source
+        self._ready: deque[Any] = deque()
+        self._error: Exception | None = None
+
+    def fill(self, count: int, prepare: Callable[[Any], Any]) -> None:
+        try:
+            while len(self._ready) < count and self._error is None:
+                self._ready.append(prepare(next(self._source)))
+        except Exception as error:  # it belongs to a later update; this one must still finish and be saved
+            self._error = error
+
+    def __next__(self) -> Any:
+        if self._ready:
+            return self._ready.popleft()
+        if self._error is not None:
+            raise self._error
+        return next(self._source)
+
+
+class _Collate:
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, items: Any) -> Any:
+        sample = items if isinstance(items, dict) else self._collate(items)
+        if type(sample) is dict and torch.utils.data.get_worker_info() is not None:
+            return {key: _piped(value) for key, value in sample.items()}
+        return sample
+
+
+def _piped(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _piped(each) for key, each in value.items()}
+    small_ids = type(value) is torch.Tensor and value.dtype is torch.int64 and value.nbytes <= _MOST_PIPED_BYTES
+    return _ByValue(value) if small_ids else value
+
+
+class _ByValue:
+    """Arrives from a loader process as a tensor. A tensor itself would cost a shared-memory file and a connection."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._array = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self._array,)
+
+
+def _holds_plain_pairs(dataset: Any) -> bool:
+    if type(dataset) is not LanguagePairDataset:
+        return False
+    edits = (dataset.append_eos_to_target, dataset.append_bos, dataset.remove_eos_from_source)
+    extras = (dataset.align_dataset, dataset.constraints, dataset.src_lang_id, dataset.tgt_lang_id)
+    mapped = type(dataset.src) is MMapIndexedDataset and type(dataset.tgt) is MMapIndexedDataset
+    return mapped and dataset.input_feeding and not any(edits) and all(extra is None for extra in extras)
+
+
+class _WholeBatches(LanguagePairDataset):
+    """Reads a batch from the memory-mapped files in a few array operations, rather than sentence by sentence."""
+
+    def __getitems__(self, indices: Sequence[int]) -> dict[str, Any]:
+        if not len(indices):
+            return {}
+        ids, padding = np.asarray(indices, dtype=np.int64), self.src_dict.pad()
+        source, _ = self._padded(self.src, ids, self.left_pad_source)
+        # PyTorch's own sort, so that sentences of one length come in the order that stock gives them.
+        lengths, order = torch.from_numpy((source != padding).sum(axis=1, dtype=np.int64)).sort(descending=True)
+        ids, source = ids[order.numpy()], source[order.numpy()]
+        target, places = self._padded(self.tgt, ids, self.left_pad_target)
+        previous = np.where(places > 0, np.roll(target, 1, axis=1), np.where(places == 0, self.eos, padding))
+        return {
+            "id": torch.from_numpy(ids),
+            "nsentences": len(ids),
+            "ntokens": int(np.count_nonzero(target != padding)),
+            "net_input": {
+                "src_tokens": torch.from_numpy(source),
+                "src_lengths": lengths,
+                "prev_output_tokens": torch.from_numpy(previous),
+            },
+            "target": torch.from_numpy(target),
+        }
+
+    def _padded(self, sentences: Any, ids: np.ndarray, on_left: bool) -> tuple[np.ndarray, np.ndarray]:
+        """`[batch, length]` tokens, and each one's place in its sentence, which is negative for padding."""
+        index = sentences._index
+        tokens = np.frombuffer(sentences._bin_buffer, dtype=index.dtype)
+        sizes, starts = index.sizes[ids][:, None], index._pointers[ids][:, None] // tokens.itemsize
+        width = -(-int(sizes.max()) // self.pad_to_multiple) * self.pad_to_multiple
+        columns = np.arange(width)
+        places = columns - (width - sizes) if on_left else np.where(columns < sizes, columns, -1)
+        real = places >= 0
+        padded = np.full(places.shape, self.src_dict.pad(), dtype=np.int64)
+        padded[real] = tokens[(starts + places)[real]]
+        return padded, places

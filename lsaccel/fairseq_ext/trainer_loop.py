@@ -1,0 +1,288 @@
+"""fairseq's trainer for a run in which something is fused.
+
+Stock's `train_step` still runs the update; the methods that it calls are arranged so that the GPU need not wait.
+The host queues the whole update, Adam included, and gets the next batch ready. Then it waits, once, for the
+gradient norm and the logged sums. Logging and the start of the next update happen while Adam runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from fairseq.logging import metrics
+from fairseq.tasks import FairseqTask
+from fairseq.trainer import Trainer
+
+from lsaccel.fairseq_ext import trainer_data
+from lsaccel.fairseq_ext.distributed import DataParallel
+from lsaccel.fairseq_ext.optimizer import FusedOptimizer
+from lsaccel.fairseq_ext.trainer_shortcuts import ModuleWalks
+from lsaccel.fairseq_ext.trainer_statistics import Log, Sums, scalar_keys, sum_over_batches
+from lsaccel.fairseq_ext.watching import has_own_hooks
+from lsaccel.nn.step import TrainingStep
+
+_PACKED = "lsaccel_batch"
+_PLAIN_VALIDATION = ("fairseq.tasks.fairseq_task", "fairseq.tasks.translation")
+_GIB = 1 << 30
+
+
+class _Update:
+    """What the trainer's methods hand each other during one `train_step`."""
+
+    def __init__(self, batches: int, queues_adam: bool) -> None:
+        self.batches = self.batches_left = batches
+        self.queues_adam = queues_adam
+        self.step: TrainingStep | None = None
+        self.capture_seconds = 0.0
+        self.sums: Sums | None = None
+        self.logs: list[Log] = []
+        self.sample_size: Any = None
+        self.free_gib: float | None = None
+
+
+class FusedTrainer(Trainer):
+    """An existing trainer's class is changed to this one; see `lsaccel.fairseq_ext.trainer`."""
+
+    _data_parallel: DataParallel | None = None
+    replaces_wrapper = False
+    _update: _Update | None = None
+    _step: TrainingStep | None = None
+    _walks: ModuleWalks | None = None
+    _train_batches: Any = None
+    _log_keys: list[str] | None = None
+    _log_keys_agreed = False
+    _total_gib: float | None = None
+
+    @property
+    def use_distributed_wrapper(self) -> bool:
+        return not self.replaces_wrapper and super().use_distributed_wrapper
+
+    def join_ranks(self) -> None:
+        options, group = self.cfg.distributed_training, self.data_parallel_process_group
+        self._data_parallel = DataParallel(options, self._model, self._criterion, group)
+
+    def get_train_iterator(self, *args: Any, **kwargs: Any) -> Any:
+        self._train_batches = trainer_data.speed_up(super().get_train_iterator(*args, **kwargs))
+        return self._train_batches
+
+    def get_valid_iterator(self, *args: Any, **kwargs: Any) -> Any:
+        return trainer_data.speed_up(super().get_valid_iterator(*args, **kwargs))
+
+    def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
+        queues_adam = (
+            isinstance(self.optimizer, FusedOptimizer)
+            and _inherits(self.task, FairseqTask, "optimizer_step")
+            and _inherits(self, FusedTrainer, "clip_grad_norm")
+        )
+        self._walks = self._walks or ModuleWalks(self._model)
+        if self.cuda_env is not None:  # hidden below, so that stock leaves `gb_free` to us
+            self._total_gib = self.cuda_env.total_memory_in_GB
+        with (
+            _setting(self, {"_update": _Update(len(samples), queues_adam), "cuda_env": None}),
+            _setting(self._model, self._walks.stand_ins()),
+            _setting(self.task, {"optimizer_step": _already_queued} if queues_adam else {}),
+        ):
+            return super().train_step(samples, raise_oom)
+
+    def clip_grad_norm(self, clip_norm: float) -> Any:
+        update = self._update
+        if update is None:
+            return super().clip_grad_norm(clip_norm)
+        if update.queues_adam:
+            if update.sums is not None and self._data_parallel is not None:
+                size = update.sums.on_device[0]
+                self.optimizer.multiply_grads(size.masked_fill(size == 0, 1).reciprocal())
+            self.optimizer.launch_update(clip_norm)
+        update.free_gib = self._measure_free_memory(update)
+        trainer_data.look_ahead(self._train_batches, update.batches, self._packed_ahead)
+        if not update.queues_adam:
+            return super().clip_grad_norm(clip_norm)
+        try:
+            return self.optimizer.finish_update()
+        finally:
+            self._receive_sums(update)
+
+    def _set_seed(self) -> None:
+        # The same seeds as stock's, without saving the generators' states or seeding absent kinds of device.
+        seed = self.cfg.common.seed + self.get_num_updates()
+        torch.default_generator.manual_seed(seed)
+        if self.cuda:
+            torch.cuda.manual_seed(seed)
+
+    def _prepare_sample(self, sample: Any, is_dummy: bool = False) -> tuple[Any, bool]:
+        if sample is None or len(sample) == 0:  # stock comes back here with its dummy batch
+            return super()._prepare_sample(sample, is_dummy)
+        if isinstance(sample, dict) and self._update is None:
+            if self.task.valid_step.__module__ in _PLAIN_VALIDATION:
+                sample = self._packed(sample)
+        elif isinstance(sample, dict):
+            if _PACKED not in sample or self._step is None:  # otherwise this was settled ahead of time
+                self._step = self._lone_step()
+            if self._step is not None and _PACKED in (sample := self._packed(sample)):
+                self._announce(self._step)
+                if isinstance(self._dummy_batch, str):
+                    self._dummy_batch = sample
+                return sample, False  # the step reads only the packed batch, so the tensors stay here
+        self._announce(None)
+        return super()._prepare_sample(sample, is_dummy)
+
+    def _lone_step(self) -> TrainingStep | None:
+        """The fused step, if no code of the user's stands between it and a training batch."""
+        criterion = self._criterion
+        if _inherits(self.task, FairseqTask, "train_step") and _has_fused_forward(criterion):
+            return criterion.training_step(self.model)
+        return None
+
+    def _packed(self, sample: dict[str, Any]) -> dict[str, Any]:
+        if _PACKED not in sample and _has_fused_forward(self._criterion):
+            sample = dict(sample)
+            self._criterion.pack(self.model, sample)
+        return sample
+
+    def _packed_ahead(self, sample: Any) -> Any:
+        return self._packed(sample) if self._step is not None and isinstance(sample, dict) and sample else sample
+
+    def _announce(self, step: TrainingStep | None) -> None:
+        """A batch is about to run, through `step` if that is given."""
+        update, ranks = self._update, self._data_parallel
+        if ranks is not None:
+            ranks.heartbeat(None)
+        if update is None:
+            return
+        if step is not None and update.step is None:
+            update.step, update.capture_seconds = step, step.capture_seconds
+        update.batches_left -= 1
+        if ranks is not None and update.batches_left == 0:
+            if step is not None:
+                ranks.overlap_with_step(step)
+            elif _inherits(self.task, FairseqTask, "train_step") and not self._may_write_gradients():
+                ranks.overlap_with_autograd()
+
+    def _may_write_gradients(self) -> bool:
+        """Whether a fused step might add to the flat gradients unseen by autograd."""
+        return hasattr(self._criterion, "training_step") and self._criterion.training_step(self.model) is not None
+
+    def _sync_stats(self) -> bool:
+        update = self._update
+        return self._data_parallel is not None or (update is not None and update.queues_adam) or super()._sync_stats()
+
+    def _aggregate_logging_outputs(self, logging_outputs: list[Log], *extras: Any, ignore: bool = False) -> Any:
+        update, ranks = self._update, self._data_parallel
+        if update is None or (ranks is None and self.data_parallel_world_size > 1):
+            return super()._aggregate_logging_outputs(logging_outputs, *extras, ignore=ignore)
+        if ranks is not None:
+            ranks.finish()
+        keys = self._summable_keys(logging_outputs)
+        if keys is None:
+            if ranks is None:
+                return logging_outputs, extras
+            return super()._aggregate_logging_outputs(logging_outputs, *extras, ignore=ignore)
+        values = [sum_over_batches(logging_outputs, key) for key in keys]
+        if ignore and ranks is not None:
+            values = [torch.zeros_like(value) if torch.is_tensor(value) else 0 for value in values]
+        group = None if ranks is None else self.data_parallel_process_group
+        update.sums = Sums([*extras, *values], self.device, group)
+        if ranks is None:
+            return update.logs, extras
+        if update.queues_adam:  # `clip_grad_norm` divides by the true sample size, on the device
+            return update.logs, (1.0, *extras[1:])
+        if self.cuda:
+            torch.cuda.current_stream().synchronize()
+        return update.logs, self._receive_sums(update)
+
+    def _summable_keys(self, logs: list[Log]) -> list[str] | None:
+        if not type(self.task).logging_outputs_can_be_summed(self._criterion):
+            return None
+        if logs:  # a rank that ran out of memory has none, and must still send as many numbers as the others
+            self._log_keys = scalar_keys(logs)
+        if self._data_parallel is not None and not self._log_keys_agreed:
+            offers: list[Any] = [None] * self.data_parallel_world_size
+            torch.distributed.all_gather_object(offers, (bool(logs), self._log_keys), self.data_parallel_process_group)
+            offered = [keys for has_logs, keys in offers if has_logs]
+            self._log_keys, self._log_keys_agreed = offered[0] if offered else [], bool(offered)
+        return self._log_keys
+
+    def _receive_sums(self, update: _Update) -> list[Any]:
+        """Fills in the logs that stock holds, and returns the sample size, out-of-memory count and training time."""
+        if update.sums is None:
+            return []
+        values, keys = update.sums.numbers(), self._log_keys or []
+        first = len(values) - len(keys)
+        update.sample_size = values[0]
+        if self._data_parallel is not None:
+            self._cumulative_training_time = values[2] / self.data_parallel_world_size
+        # Meters take numbers far faster than tensors. Other people's code may count on tensors, as may a division by 0.
+        known = _has_fused_forward(self._criterion) and all(
+            owner.reduce_metrics.__module__.startswith(("fairseq.", "lsaccel."))
+            for owner in (self.task, self._criterion)
+        )
+        if keys:
+            logged = values if known and update.sample_size else update.sums.as_in_stock()
+            update.logs.append(dict(zip(keys, logged[first:], strict=True)))
+        return values[:first]
+
+    def _check_grad_norms(self, grad_norm: Any) -> None:
+        # Nothing can touch the gradients between our reduction and their norm, and checking would wait for Adam.
+        if self._data_parallel is None:
+            super()._check_grad_norms(grad_norm)
+
+    def _reduce_and_log_stats(self, logging_outputs: Any, sample_size: Any, grad_norm: Any = None) -> Any:
+        update = self._update
+        if update is not None:
+            if self._data_parallel is None and self.data_parallel_world_size == 1:
+                self._cumulative_training_time = None
+            if update.free_gib is not None:
+                metrics.log_scalar("gb_free", update.free_gib, weight=0, priority=1500, round=1)
+            if update.sample_size is not None:
+                sample_size = update.sample_size
+            if update.queues_adam:
+                self._log_norm(float(grad_norm))
+                grad_norm = None
+        return super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
+
+    def _log_norm(self, norm: float) -> None:
+        limit = self.cfg.optimization.clip_norm
+        metrics.log_speed("ups", 1.0, round=2, priority=100)
+        metrics.log_scalar("gnorm", norm, round=3, priority=400)
+        if limit > 0:
+            metrics.log_scalar("clip", 100.0 * (norm > limit), round=1, priority=500)
+
+    def _measure_free_memory(self, update: _Update) -> float | None:
+        """Stock's `gb_free`, less what the graphs' pools hold."""
+        if self._total_gib is None:
+            return None
+        allocated = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]
+        torch.cuda.reset_peak_memory_stats()
+        used = allocated["peak"]
+        if update.step is not None:
+            captured = update.step.capture_seconds != update.capture_seconds  # then the peak includes the pools
+            used = max(used, allocated["current" if captured else "peak"] + update.step.graph_memory())
+        return self._total_gib - used / _GIB
+
+
+def _already_queued(*args: Any, **kwargs: Any) -> None:
+    """Takes the place of the task's `optimizer_step`, which would run Adam a second time."""
+
+
+def _inherits(instance: Any, base: type, method: str) -> bool:
+    return getattr(getattr(instance, method), "__func__", None) is getattr(base, method)
+
+
+def _has_fused_forward(criterion: Any) -> bool:
+    return getattr(criterion.forward, "__module__", "").startswith("lsaccel.") and not has_own_hooks(criterion)
+
+
+@contextlib.contextmanager
+def _setting(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    state = vars(owner)
+    before = {name: state[name] for name in attributes if name in state}
+    state.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del state[name]
+        state.update(before)
