@@ -129,10 +129,10 @@ def _attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     )
     q, kv, packed = (inputs.normal(_ROWS, parts * heads.width) for parts in (1, 2, 3))
     results = [attention_forward(backend, q, kv, Spans(earlier, None, decoding=True), heads)[0]]
-    for *operands, spans in ((packed, None, Spans(earlier, later)), (q, kv, Spans(all_rows, all_rows))):
-        out, log_sum_exp = attention_forward(backend, *operands, spans, heads, dropout)
+    for queries, keys, spans in ((packed, None, Spans(earlier, later)), (q, kv, Spans(all_rows, all_rows))):
+        out, log_sum_exp = attention_forward(backend, queries, keys, spans, heads, dropout)
         d_out = inputs.normal(_ROWS, heads.width)
-        gradients = attention_backward(backend, d_out, *operands, out, log_sum_exp, spans, heads, dropout)
+        gradients = attention_backward(backend, d_out, queries, keys, out, log_sum_exp, spans, heads, dropout)
         results += [out, *(gradient for gradient in gradients if gradient is not None)]
     return results
 
