@@ -68,9 +68,10 @@ class FusedCriterion:
     def pack(self, model: Any, sample: dict[str, Any]) -> None:
         """Packs a sample that is still on the host. `forward` then needs none of its tensors on the device."""
         own_forward = getattr(self.forward, "__func__", None) is FusedCriterion.forward
-        if own_forward and _BATCH not in sample and self.training_step(model) is not None:
-            if (batch := self._packed(model, sample)) is not None:
-                sample[_BATCH] = batch
+        if not own_forward or _BATCH in sample or self.training_step(model) is None:
+            return
+        if (batch := self._packed(model, sample)) is not None:
+            sample[_BATCH] = batch
 
     def forward(self, model: Any, sample: dict[str, Any], reduce: bool = True) -> Result:
         autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")

@@ -18,6 +18,7 @@ from lsaccel.fairseq_ext.coders import FusedDecoder, FusedEncoder, layers_of, st
 from lsaccel.fairseq_ext.layers import FusedDecoderLayer, FusedEncoderLayer
 from lsaccel.fairseq_ext.watching import Verdict, has_own_hooks, transient, verdict
 from lsaccel.nn.batch import PackedBatch
+from lsaccel.nn.flat import flatten
 from lsaccel.nn.step import Model, Side, TrainingStep, parameter_groups
 from lsaccel.nn.weights import Bind, linear
 from lsaccel.ops.cross_entropy import Smoothing
@@ -73,6 +74,8 @@ class WholeStep:
             smoothing = Smoothing.over_others(epsilon, len(model.decoder.output_projection.weight))
             kept = holder.value = _Kept(TrainingStep(model, self._describe, smoothing, max_tokens=max_tokens), epsilon)
         kept.follow(found, model)
+        if not kept.laid_out:
+            return "parameters were replaced after they had been laid out in flat buffers"
         if model.training and any(coder.layers.p for coder in kept.layer_drops):
             return "LayerDrop chooses layers on the host"
         if set(map(_TRAINING, found.dropouts)) != {model.training}:
@@ -114,7 +117,19 @@ class _Kept:
             self.step.reset()
         self._verdict = found
         self.parameters = list(model.parameters())
+        self.laid_out = _is_laid_out(model)
         self.layer_drops = [coder for coder in _coders(model) if hasattr(coder.layers, "p")]
+
+
+def _is_laid_out(model: Any) -> bool:
+    """Laying the parameters out anew would take them from under the optimizer."""
+    flat = flatten(model)
+    try:
+        for group in model.parameter_groups():
+            flat.joined(flat.values, group)
+    except (KeyError, ValueError):
+        return False
+    return True
 
 
 def _side(bind: Bind, coder: Any, length: int) -> Side:

@@ -1,0 +1,129 @@
+"""Tiny stock models and their fused copies, built in the test's own process."""
+
+import argparse
+import copy
+import types
+
+import pytest
+import torch
+from fairseq import models
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
+from fairseq.data import Dictionary, data_utils
+
+from lsaccel.fairseq_ext.criterion import LSLabelSmoothedCrossEntropyCriterion
+from lsaccel.fairseq_ext.model import fuse_model
+from lsaccel_startup.fairseq_repairs import strip_weight_copies
+
+PAD, EOS, VOCABULARY = 1, 2, 37
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+SIZES = {
+    **dict.fromkeys(("encoder_layers", "decoder_layers", "encoder_attention_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("encoder_embed_dim", "decoder_embed_dim"), 20),
+    **dict.fromkeys(("encoder_ffn_embed_dim", "decoder_ffn_embed_dim"), 27),
+    **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.0),
+}
+PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
+
+
+def make_task():
+    dictionary = Dictionary()
+    while len(dictionary) < VOCABULARY:
+        dictionary.add_symbol(f"w{len(dictionary)}")
+    return types.SimpleNamespace(source_dictionary=dictionary, target_dictionary=dictionary)
+
+
+def build(arch="transformer", **settings):
+    """A stock model whose biases and norms are not at their neutral starting values."""
+    torch.manual_seed(0)
+    args = argparse.Namespace(**{**SIZES, **settings})
+    models.ARCH_CONFIG_REGISTRY[arch](args)
+    model = strip_weight_copies(models.ARCH_MODEL_REGISTRY[arch].build_model(args, make_task()))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def pair(arch="transformer", device="cpu", **settings):
+    return build(arch, **settings).to(device), fuse_model(build(arch, **settings)).to(device)
+
+
+def fused_copy(stock):
+    return fuse_model(copy.deepcopy(stock))
+
+
+def criteria(**settings):
+    settings = {"sentence_avg": False, "label_smoothing": 0.1, **settings}
+    kinds = (LabelSmoothedCrossEntropyCriterion, LSLabelSmoothedCrossEntropyCriterion)
+    return [kind(make_task(), **settings) for kind in kinds]
+
+
+def make_sample(sources=(7, 3, 1, 5), targets=(4, 9, 2, 1), left=(True, False), seed=0, device="cpu"):
+    generator = torch.Generator().manual_seed(seed)
+
+    def sentences(lengths):
+        words = [torch.randint(4, VOCABULARY, (length - 1,), generator=generator) for length in lengths]
+        return [torch.cat([sentence, torch.tensor([EOS])]) for sentence in words]
+
+    def padded(rows, on_left, shifted=False):
+        return data_utils.collate_tokens(rows, PAD, EOS, on_left, shifted).to(device)
+
+    source, target = sentences(sources), sentences(targets)
+    return {
+        "net_input": {
+            "src_tokens": padded(source, left[0]),
+            "src_lengths": torch.tensor(sources, device=device),
+            "prev_output_tokens": padded(target, left[1], shifted=True),
+        },
+        "target": padded(target, left[1]),
+        "ntokens": sum(targets),
+    }
+
+
+def error(actual, expected):
+    actual, expected = actual.detach().double(), expected.detach().double()
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def assert_same_gradients(fused, stock, tolerance=1e-4):
+    expected = dict(stock.named_parameters())
+    assert [name for name, _ in fused.named_parameters()] == list(expected)
+    # Some gradients, such as that of the keys' bias, are zero but for rounding.
+    floor = 1e-2 * max(float(p.grad.double().norm()) for p in expected.values() if p.grad is not None)
+    for name, parameter in fused.named_parameters():
+        wanted = expected[name].grad
+        assert (parameter.grad is None) == (wanted is None), name
+        if wanted is not None:
+            difference = (parameter.grad.double() - wanted.double()).norm()
+            assert difference <= tolerance * max(float(wanted.double().norm()), floor), name
+
+
+def assert_same_update(stock, fused, sample, whole, tolerance=1e-4, **settings):
+    """Compares the loss, its log and every gradient. `whole` is whether model and loss must run as one step."""
+    results = []
+    for model, criterion in zip((stock, fused), criteria(**settings), strict=True):
+        model.zero_grad()
+        torch.manual_seed(3)
+        loss, size, log = criterion(model, sample)
+        loss.backward()
+        results.append({"size": size, **{key: float(value) for key, value in log.items()}})
+    assert (criterion.training_step(fused) is not None) == whole
+    assert results[1] == pytest.approx(results[0], rel=tolerance / 10)
+    assert_same_gradients(fused, stock, tolerance)
+
+
+@pytest.fixture
+def stock_layer_calls(monkeypatch):
+    """The attention modules whose own forward has run, which no fused layer's does."""
+    from fairseq.modules import MultiheadAttention
+
+    called, forward = set(), MultiheadAttention.forward
+
+    def recording(module, *args, **kwargs):
+        called.add(module)
+        return forward(module, *args, **kwargs)
+
+    monkeypatch.setattr(MultiheadAttention, "forward", recording)
+    return lambda model: [name for name, module in model.named_modules() if module in called]
