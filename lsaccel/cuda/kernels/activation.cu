@@ -8,7 +8,7 @@ enum Activation { RELU, GELU, GELU_TANH, SILU, TANH, RELU_SQUARED, LINEAR };
 constexpr bool WHOLE = WIDTH % CHUNK == 0;
 constexpr bool GATED = ACTIVATION == RELU;
 constexpr int CHUNKS = (WIDTH + CHUNK - 1) / CHUNK;
-constexpr int BACKWARD_ROWS = !WHOLE || (!GATED && sizeof(T) == 4) ? 1 : GATED && sizeof(T) == 2 ? 4 : 2;
+constexpr int BACKWARD_ROWS = !WHOLE || !GATED ? 1 : sizeof(T) == 2 ? 4 : 2;
 
 struct Activated { float value, slope; };
 

@@ -18,12 +18,13 @@ constexpr int CHUNK = 8;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LOWEST = -3.402823466e38f;
 
-DEVICE float not_a_number() {
-  const u32 bits = 0x7fffffffu;
+DEVICE float float_from_bits(u32 bits) {
   float value;
   memcpy(&value, &bits, sizeof(value));
   return value;
 }
+DEVICE float not_a_number() { return float_from_bits(0x7fffffffu); }
+DEVICE float minus_infinity() { return float_from_bits(0xff800000u); }
 
 DEVICE float to_float(float x) { return x; }
 DEVICE float to_float(__half x) { return __half2float(x); }
@@ -98,7 +99,11 @@ DEVICE Packed<E> load(const E* row, i64 column, i64 width) {
 template <bool ALIGNED, class E>
 DEVICE void store(E* row, i64 column, i64 width, const Chunk& chunk) {
   if constexpr (ALIGNED) {
-    if (column < width) *reinterpret_cast<Packed<E>*>(row + column) = narrow<E>(chunk);
+    if (column >= width) return;
+    const Packed<E> packed = narrow<E>(chunk);
+    UNROLL for (int i = 0; i < Packed<E>::WORDS; ++i) {
+      store_vector(reinterpret_cast<uint4*>(row + column) + i, packed.words[i]);
+    }
   } else {
     UNROLL for (int i = 0; i < CHUNK; ++i) {
       if (column + i < width) row[column + i] = from_float<E>(chunk[i]);

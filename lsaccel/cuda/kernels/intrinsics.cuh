@@ -24,3 +24,6 @@ DEVICE float fast_exp2(float x) {
 }
 
 DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
+
+// One 16-byte store to global memory. The compiler sometimes splits a plain assignment into four.
+DEVICE void store_vector(uint4* address, uint4 value) { __stwb(address, value); }

@@ -31,9 +31,12 @@ struct Mask {
     if (column >= visible) return ~0ull;
     u64 bytes = column + CHUNK > visible ? ~0ull << 8 * (visible - column) : 0;
     if (!padding) return bytes;
-    if constexpr (WHOLE) return bytes | *reinterpret_cast<const u64*>(padding + column);
-    UNROLL for (int i = 0; i < CHUNK; ++i) {
-      if (column + i < visible) bytes |= u64(padding[column + i]) << 8 * i;
+    if constexpr (WHOLE) {
+      bytes |= *reinterpret_cast<const u64*>(padding + column);
+    } else {
+      UNROLL for (int i = 0; i < CHUNK; ++i) {
+        if (column + i < visible) bytes |= u64(padding[column + i]) << 8 * i;
+      }
     }
     return bytes;
   }
@@ -43,7 +46,7 @@ struct Mask {
 DEVICE Chunk masked(const Packed<T>& packed, u64 hidden, float& largest) {
   Chunk chunk = packed.widen();
   UNROLL for (int i = 0; i < CHUNK; ++i) {
-    if (hidden >> 8 * i & 0xff) chunk[i] = 2.f * LOWEST;
+    if (hidden >> 8 * i & 0xff) chunk[i] = minus_infinity();
     largest = fmaxf(largest, chunk[i]);
   }
   return chunk;
