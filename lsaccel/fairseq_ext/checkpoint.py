@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import torch
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
-from fairseq.optim import FP16Optimizer
+from fairseq.optim import FairseqBMUF, FP16Optimizer
 from fairseq.optim.dynamic_loss_scaler import DynamicLossScaler
 
 from lsaccel.errors import UserError
@@ -45,11 +46,23 @@ def stock_name(part: object) -> str:
     return own or next(cls.__name__ for cls in type(part).__mro__ if cls.__module__.split(".")[0] != "lsaccel")
 
 
+def prepare_resume(trainer: Any) -> None:
+    """Makes a newly built optimizer, fused or stock, resume from what its twin saved."""
+    OptimizerRecord(trainer).accept_twins(trainer._optim_history)
+    owner = weakref.proxy(trainer)  # a cycle would keep a discarded optimizer's GPU memory
+
+    def load_state_dict(state_dict: State, optimizer_overrides: State | None = None) -> None:
+        OptimizerRecord(owner).load(state_dict, optimizer_overrides)
+
+    trainer.optimizer.load_state_dict = load_state_dict
+
+
 class OptimizerRecord:
     """What a checkpoint says about a trainer's present optimizer, fused or stock."""
 
     def __init__(self, trainer: Any) -> None:
-        self._optimizer = trainer.optimizer
+        wrapped = isinstance(trainer.optimizer, FairseqBMUF)
+        self._optimizer = trainer.optimizer._optimizer if wrapped else trainer.optimizer
         self._parts = {"criterion_name": trainer.get_criterion(), "optimizer_name": trainer.optimizer}
         self._parameters = optimized_parameters(trainer)
         self._layout: Layout = {name: list(p.shape) for name, p in self._parameters.items()}
@@ -65,13 +78,11 @@ class OptimizerRecord:
         distributed = trainer.cfg.distributed_training
         self._sharded = trainer.is_fsdp or distributed.zero_sharding != "none" or distributed.pipeline_model_parallel
 
-    def prepare_resume(self, history: list[State] | None) -> None:
-        """Makes the trainer accept a twin's class name, and the optimizer a twin's state."""
+    def accept_twins(self, history: list[State] | None) -> None:
+        """On resuming, the trainer compares the stored class names with those of its own parts."""
         for key, part in self._parts.items():
             if history and history[-1].get(key) == stock_name(part):
                 history[-1][key] = type(part).__name__
-        if not self._sharded:
-            self._optimizer.load_state_dict = functools.partial(self._load, self._optimizer.load_state_dict)
 
     def add_to(self, checkpoint: State) -> None:
         """Completes what `Trainer.state_dict` returned."""
@@ -92,8 +103,11 @@ class OptimizerRecord:
             "scaler": {name: getattr(self._scaler, attribute) for name, attribute in counters.items()},
         }
 
-    def _load(self, load: Any, state: State, optimizer_overrides: State | None = None) -> None:
-        if not is_positional(state):
+    def load(self, state: State, optimizer_overrides: State | None) -> None:
+        """Loads state that stock or lsaccel saved, with or without the encoder's unused weight copies."""
+        outer = self._parts["optimizer_name"]
+        load = functools.partial(type(outer).load_state_dict, outer)
+        if self._sharded or not is_positional(state):
             return load(state, optimizer_overrides)
         record = read_record(state)
         load(rearrange(state, self._saved_layout(state, record), self._layout, self._flat), optimizer_overrides)

@@ -14,7 +14,7 @@ from fairseq.trainer import Trainer
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import parts
-from lsaccel.fairseq_ext.checkpoint import OptimizerRecord
+from lsaccel.fairseq_ext.checkpoint import OptimizerRecord, prepare_resume
 from lsaccel.fairseq_ext.optimizer_fused import FusedOptimizer
 
 __all__ = ["FusedOptimizer", "LSAdam", "install"]
@@ -44,7 +44,7 @@ def install() -> None:
             trainer._lr_scheduler.step_update(0)
         else:
             build_stock(trainer)
-        OptimizerRecord(trainer).prepare_resume(trainer._optim_history)
+        prepare_resume(trainer)
 
     @functools.wraps(stock_state_dict)
     def state_dict(trainer: Any) -> dict[str, Any]:

@@ -116,6 +116,16 @@ class FusedAdam(torch.optim.Optimizer):
             )
         return loss
 
+    def state_dict(self) -> dict[str, Any]:
+        """What `torch.optim.Adam` saves, with a `master` entry for each 16-bit parameter."""
+
+        def steps_as_in_torch(_: Any, saved: dict[str, Any]) -> None:
+            entries = saved["state"].items()
+            saved["state"] = {key: entry | {"step": entry["step"].cpu().float()} for key, entry in entries if entry}
+
+        with self.register_state_dict_post_hook(steps_as_in_torch, prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes state from FusedAdam, `torch.optim.Adam` or `AdamW`. Captured graphs stay valid."""
         # torch would round 16-bit parameters' moments, so it gets only the groups.
@@ -182,7 +192,7 @@ class FusedAdam(torch.optim.Optimizer):
             self._buffers = find_buffers(members)
             self._signature = _signature(members)
             self._settings = {}
-        elif not restore and self.state:
+        elif not restore and len(self.state) >= len(members):  # deleting an entry resets it, as in torch
             return
         for buffer in self._buffers:
             for slot, parameter in enumerate(buffer.parameters):

@@ -1,0 +1,46 @@
+"""Shared by the optimizer, checkpoint and export tests."""
+
+import torch
+
+from lsaccel_startup.fairseq_repairs import WEIGHT_COPIES
+from tests.support.backends import relative_error
+from tests.support.fairseq_runs import load_checkpoint
+
+LSACCEL = ("--user-dir", "lsaccel")
+ONLY_OPTIMIZER = (*LSACCEL, "--lsaccel-parts", "optimizer")
+LS_NAMES = ("--arch", "ls_transformer", "--criterion", "ls_label_smoothed_cross_entropy", "--optimizer", "ls_adam")
+FP16 = ("--fp16", "--fp16-init-scale", 4)
+# The keys' biases have a gradient of zero plus rounding noise, which Adam's usual epsilon would turn into full steps.
+STEADY = ("--adam-eps", 1e-4)
+
+# Stock looks up its flat fp32 weights by GPU index, and a CPU tensor's index is None.
+FLATTEN_ON_CPU = "import torch; torch.cuda.current_device = lambda: None"
+
+# Makes the installed fairseq build models as its git version does.
+WITHOUT_COPIES = """
+from fairseq.tasks.translation import TranslationTask
+from lsaccel_startup.fairseq_repairs import strip_weight_copies
+build = TranslationTask.build_model
+TranslationTask.build_model = lambda *args, **kwargs: strip_weight_copies(build(*args, **kwargs))
+"""
+
+
+def last(folder):
+    return folder / "checkpoint_last.pt"
+
+
+def weights(path):
+    """A checkpoint's weights as one vector, without the unused copies."""
+    model = load_checkpoint(path)["model"]
+    names = [name for name in model if name.endswith((".weight", ".bias")) and not name.endswith(WEIGHT_COPIES)]
+    return torch.cat([model[name].flatten() for name in sorted(names)])
+
+
+def drift(actual, expected, start):
+    """How far two checkpoints are apart, as a part of the way that the second has come from `start`."""
+    origin = weights(start)
+    return relative_error(weights(actual) - origin, weights(expected) - origin)
+
+
+def column(run, key):
+    return [update[key] for update in run.updates]

@@ -1,0 +1,110 @@
+"""`ls_adam` through fairseq-train, on a stock model, against stock's optimizer."""
+
+import pytest
+
+from tests.fairseq.optimizer_runs import FLATTEN_ON_CPU, FP16, LSACCEL, ONLY_OPTIMIZER, STEADY, column, last, weights
+from tests.support.backends import relative_error
+from tests.support.fairseq_runs import load_checkpoint, train
+
+SHOW_OPTIMIZER = """
+from fairseq.trainer import Trainer
+begin = Trainer.begin_epoch
+Trainer.begin_epoch = lambda trainer, epoch: (print("optimizer:", type(trainer.optimizer).__name__), begin(trainer, epoch))
+"""
+
+FROZEN_AND_LEARNING_CRITERION = """
+import torch
+from fairseq.tasks.translation import TranslationTask
+build_model, build_criterion = TranslationTask.build_model, TranslationTask.build_criterion
+
+def freeze(*args, **kwargs):
+    model = build_model(*args, **kwargs)
+    model.encoder.layers[0].requires_grad_(False)
+    model.decoder.embed_tokens.requires_grad_(False)
+    return model
+
+def temper(*args, **kwargs):
+    criterion = build_criterion(*args, **kwargs)
+    criterion.gain = torch.nn.Parameter(torch.ones(()))
+    criterion.register_forward_hook(lambda self, _, out: (out[0] * self.gain, *out[1:]))
+    return criterion
+
+TranslationTask.build_model, TranslationTask.build_criterion = freeze, temper
+"""
+
+
+def both(corpus, folder, *flags, prelude="", **options):
+    """The same run with stock's optimizer and with the fused one."""
+    stock = train(corpus, folder / "stock", *STEADY, *flags, prelude=prelude, **options)
+    fused = train(
+        corpus, folder / "fused", *STEADY, *ONLY_OPTIMIZER, *flags, prelude=SHOW_OPTIMIZER + prelude, **options
+    )
+    assert "optimizer: FusedOptimizer" in fused.stdout
+    assert column(fused, "lr") == column(stock, "lr")
+    return fused, stock, relative_error(weights(last(folder / "fused")), weights(last(folder / "stock")))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--clip-norm 0.5 --weight-decay 0.5 --adam-betas (0.8,0.9) --share-all-embeddings --update-freq 2",
+        "--encoder-layerdrop 0.5 --decoder-layerdrop 0.5 --weight-decay 0.5 --lr-scheduler inverse_sqrt --warmup-updates 3",
+        "--lr-scheduler cosine --warmup-updates 2 --sentence-avg",
+        "--lr-scheduler polynomial_decay --total-num-update 9",
+        "--lr-scheduler tri_stage --warmup-steps 2 --hold-steps 1 --decay-steps 3",
+        "--lr-scheduler triangular --max-lr 0.004 --lr-period-updates 4",
+        "--lr-scheduler reduce_lr_on_plateau --lr-threshold 0.9 --lr-shrink 0.5 --max-tokens 500",
+        "--lr 0.002,0.001 --max-tokens 500",
+    ],
+)
+def test_fp32_runs_match_stock(corpus, tmp_path, flags):
+    fused, stock, error = both(corpus, tmp_path, "--max-update", 8, *flags.split())
+    assert error < 1e-5
+    for key in ("loss", "gnorm"):
+        assert column(fused, key) == pytest.approx(column(stock, key), abs=0.0011)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--fp16-init-scale 8192 --fp16-scale-window 2 --clip-norm 0.5",
+        "--fp16-init-scale 2048 --fp16-scale-window 1 --fp16-scale-tolerance 0.6 --threshold-loss-scale 64",
+    ],
+)
+def test_the_loss_scale_moves_as_in_stock(corpus, tmp_path, flags):
+    fused, stock, error = both(corpus, tmp_path, "--fp16", "--max-update", 8, *flags.split(), prelude=FLATTEN_ON_CPU)
+    assert column(fused, "loss_scale") == column(stock, "loss_scale")
+    assert fused.output.count("gradient overflow") == stock.output.count("gradient overflow") > 0
+    assert error < 2**-10
+
+
+def test_frozen_parameters_and_the_criterions_own(corpus, tmp_path):
+    _, _, error = both(corpus, tmp_path, "--weight-decay", 0.5, prelude=FROZEN_AND_LEARNING_CRITERION)
+    fused, stock = (float(load_checkpoint(last(tmp_path / run))["criterion"]["gain"]) for run in ("fused", "stock"))
+    assert error < 1e-5
+    assert fused == pytest.approx(stock) and fused < 1
+
+
+def test_two_ranks_match_stock(corpus, tmp_path):
+    assert both(corpus, tmp_path, "--clip-norm", 0.5, ranks=2)[2] < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        (("--use-old-adam",), "LSAdam"),
+        (("--amp",), "AMPOptimizer"),
+        (("--memory-efficient-fp16", *FP16), "MemoryEfficientFP16Optimizer"),
+    ],
+)
+def test_flags_that_need_stocks_optimizer_get_it_and_the_log_says_why(corpus, tmp_path, flags, kept):
+    flags = (*LSACCEL, "--optimizer", "ls_adam", *flags)
+    run = train(corpus, tmp_path, *flags, "--max-update", 1, prelude=SHOW_OPTIMIZER)
+    assert f"optimizer: {kept}" in run.stdout
+    assert f"{flags[4]} needs stock's optimizer" in run.output
+    assert column(train(corpus, tmp_path, *flags, "--max-update", 2), "num_updates") == [2]
+
+
+def test_half_precision_moments_are_refused_by_name(corpus, tmp_path):
+    run = train(corpus, tmp_path, *LSACCEL, "--fp16-adam-stats", check=False)
+    assert run.returncode and "--fp16-adam-stats needs NVIDIA's apex" in run.stderr
