@@ -54,6 +54,8 @@ _REAL_ON_GPU = _Recipe(
 _SYNTHETIC_SIZES = {"train": 30_000, "valid": 200, "test": 300}
 _SAMPLES = 4
 _PROGRESS_LINES = 10
+# The fairseq-train script, which need not be on PATH, with its repairs even if the start-up hook is off.
+_FAIRSEQ_TRAIN = "import lsaccel_startup as hook; hook.install(); from fairseq_cli.train import cli_main; cli_main()"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -179,7 +181,7 @@ def _training_arguments(
 def _train(arguments: list[str], log_path: Path, updates: int) -> None:
     """Run fairseq's own command, keep its whole log, and show the lines that matter."""
     started = time.monotonic()
-    command = [sys.executable, "-u", "-m", "fairseq_cli.train", *arguments]
+    command = [sys.executable, "-u", "-c", _FAIRSEQ_TRAIN, *arguments]
     with (
         open(log_path, "w", encoding="utf-8") as log,
         subprocess.Popen(

@@ -125,7 +125,7 @@ def _read_references(path: Path, sources: list[str], name: str) -> list[str]:
 
 def _load_translator(checkpoint: Path, args: argparse.Namespace) -> "Translator":
     # Set before fairseq is imported, or it would log every step; lsaccel still says which path runs.
-    logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stderr)
+    logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stderr, force=True)
     logging.getLogger("lsaccel").setLevel(logging.INFO)
     with contextlib.redirect_stdout(sys.stderr):  # whatever an extension prints is not a translation
         from lsaccel.text.translator import Translator

@@ -2,13 +2,13 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from fairseq import checkpoint_utils, tasks, utils
-from fairseq.dataclass.configs import GenerationConfig
+from fairseq import checkpoint_utils, models, tasks, utils
+from fairseq.dataclass.configs import FairseqConfig, GenerationConfig
 from fairseq.tasks.translation import TranslationTask
 from sentencepiece import SentencePieceProcessor
 
@@ -45,10 +45,10 @@ class Translator:
         self._pieces: SentencePieceProcessor = load_pieces(sentencepiece_model, data, self._task.source_dictionary)
         self._device = torch.device("cuda" if torch.cuda.is_available() and not cpu else "cpu")
         self._model = model.to(self._device, _PRECISIONS[precision])
-        self._model.eval()
         self._max_tokens = max_tokens
         # fairseq's default stops every translation at 200 pieces, however long its source is.
         search = GenerationConfig(beam=beam, lenpen=lenpen, max_len_a=2, max_len_b=30)
+        self._model.prepare_for_inference_(FairseqConfig(generation=search))  # this puts in the fused model
         self._generator = self._task.build_generator([self._model], search)
         positions = utils.resolve_max_positions(self._task.max_positions(), self._model.max_positions())
         self._longest_source = max(1, min(positions) - 2)  # room for the end mark and mBART's language tag
@@ -119,31 +119,35 @@ def _batches_by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list
 
 def _load(checkpoint: Path, data: Path | None) -> tuple[Any, Any, Path]:
     """The checkpoint's task and model, and the folder that its dictionaries came from."""
-    state = checkpoint_utils.load_checkpoint_to_cpu(str(checkpoint))
-    if state.get("cfg") is None:
-        raise UserError(f"{checkpoint} is not a fairseq checkpoint: it has no configuration")
-    settings = state["cfg"].task
-    name = getattr(settings, "_name", None) or getattr(settings, "task", None)
-    if name not in tasks.TASK_REGISTRY:
-        raise UserError(f"{checkpoint} needs the task {name!r}, which is not fairseq's. Pass its folder as --user-dir")
-    if not issubclass(tasks.TASK_REGISTRY[name], TranslationTask):
-        raise UserError(f"{checkpoint} was trained for --task {name}, not for one language pair. Use fairseq-generate")
+    try:
+        state = checkpoint_utils.load_checkpoint_to_cpu(str(checkpoint))
+        settings, model_settings = state["cfg"].task, state["cfg"].model
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(f"{checkpoint} is not a fairseq checkpoint: it has no training configuration") from None
+    task_name = _registered_name(settings, "task", tasks.TASK_REGISTRY, checkpoint)
+    if not issubclass(tasks.TASK_REGISTRY[task_name], TranslationTask):
+        raise UserError(f"{checkpoint} is for --task {task_name}, not for one language pair. Use fairseq-generate")
+    _registered_name(model_settings, "arch", {*models.ARCH_MODEL_REGISTRY, *models.MODEL_REGISTRY}, checkpoint)
 
     data = data or find_data_folder(checkpoint, Path(settings.data.split(os.pathsep)[0]))
     if not any(data.glob("dict.*.txt")):
         raise UserError(f"{data} is not a fairseq data folder: it has no dict.*.txt")
     settings.data = str(data)
+    if getattr(settings, "eval_bleu", False):  # or building the model would need training's detokenizer
+        settings.eval_bleu = False
     if state.get("args") is not None:  # fairseq prefers this older copy of the settings where there is one
         state["args"].data = str(data)
     task = tasks.setup_task(settings)
     _check_vocabulary(state["model"], task, checkpoint, data)
-    try:
-        (model,), _, _ = checkpoint_utils.load_model_ensemble_and_task([str(checkpoint)], task=task, state=state)
-    except AssertionError as error:
-        if "Could not infer model type" not in str(error):
-            raise
-        raise UserError(f"{checkpoint} holds a model that is not fairseq's. Pass its folder as --user-dir") from None
+    (model,), _, _ = checkpoint_utils.load_model_ensemble_and_task([str(checkpoint)], task=task, state=state)
     return task, model, data
+
+
+def _registered_name(settings: Any, flag: str, registry: Container[str], checkpoint: Path) -> str:
+    name = str(getattr(settings, "_name", None) or getattr(settings, flag, None))
+    if name not in registry:
+        raise UserError(f"{checkpoint} needs --{flag} {name}, which is not fairseq's. Pass its folder as --user-dir")
+    return name
 
 
 def _check_vocabulary(weights: dict[str, torch.Tensor], task: Any, checkpoint: Path, data: Path) -> None:

@@ -109,7 +109,9 @@ def test_search_options_act_as_in_fairseq_generate(stock_run, raw_corpus):
     outputs = []
     for flags in (["--beam", 1], ["--beam", 3, "--lenpen", 2]):
         stock = generate(stock_run / "data/bin", checkpoint, "--max-len-a", 2, "--max-len-b", 30, *flags).hypotheses
-        outputs.append(translate(checkpoint, raw_corpus / "test.en", *flags).stdout.splitlines())
+        result = translate(checkpoint, raw_corpus / "test.en", *flags)
+        assert "model: fused" in result.stderr
+        outputs.append(result.stdout.splitlines())
         expected = (pieces.decode_pieces(stock[index][1].split()) for index in range(5))
         assert outputs[-1] == [" ".join(line.split()) for line in expected]
     assert outputs[0] != outputs[1]
@@ -132,12 +134,15 @@ def test_the_vocabulary_is_found_after_a_move(checkpoint, trained, tmp_path):
         assert f"vocabulary in {place}\n" in result.stderr
 
 
-def test_a_separate_sentencepiece_model(checkpoint, trained, stock_run, tmp_path):
+def test_a_separate_sentencepiece_model(checkpoint, trained, tmp_path):
     for language in ("en", "de"):
         shutil.copy(trained / f"data-bin/dict.{language}.txt", tmp_path)
     common = (checkpoint, "--data", tmp_path, "--sentencepiece-model")
     assert "has no sentencepiece.model" in refusal(*common[:-1])
     assert "is not a SentencePiece model" in refusal(*common, tmp_path / "dict.en.txt")
+    (tmp_path / "greek.tsv").write_text(text(["αβγδεζηθικλμ\tνξοπρστυφχψω"] * 3), encoding="utf-8")
+    prepare(source_lang="a", target_lang="b", trainpref=tmp_path / "greek", destdir=tmp_path / "greek", vocab_size=60)
+    assert "does not match the dictionary" in refusal(*common, tmp_path / "greek/sentencepiece.model")
     assert translate(*common, trained / "data-bin/sentencepiece.model", stdin=ENGLISH[0]).stdout == text(GERMAN[:1])
 
 
