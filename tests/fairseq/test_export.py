@@ -48,7 +48,7 @@ def test_stock_resumes_from_an_export(corpus, tmp_path, flags, options, prelude,
 
 def test_a_language_model_trained_through_hydra_is_exported(corpus, tmp_path):
     data, text = tmp_path / "data", corpus.parent / "train.tgt"
-    run("preprocess", "--only-source", "--trainpref", text, "--validpref", text, "--destdir", data)
+    run("preprocess", "--only-source", "--trainpref", text, "--validpref", text, "--testpref", text, "--destdir", data)
     sizes = {"layers": 1, "embed_dim": 8, "input_dim": 8, "output_dim": 8, "ffn_embed_dim": 8, "attention_heads": 2}
     config = {
         "common": {"user_dir": "lsaccel"},

@@ -9,7 +9,7 @@ from tests.support.fairseq_runs import load_checkpoint, train
 SHOW_OPTIMIZER = """
 from fairseq.trainer import Trainer
 begin = Trainer.begin_epoch
-Trainer.begin_epoch = lambda trainer, epoch: (print("optimizer:", type(trainer.optimizer).__name__), begin(trainer, epoch))
+Trainer.begin_epoch = lambda self, epoch: (print("optimizer:", type(self.optimizer).__name__), begin(self, epoch))
 """
 
 FROZEN_AND_LEARNING_CRITERION = """
@@ -48,8 +48,9 @@ def both(corpus, folder, *flags, prelude="", **options):
     "flags",
     [
         "--clip-norm 0.5 --weight-decay 0.5 --adam-betas (0.8,0.9) --share-all-embeddings --update-freq 2",
-        "--encoder-layerdrop 0.5 --decoder-layerdrop 0.5 --weight-decay 0.5 --lr-scheduler inverse_sqrt --warmup-updates 3",
+        "--encoder-layerdrop 0.5 --decoder-layerdrop 0.5 --weight-decay 0.5",
         "--lr-scheduler cosine --warmup-updates 2 --sentence-avg",
+        "--lr-scheduler inverse_sqrt --warmup-updates 3",
         "--lr-scheduler polynomial_decay --total-num-update 9",
         "--lr-scheduler tri_stage --warmup-steps 2 --hold-steps 1 --decay-steps 3",
         "--lr-scheduler triangular --max-lr 0.004 --lr-period-updates 4",
@@ -103,6 +104,12 @@ def test_flags_that_need_stocks_optimizer_get_it_and_the_log_says_why(corpus, tm
     assert f"optimizer: {kept}" in run.stdout
     assert f"{flags[4]} needs stock's optimizer" in run.output
     assert column(train(corpus, tmp_path, *flags, "--max-update", 2), "num_updates") == [2]
+
+
+def test_block_momentum_keeps_stocks_optimizer_and_resumes(corpus, tmp_path):
+    flags = (*LSACCEL, "--use-bmuf", "--global-sync-iter", 2, "--warmup-iterations", 1)
+    assert "--use-bmuf needs stock's optimizer" in train(corpus, tmp_path, *flags, "--max-update", 2, ranks=2).output
+    assert column(train(corpus, tmp_path, *flags, "--max-update", 4, ranks=2), "num_updates") == [3, 4]
 
 
 def test_half_precision_moments_are_refused_by_name(corpus, tmp_path):

@@ -270,7 +270,7 @@ print(max((a - b).abs().max().item() for a, b in zip(model.parameters(), alone.p
 
 
 def test_two_ranks_equal_one_on_their_joint_batch():
-    assert all(float(rank.stdout) < 1e-5 for rank in run_python(DDP_SCRIPT, ranks=2).ranks)
+    assert all(float(rank.stdout.split()[-1]) < 1e-5 for rank in run_python(DDP_SCRIPT, ranks=2).ranks)
 
 
 @pytest.mark.gpu
