@@ -23,7 +23,7 @@ from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.embedding import add_table_gradient, embedding_forward
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
-from lsaccel.ops.padded_rows import padded_positions, padded_spans
+from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -140,7 +140,8 @@ def _attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
 def _padded_rows(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     batch, length = len(_LENGTHS), max(_LENGTHS)
     spans = padded_spans(backend, inputs.tensor(_LENGTHS, "int64"), batch, length, length, causal=True)
-    return [padded_positions(backend, batch, length), spans.keys, spans.queries]
+    ids = narrow_ids(backend, inputs.tensor(np.arange(_ROWS), "int64"))
+    return [ids, padded_positions(backend, batch, length), spans.keys, spans.queries]
 
 
 def _adam(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
