@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -46,7 +46,8 @@ def with_copies(layout: Layout, encoder_layers: Mapping[str, Sequence[int]]) -> 
     """
     if len(without_copies(layout, list(encoder_layers))) < len(layout):
         return layout
-    result, waiting = {}, dict(encoder_layers)
+    result: Layout = {}
+    waiting = dict(encoder_layers)
     for name, shape in layout.items():
         layer = next((layer for layer in waiting if name.startswith(f"{layer}.")), None)
         if layer is not None:
@@ -58,7 +59,7 @@ def with_copies(layout: Layout, encoder_layers: Mapping[str, Sequence[int]]) -> 
     return result
 
 
-def is_positional(state: Any) -> bool:
+def is_positional(state: Any) -> TypeGuard[State]:
     """False for state in a form of its own, such as the composite optimizer's."""
     return isinstance(state, Mapping) and "state" in state and len(state.get("param_groups", ())) == 1
 

@@ -44,8 +44,7 @@ def export_checkpoint(source: Path, destination: Path, weight_copies: bool | Non
     _rename(checkpoint.get("cfg"))
     _rename(checkpoint.get("args"))
     state = checkpoint.get("last_optimizer_state")
-    record = read_record(state) if is_positional(state) else None
-    if record is not None:
+    if is_positional(state) and (record := read_record(state)) is not None:
         layout, layers = record["parameters"], record["encoder_layers"]
         if _installed_fairseq_has_copies() if weight_copies is None else weight_copies:
             target = with_copies(layout, layers)

@@ -47,6 +47,9 @@ class FusedOptimizer(optim.FairseqOptimizer):
     of `clip_grad_norm` and `step` without leaving the GPU idle while the host reads the norm.
     """
 
+    _factor: float  # what the gradients are still to be multiplied by
+    _divisor: torch.Tensor | None  # and divided by, where that is known only to the device
+
     def __init__(self, cfg: Any, modules: Sequence[torch.nn.Module]) -> None:
         self._owners = [_Owner(module) for module in modules if any(p.requires_grad for p in module.parameters())]
         self._parameters = [parameter for owner in self._owners for parameter in owner.parameters]
@@ -158,7 +161,7 @@ class FusedOptimizer(optim.FairseqOptimizer):
 
     def _forget_factors(self) -> None:
         self._factor = 1.0 if self.scaler is None else 1.0 / float(self.scaler.loss_scale)
-        self._divisor: torch.Tensor | None = None
+        self._divisor = None
 
     def _clip_epsilon(self) -> float:
         return _CLIP_EPSILON if self.scaler is None else 0.0
@@ -188,7 +191,8 @@ class FusedOptimizer(optim.FairseqOptimizer):
         (group,) = self._optimizer.param_groups
         row = Settings(
             float(group["lr"]),
-            *group["betas"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
             epsilon=group["eps"],
             weight_decay=group["weight_decay"],
             gradient_scale=self._factor,

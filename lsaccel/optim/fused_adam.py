@@ -43,10 +43,15 @@ class FusedAdam(torch.optim.Optimizer):
     `max_grad_norm` clips the norm over all groups, after unscaling, and skips a step whose norm is not finite.
     `grad_norm` then holds the latest norm before clipping, on the device. `.grad` itself is never changed.
 
-    Parameters that own their memory become views of one buffer when they are added.
+    Parameters that own their memory become views of one buffer when they are added. Change a group
+    through `param_groups`: the dictionaries passed to the constructor are copied.
     """
 
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf` around `step`
+
+    grad_norm: torch.Tensor | None
+    _settings: dict[torch.device, torch.Tensor]
+    _captured: bool
 
     def __init__(
         self,
@@ -164,10 +169,10 @@ class FusedAdam(torch.optim.Optimizer):
         self.param_groups = [_WatchedGroup(old | new) for old, new in zip(earlier, self.param_groups, strict=True)]
 
     def _forget_device_state(self) -> None:
-        self.grad_norm: torch.Tensor | None = None
+        self.grad_norm = None
         self._buffers: list[Buffer] = []
         self._signature: list[Any] = []
-        self._settings: dict[torch.device, torch.Tensor] = {}
+        self._settings = {}
         self._uploaded: list[Settings] = []
         self._captured = False
 
@@ -242,7 +247,8 @@ def _settings_row(group: dict[str, Any], max_grad_norm: float | None) -> Setting
     decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
     return Settings(
         0.0 if _on_gpu(group["lr"]) else float(group["lr"]),  # copied on the device instead
-        *map(float, group["betas"]),
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
         corrected_epsilon=float(group["eps"]),
         l2=0.0 if decoupled else decay,
         weight_decay=decay if decoupled else 0.0,
