@@ -1,4 +1,4 @@
-"""Positions and attention spans of a batch that stays padded on the right, made on the device.
+"""Ids, positions and attention spans of a batch that stays padded on the right, made on the device.
 
 Packing needs the token count on the host, which a TensorFlow graph has only after waiting for the GPU.
 """
@@ -14,6 +14,14 @@ from lsaccel.ops.attention import Spans
 from lsaccel.ops.contract import Backend, Call, Int, Out, Size, Tensor, ceil_div, expect
 
 _THREADS = 256
+
+
+def narrow_ids(backend: Backend, ids: Tensor) -> Tensor:
+    """int64 `[rows]` as int32. TensorFlow's own cast would send them through the host, where it keeps int32."""
+    expect(backend, "ids", ids, (None,), "int64")
+    (rows,) = backend.shape(ids)
+    args = (ids, Out((rows,), "int32"), Int(rows))
+    return backend.run(Call(_kernel("narrow_ids"), (ceil_div(rows, _THREADS),), _THREADS, args, _narrow))[0]
 
 
 def padded_positions(backend: Backend, batch: Size, length: Size) -> Tensor:
@@ -49,6 +57,10 @@ def padded_spans(
 
 def _kernel(entry: str) -> Kernel:
     return Kernel("padded_rows.cu", entry, (("THREADS", _THREADS),))
+
+
+def _narrow(ids: Any, narrowed: Any, rows: int) -> None:
+    narrowed[:] = np.where(ids == ids.astype(np.int32), ids, np.iinfo(np.int32).max)
 
 
 def _positions(positions: Any, rows: int, length: int) -> None:

@@ -25,7 +25,9 @@ def _update(coefficients: tf.Tensor, gradient: Any, variable: tf.Variable, *mome
             f"the fused Adam needs float32 variables, but {variable.name} is {variable.dtype.name}: "
             "use a mixed precision policy, which keeps them in float32"
         )
-    gradient = tf.ensure_shape(tf.convert_to_tensor(gradient), variable.shape)
+    gradient = tf.convert_to_tensor(gradient)
+    if not gradient.shape.is_compatible_with(variable.shape):
+        raise ValueError(f"the gradient of {variable.name} must have shape {variable.shape}, but has {gradient.shape}")
     gradient = tf.reshape(tf.cast(gradient, variable.dtype), [variable.shape.num_elements()])
     with tf.device(variable.device):
         adam_update(current_backend(), coefficients, gradient, Moments(*map(VariableVector, (variable, *moments))))

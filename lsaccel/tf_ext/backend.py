@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.eager import context
 
 from lsaccel.cuda.compiler import Compiler
@@ -18,6 +20,11 @@ from lsaccel.errors import UserError
 from lsaccel.ops.contract import Call, Size
 from lsaccel.tf_ext import library, sizes
 from lsaccel.tf_ext.launch import GRID_AXES, Launch, Role
+
+logger = logging.getLogger("lsaccel")
+
+# Nothing in this package branches on a tensor. AutoGraph would spend seconds rewriting it, and warn of its generators.
+autograph.CONVERSION_RULES += (autograph.DoNotConvert("lsaccel"),)
 
 
 class TensorFlowBackend:
@@ -35,8 +42,8 @@ class TensorFlowBackend:
     def run(self, call: Call) -> list[Any]:
         launch = Launch(call)
         outputs = list(self.execute(launch))
-        for output, spec in zip(outputs, launch.outputs, strict=True):
-            output.set_shape(spec.shape)
+        for output, (shape, _) in zip(outputs, launch.outputs, strict=True):
+            sizes.remember_shape(output, shape)
         pending = {Role.VARIABLE: iter(launch.variables), **dict.fromkeys((Role.OUT, Role.IN_OUT), iter(outputs))}
         return [next(pending[role]) for role in map(Role, launch.signature) if role in pending]
 
@@ -55,7 +62,7 @@ class TensorFlowBackend:
     def argsort(self, values: tf.Tensor) -> tf.Tensor:
         # `tf.argsort` shifts integers by their minimum and treats its int32 result as host data, at the
         # price of a wait. `top_k` is stable too, and float32 is exact for any vocabulary.
-        order = tf.math.top_k(-tf.cast(values, tf.float32), k=tf.shape(values)[0]).indices
+        order = tf.math.top_k(-tf.cast(values, tf.float32), k=sizes.as_operand(self.shape(values)[0])).indices
         return tf.cast(order, tf.int64)
 
     def aside(self, *inputs: tf.Tensor) -> contextlib.AbstractContextManager[None]:
@@ -201,10 +208,10 @@ def current_backend() -> TensorFlowBackend:
 @functools.cache
 def _backend_on(gpu: int | None) -> TensorFlowBackend:
     if gpu is None:
-        tf.get_logger().warning("lsaccel: on the CPU, ops run their NumPy references; the fused kernels need a GPU")
+        logger.warning("lsaccel: on the CPU, ops run their NumPy references; the fused kernels need a GPU")
         return ReferenceBackend()
     backend = CudaBackend(_describe(gpu))
-    tf.get_logger().info("lsaccel: fused CUDA kernels on GPU %d (sm_%d)", gpu, backend.device.arch)
+    logger.info("lsaccel: fused CUDA kernels on GPU %d (sm_%d)", gpu, backend.device.arch)
     return backend
 
 

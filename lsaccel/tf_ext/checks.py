@@ -73,8 +73,7 @@ def positive(name: str, value: int) -> int:
     return int(value)
 
 
-def ids_on_host(name: str, ids: tf.Tensor, count: int, ignored: int | None = None) -> tf.Tensor:
-    """Refuses ids outside a vocabulary. On a GPU that would mean waiting for it; there they give NaN."""
+def in_vocabulary(name: str, ids: tf.Tensor, count: int, ignored: int | None = None) -> tf.Tensor:
     allowed = (ids >= 0) & (ids < count)
     if ignored is not None:
         allowed |= tf.equal(ids, ignored)

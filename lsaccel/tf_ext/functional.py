@@ -14,7 +14,7 @@ from lsaccel.ops.softmax import softmax_backward, softmax_forward
 from lsaccel.tf_ext import checks
 from lsaccel.tf_ext.backend import current_backend
 from lsaccel.tf_ext.gradients import differentiable, draw_seed, parameter
-from lsaccel.tf_ext.padded import as_rows, from_rows
+from lsaccel.tf_ext.padded import as_rows, flat_ids, from_rows
 
 SMOOTHING_RULES = {"all": Smoothing.over_all, "others": Smoothing.over_others}
 
@@ -79,10 +79,8 @@ def cross_entropy(
     smoothing = smoothing_rule(smooth_over, label_smoothing)(label_smoothing, classes)
     leading = backend.shape(logits)[:-1]
     dimensions = {f"logits.shape[{axis}]": size for axis, size in enumerate(leading)}
-    targets = tf.reshape(checks.shaped("labels", checks.integers("labels", labels), **dimensions), [-1])
-    if not backend.device.arch:
-        targets = checks.ids_on_host("labels", tf.cast(targets, tf.int64), classes, ignore_class)
-    targets = tf.cast(targets, tf.int32)
+    labels = checks.shaped("labels", checks.integers("labels", labels), **dimensions)
+    targets = flat_ids("labels", labels, classes, ignore_class)
     ignored = _NO_TARGET if ignore_class is None else int(ignore_class)
 
     def forward() -> Any:

@@ -50,7 +50,9 @@ def differentiable(
             # A persistent tape runs this again, and other calls may share a parameter.
             for each in parameters:
                 each.gradient, each.filled = None, False
-            d_inputs = backward(tf.ensure_shape(tf.convert_to_tensor(d_output), output.shape))
+            d_output = tf.convert_to_tensor(d_output)
+            d_output.set_shape(output.shape)
+            d_inputs = backward(d_output)
             return [*d_inputs, *(each.gradient for each in parameters)]
 
         return output, gradient

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -46,6 +46,11 @@ def _role(arg: Any) -> Role:
     return {type(None): Role.NULL, Out: Role.OUT, Int: Role.INTEGER, float: Role.FLOAT}.get(type(arg), Role.READ)
 
 
+class Output(NamedTuple):
+    shape: tuple[Size, ...]
+    dtype: tf.DType
+
+
 class Launch:
     """A call's arguments, sorted by kind. Each list keeps the order of the arguments."""
 
@@ -58,10 +63,10 @@ class Launch:
             tf.convert_to_tensor(arg.tensor if isinstance(arg, InOut) else arg)
             for arg in self._args(Role.READ, Role.IN_OUT)
         ]
-        self.outputs: list[tf.TensorSpec] = [
-            tf.TensorSpec(sizes.static(arg.shape), arg.dtype)
+        self.outputs = [
+            Output(tuple(arg.shape), tf.as_dtype(arg.dtype))
             if isinstance(arg, Out)
-            else tf.TensorSpec(arg.tensor.shape, arg.tensor.dtype)
+            else Output(sizes.shape_of(arg.tensor), arg.tensor.dtype)
             for arg in self._args(Role.OUT, Role.IN_OUT)
         ]
         numbers: list[Size] = [*call.grid, *[1] * (GRID_AXES - len(call.grid))]

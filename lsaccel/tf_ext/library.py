@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import logging
 import os
 import platform
 import shlex
@@ -18,6 +19,8 @@ from filelock import FileLock
 
 from lsaccel.cuda.cache import cache_directory
 from lsaccel.errors import UserError
+
+logger = logging.getLogger("lsaccel")
 
 SOURCE_DIRECTORY = Path(__file__).parent / "native"
 SUPPORTED_VERSIONS = ("2.21", "2.22")
@@ -102,7 +105,7 @@ def _find_compiler() -> list[str]:
 
 
 def _compile(compiler: list[str], output: Path) -> None:
-    tf.get_logger().info("lsaccel: building the custom op for TensorFlow %s; later runs reuse it", tf.__version__)
+    logger.info("lsaccel: building the custom op for TensorFlow %s; later runs reuse it", tf.__version__)
     command = [*compiler, *_FLAGS, *tf.sysconfig.get_compile_flags(), str(SOURCE_DIRECTORY / "launch_op.cc")]
     command += ["-o", str(output), *tf.sysconfig.get_link_flags(), "-ldl"]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")

@@ -14,20 +14,31 @@ from lsaccel.tf_ext.functional import cross_entropy
 class LabelSmoothedCrossEntropy(label_smoothed_cross_entropy.LabelSmoothedCrossEntropy):
     def __call__(self, model_inp: dict[str, Any], model_out: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Each sentence's summed loss, the number of sentences, and each sentence's number of tokens."""
+        losses, weights = self._token_losses(model_inp, model_out)
+        return tf.reduce_sum(losses, axis=1), tf.cast(tf.shape(losses)[:1], tf.float32), tf.reduce_sum(weights, axis=1)
+
+    def reduce_loss(self, model_inp: dict[str, Any], model_out: Any) -> tf.Tensor:
+        # Not by sentence: the gradient of a sum over one axis computes a shape on the GPU, and waits for it.
+        losses, weights = self._token_losses(model_inp, model_out)
+        return tf.reduce_sum(losses) / tf.reduce_sum(weights)
+
+    def _token_losses(self, model_inp: dict[str, Any], model_out: Any) -> tuple[tf.Tensor, tf.Tensor]:
         logits = model_out["logits"] if isinstance(model_out, dict) else model_out
-        tensors = {key: model_inp[key] for key in _SentenceLosses.KEYS if model_inp.get(key) is not None}
+        tensors = {key: model_inp[key] for key in _TokenLosses.KEYS if model_inp.get(key) is not None}
         # NeurST passes Keras' placeholders, which only a layer can take.
-        return _SentenceLosses(self._label_smoothing)({**tensors, "logits": logits})
+        return _TokenLosses(self._label_smoothing)({**tensors, "logits": logits})
 
 
-class _SentenceLosses(tf.keras.layers.Layer):
+class _TokenLosses(tf.keras.layers.Layer):
+    """Each target token's weighted loss, and its weight."""
+
     KEYS = ("trg", "trg_padding", "padding", "trg_length", "length", "mask")
 
     def __init__(self, label_smoothing: float) -> None:
         super().__init__(autocast=False)
         self._label_smoothing = label_smoothing
 
-    def call(self, batch: dict[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def call(self, batch: dict[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         labels, logits = batch["trg"], batch["logits"]
         losses = cross_entropy(labels, logits, self._label_smoothing, smooth_over="others")
         losses -= _entropy_of_smoothed_label(self._label_smoothing, logits.shape[-1])
@@ -40,8 +51,7 @@ class _SentenceLosses(tf.keras.layers.Layer):
             weights = 1.0 - tf.cast(padding, tf.float32)
         if "mask" in batch:
             weights *= tf.cast(batch["mask"], tf.float32)
-        sentences = tf.cast(tf.shape(labels)[:1], tf.float32)
-        return tf.reduce_sum(losses * weights, axis=1), sentences, tf.reduce_sum(weights, axis=1)
+        return losses * weights, weights
 
 
 def _entropy_of_smoothed_label(smoothing: float, vocabulary: int) -> float:

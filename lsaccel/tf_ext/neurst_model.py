@@ -46,6 +46,11 @@ class Transformer(transformer.Transformer):
         _refuse_unsupported(args)
         model = super().new(args, src_meta, trg_meta, name=name)  # runs stock's layers once
         model._has_variables = True
+        # That run gathered from the tables, after which TensorFlow would copy them at every read.
+        for modality in (model._src_modality, model._trg_modality):
+            table = _words(modality)._shared_weights
+            for replica in getattr(table, "values", [table]):
+                tf.raw_ops.DisableCopyOnRead(resource=replica.handle)
         return model
 
     def get_symbols_to_logits_fn(

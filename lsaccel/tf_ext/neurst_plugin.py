@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ from lsaccel.errors import UserError
 from lsaccel.tf_ext.adam import Adam
 from lsaccel.tf_ext.neurst_criterion import LabelSmoothedCrossEntropy
 from lsaccel.tf_ext.neurst_model import USE_STOCK, Transformer
-
-logger = logging.getLogger("lsaccel")
 
 # Registry -> our name, and the class. Each class has the name of the stock class that it stands for.
 _PARTS: dict[str, tuple[str, type]] = {
@@ -42,7 +39,6 @@ def take_over_stock_names() -> None:
     for name, model in models.items():
         if model.__module__.startswith("neurst.models."):
             models[name] = type(model.__name__, (_Refused, model), {"__module__": __name__})
-    logger.info("lsaccel: Transformer, LabelSmoothedCrossEntropy and Adam are the fused ones")
 
 
 class _Refused:

@@ -12,7 +12,7 @@ from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayers import Context
-from lsaccel.ops.padded_rows import padded_positions, padded_spans
+from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
 from lsaccel.tf_ext import checks, sizes
 from lsaccel.tf_ext.backend import current_backend
 from lsaccel.tf_ext.gradients import differentiable, draw_seed
@@ -37,14 +37,17 @@ def from_rows(rows: tf.Tensor, leading: Sequence[Any]) -> tf.Tensor:
     return result
 
 
+def flat_ids(name: str, ids: tf.Tensor, count: int, ignored: int | None = None) -> tf.Tensor:
+    """The int32 vector that kernels take. Ids outside the vocabulary are refused, unless that would stall a GPU."""
+    backend, ids = current_backend(), tf.reshape(tf.cast(ids, tf.int64), [-1])
+    return narrow_ids(backend, ids if backend.device.arch else checks.in_vocabulary(name, ids, count, ignored))
+
+
 def embed(block: Embedding, ids: tf.Tensor, training: bool) -> tf.Tensor:
     """Row i of the block's position table serves column i of `ids`, `[batch, length]`."""
     backend = current_backend()
     batch, length = backend.shape(ids)
-    flat = tf.reshape(ids, [-1])
-    if not backend.device.arch:
-        flat = checks.ids_on_host("token ids", flat, block.table.value.shape[0])
-    flat = tf.cast(flat, tf.int32)  # last, because TensorFlow's own ops would move int32 to the host
+    flat = flat_ids("token ids", ids, block.table.value.shape[0])
     positions = None if block.positions is None else padded_positions(backend, batch, length)
     context = Context(seed=draw_seed() if training and block.dropout else None)
 

@@ -65,11 +65,20 @@ def minimum(a: Size, b: Size) -> Size:
     return Symbol(Step.MINIMUM, a, b) if isinstance(a, Symbol) or isinstance(b, Symbol) else min(a, b)
 
 
+def remember_shape(tensor: tf.Tensor, shape: tuple[Size, ...]) -> None:
+    """Spares `shape_of` from asking TensorFlow, which would fetch a whole int32 tensor from the GPU to answer."""
+    tensor.set_shape(static(shape))
+    if not tensor.shape.is_fully_defined():
+        tensor._lsaccel_shape = shape
+
+
 def shape_of(tensor: tf.Tensor) -> tuple[Size, ...]:
     if tensor.shape.rank is None:
         raise ValueError("the fused ops need tensors of known rank: give one with tf.ensure_shape")
     if tensor.shape.is_fully_defined():
         return tuple(tensor.shape)
+    if hasattr(tensor, "_lsaccel_shape"):
+        return tensor._lsaccel_shape
     vector = tf.shape(tensor, out_type=tf.int32)
     return tuple(
         Symbol(Step.DIMENSION, vector, axis) if size is None else size for axis, size in enumerate(tensor.shape)

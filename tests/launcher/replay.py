@@ -86,7 +86,11 @@ class Card:
 
     def launch(self, image, launch, sizes, pointers):
         names = (image, launch.kernel.entry.encode(), launch.signature.encode())
-        spans = (*_span(ctypes.c_float, launch.floats), *_span(ctypes.c_int64, sizes), *_span(ctypes.c_void_p, pointers))
+        spans = (
+            *_span(ctypes.c_float, launch.floats),
+            *_span(ctypes.c_int64, sizes),
+            *_span(ctypes.c_void_p, pointers),
+        )
         self.launcher.call("launch", *names, launch.block, launch.shared_memory, self.stream, *spans)
 
     def upload(self, array):

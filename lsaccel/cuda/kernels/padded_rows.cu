@@ -1,8 +1,14 @@
-// Row numbers for a padded batch, whose token (sentence, position) is row sentence * length + position.
+// Ids and row numbers for a padded batch, whose token (sentence, position) is row sentence * length + position.
 // A thread takes one row.
 #include <common.cuh>
 
 DEVICE i64 clamp(i64 value, i64 most) { return value < 0 ? 0 : value > most ? most : value; }
+
+// An id that int32 cannot hold becomes one that no vocabulary has, instead of wrapping into it.
+KERNEL(THREADS) narrow_ids(const i64* ids, int* narrowed, i64 rows) {
+  const i64 row = i64(blockIdx.x) * THREADS + threadIdx.x;
+  if (row < rows) narrowed[row] = ids[row] == int(ids[row]) ? int(ids[row]) : 0x7FFFFFFF;
+}
 
 // positions[row] = row % length
 KERNEL(THREADS) padded_positions(int* positions, i64 rows, i64 length) {

@@ -109,6 +109,12 @@ int cuMemFree_v2(char* address) {
   if (allocations.erase(address)) free(address);
   return 0;
 }
+int cuPointerGetAttribute(void* value, int code, char* address) {
+  int card = 0;
+  if (stand_in_extent(address, &card) < 0) return INVALID_VALUE;
+  if (code == 1) return give(static_cast<Context**>(value), &contexts[card]);
+  return code == 9 ? give(static_cast<int*>(value), card) : INVALID_VALUE;
+}
 int cuMemHostAlloc(void** address, size_t bytes, unsigned) { return give(address, allocate(bytes)); }
 int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t n, Stream* stream) { return copy("upload", to, from, n, stream); }
 int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t n, Stream* stream) { return copy("download", to, from, n, stream); }

@@ -1,0 +1,91 @@
+"""Runs NeurST commands in processes of their own, forked from one that has already imported TensorFlow."""
+
+import json
+import multiprocessing
+import os
+import random
+import re
+import runpy
+import sys
+import tempfile
+from typing import NamedTuple
+
+_WORDS = [f"w{index}" for index in range(12)]
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["neurst"])
+
+
+class Run(NamedTuple):
+    returncode: int
+    output: str
+
+    @property
+    def losses(self):
+        return [float(loss) for loss in re.findall(r"'step': .*'loss': ([\w.+-]+)", self.output)]
+
+    @property
+    def fused(self):
+        return "lsaccel: on the CPU" in self.output
+
+
+def run(*arguments, module="lsaccel", replicas=1, check=True):
+    """`lsaccel neurst ARGUMENTS`, or `python -m MODULE ARGUMENTS`."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        process = _CONTEXT.Process(target=_main, args=(module, list(map(str, arguments)), replicas, log.name))
+        process.start()
+        process.join()
+        result = Run(process.exitcode, log.read())
+    assert not check or result.returncode == 0, result.output[-6000:]
+    return result
+
+
+def _main(module, arguments, replicas, log):
+    import tensorflow as tf
+    from neurst.training import distribution_utils
+
+    from lsaccel.cli.main import main
+
+    with open(log, "w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    tf.config.set_visible_devices([], "GPU")
+    if replicas > 1:  # NeurST would take only GPUs
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * replicas)
+        devices = [f"CPU:{index}" for index in range(replicas)]
+        distribution_utils.get_distribution_strategy = lambda **_: tf.distribute.MirroredStrategy(devices)
+    tf.keras.utils.set_random_seed(0)
+    if module == "lsaccel":
+        sys.exit(main(["neurst", *arguments]))
+    sys.argv[1:] = arguments
+    runpy.run_module(module, run_name="__main__")
+
+
+def write_task(folder):
+    """A stock configuration for copying short sentences. Returns its path, and the options that name the test set."""
+    generator = random.Random(0)
+    (folder / "vocabulary").write_text("\n".join(_WORDS))
+    for split, count in (("train", 4000), ("test", 21)):
+        sentences = (" ".join(generator.sample(_WORDS, generator.randint(4, 6))) for _ in range(count))
+        (folder / split).write_text("\n".join(sentences) + "\n")
+    train, test = ({"src_file": str(folder / split), "trg_file": str(folder / split)} for split in ("train", "test"))
+    task = {"batch_size": 64, "max_src_len": 8, "max_trg_len": 8, "cache_dataset": True}
+    for side in ("src", "trg"):
+        task[f"{side}_data_pipeline.class"] = "TextDataPipeline"
+        task[f"{side}_data_pipeline.params"] = {"vocab_path": str(folder / "vocabulary")}
+    config = {
+        "hparams_set": "transformer_32_1e_1d_2h_dp0.0",
+        "dtype": "float32",
+        "entry.class": "trainer",
+        "entry.params": {
+            "criterion.class": "label_smoothed_cross_entropy",
+            "criterion.params": {"label_smoothing": 0.1},
+            "lr_schedule.params": {"warmup_steps": 20, "initial_factor": 0.4},
+            "optimizer.params": {"epsilon": 1e-4},
+            **{"train_steps": 10, "summary_steps": 1, "save_checkpoint_steps": 10},
+        },
+        **{"task.class": "translation", "task.params": task},
+        **{"dataset.class": "ParallelTextDataset", "dataset.params": train},
+    }
+    (folder / "train.json").write_text(json.dumps(config))
+    return folder / "train.json", test

@@ -1,0 +1,208 @@
+"""The custom op in TensorFlow's CUDA build, on the stand-in driver. test_tf_custom_op.py runs these there.
+
+TensorFlow's own kernels compute nothing on it, so values are checked only where ours do all the work.
+"""
+
+import collections
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from lsaccel import tf_ext
+from lsaccel.ops.adam import Settings, adam_coefficients
+from lsaccel.ops.contract import Parameter
+from lsaccel.ops.embedding import add_table_gradient
+from lsaccel.tf_ext import adam, backend
+from lsaccel.tf_ext.neurst_criterion import LabelSmoothedCrossEntropy
+from tests.support.stand_in_driver import Observer
+from tests.tensorflow import models
+from tests.tensorflow.models import assert_close
+
+CPU, GPUS = "CPU:0", ("GPU:0", "GPU:1")
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    observer, execute = Observer(), backend.CudaBackend.execute
+
+    def announce(self, launch):
+        kernel = launch.call.kernel
+        observer.expect(kernel, self._compiler.cubin(kernel, self.device.arch), launch.signature, self.device)
+        return execute(self, launch)
+
+    monkeypatch.setattr(backend.CudaBackend, "execute", announce)
+    yield observer
+    observer.close()
+    assert not observer.errors
+
+
+def on(device, *arrays):
+    with tf.device(device):
+        return [tf.identity(tf.constant(array)) for array in arrays]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def ours(driver):
+    return [event for event in driver.events if event.entry.startswith(OUR_KERNELS)]
+
+
+def traffic(driver):
+    return collections.Counter(event.kind for event in driver.events if event.kind not in ("launch", "load"))
+
+
+OUR_KERNELS = (
+    "layer_norm",
+    "add_",
+    "adam",
+    "attention",
+    "activation",
+    "padded",
+    "embedding",
+    "cross",
+    "column",
+    "narrow",
+)
+
+
+def norm_and_gradients(x, gamma, upstream):
+    with tf.GradientTape() as tape:
+        tape.watch([x, gamma])
+        y = tf_ext.layer_norm(x, gamma, epsilon=0.25)
+    return [y, *tape.gradient(y, [x, gamma], upstream)]
+
+
+def dynamic(function, *shapes):
+    return tf.function(function, [tf.TensorSpec(shape) for shape in shapes], autograph=False)
+
+
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("card", [0, 1])
+def test_values_and_geometry_follow_the_shapes(driver, graph, card):
+    def run(*inputs):
+        with tf.device(GPUS[card]):
+            return norm_and_gradients(*inputs)
+
+    function = dynamic(run, [None, None, 40], [40], [None, None, 40]) if graph else run
+    grids = []
+    for shape in [(3, 5, 40), (7, 9, 40)]:
+        arrays = normal(*shape), normal(40), normal(*shape)[::-1]
+        driver.events.clear()
+        actual = function(*on(GPUS[card], *arrays))
+        assert [event.entry for event in ours(driver)] == ["layer_norm_forward", "layer_norm_backward", "add_partials"]
+        assert {event.card for event in ours(driver)} == {card}
+        grids.append(ours(driver)[0].grid[0])
+        with tf.device(CPU):
+            assert_close(actual, norm_and_gradients(*on(CPU, *arrays)))
+    assert grids[0] < grids[1]
+
+
+def test_it_shares_tensorflows_stream_and_neither_copies_nor_waits(driver):
+    function = dynamic(lambda x: tf.sin(tf_ext.layer_norm(tf.cos(x))), [None, 40])
+    (x,) = on(GPUS[0], normal(6, 40))
+    function(x)
+    driver.events.clear()
+    function(x)
+    launches = [event for event in driver.events if event.kind == "launch"]
+    assert [event in ours(driver) for event in launches] == [False, True, False]
+    assert len({event.stream for event in launches}) == 1
+    assert driver.events[:3] == launches  # what follows is TensorFlow's own wait for a function's results
+    assert "PyFunc" not in str(function.get_concrete_function().graph.as_graph_def())
+
+
+def test_an_eager_call_copies_nothing(driver):
+    (x,) = on(GPUS[0], normal(6, 40))
+    tf_ext.layer_norm(x)
+    driver.events.clear()
+    tf_ext.layer_norm(x)
+    assert [event.kind for event in driver.events] == ["launch"]
+
+
+def test_an_empty_batch_launches_nothing(driver):
+    assert tf_ext.layer_norm(*on(GPUS[0], normal(0, 40))).shape == (0, 40)
+    assert not ours(driver)
+
+
+def test_an_updated_tensor_is_copied_only_if_someone_still_needs_it(driver):
+    def add(gradient, d_y):
+        table = Parameter(gradient, gradient=gradient, filled=True)
+        add_table_gradient(backend.current_backend(), d_y, tf.zeros([1], tf.int32), table)
+        return table.gradient
+
+    gradient, d_y = on(GPUS[0], normal(1, 40), normal(1, 40))
+    assert_close(add(gradient, d_y), 2 * normal(1, 40))
+    np.testing.assert_array_equal(gradient, normal(1, 40))
+    assert traffic(driver)["copy"] == 1
+    driver.events.clear()
+    dynamic(lambda x, d_y: add(tf_ext.layer_norm(x), d_y), [1, 40], [1, 40])(gradient, d_y)
+    assert ours(driver)[0].args[6].address == ours(driver)[1].args[3].address
+    assert traffic(driver)["copy"] == 0
+
+
+def test_adam_updates_variables_in_their_own_memory(driver):
+    def update(device):
+        settings, steps, gradient = on(device, np.array([Settings(0.1, 0.9, 0.99, 1e-3)]), np.array([2]), normal(5, 7))
+        with tf.device(device):
+            variables = [tf.Variable(values) for values in (normal(5, 7), normal(7, 5).T, normal(5, 7) ** 2)]
+            coefficients, _ = adam_coefficients(backend.current_backend(), settings, steps)
+            adam._update(coefficients, gradient, *variables)
+            driver.events.clear()
+            adam._update(coefficients, gradient, *variables)
+            adam._update(coefficients, gradient, *variables)
+            copies, launches = traffic(driver), ours(driver)
+            snapshot = variables[0].read_value()
+            adam._update(coefficients, gradient, *variables)
+        return [snapshot, *variables], copies, launches
+
+    actual, copies, (first, second) = update(GPUS[0])
+    assert not copies and first.args == second.args
+    assert_close(actual, update(CPU)[0])
+
+
+def test_float64_is_refused():
+    with pytest.raises(TypeError, match="not float64"):
+        tf_ext.layer_norm(*on(GPUS[0], np.ones((2, 8))))
+
+
+def test_each_replica_launches_in_its_own_context(driver):
+    strategy = tf.distribute.MirroredStrategy(GPUS)
+    arrays = [normal(3, 40), normal(9, 40)]
+    x = strategy.experimental_distribute_values_from_function(
+        lambda replica: on(GPUS[replica.replica_id_in_sync_group], arrays[replica.replica_id_in_sync_group])[0]
+    )
+    results = tf.function(lambda x: strategy.run(tf_ext.layer_norm, (x,)), autograph=False)(x)
+    assert sorted(event.card for event in ours(driver)) == [0, 1]
+    assert len({event.stream for event in ours(driver)}) == 2
+    with tf.device(CPU):
+        assert_close(strategy.experimental_local_results(results), [tf_ext.layer_norm(array) for array in arrays])
+
+
+def training_step(kind, criterion, optimizer):
+    model = models.build(kind, {}, "transformer_64_2e_2d_2h_dp0.1")
+    criterion = criterion({"label_smoothing": 0.1})
+
+    @tf.function(input_signature=[models.SIGNATURE], autograph=False)
+    def step(batch):
+        with tf.GradientTape() as tape:
+            loss = criterion.reduce_loss(batch, model(batch, is_training=True))
+        optimizer.minimize(loss, model.trainable_weights, tape=tape)
+
+    return model, step
+
+
+def test_a_whole_training_step_never_reads_back_from_the_gpu(driver, mixed_precision):
+    driver.emulate = False
+    model, step = training_step(models.FusedTransformer, LabelSmoothedCrossEntropy, tf_ext.Adam())
+    batch = models.make_batch()
+    step(batch)
+    driver.events.clear()
+    step(batch)
+    entries = collections.Counter(event.entry for event in ours(driver))
+    assert entries["adam_update"] == len(model.trainable_weights)
+    assert sum(count for entry, count in entries.items() if entry.startswith("attention_forward")) == 6
+    assert len({event.stream for event in driver.events if event.kind == "launch"}) == 1
+    # NeurST's two ranges of positions go up. The step count is copied, and so is one of two tables' shared zeros.
+    assert traffic(driver) <= collections.Counter(upload=2, copy=2)

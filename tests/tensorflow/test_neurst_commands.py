@@ -1,0 +1,164 @@
+"""NeurST from the command line, fused and stock, on a task that is learnt in seconds."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from lsaccel.bench.neurst_train import format_table, measure_neurst
+from tests.tensorflow.models import assert_close
+from tests.tensorflow.runs import run, write_task
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "neurst" / "multi30k.sh"
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    return write_task(tmp_path_factory.mktemp("task"))
+
+
+def train(task, folder, *arguments, **options):
+    return run("--config_paths", task[0], "--model_dir", folder, *arguments, **options)
+
+
+def predict(task, folder, output, *arguments, **options):
+    """The translations and their BLEU."""
+    arguments += ("--entry", "predict", "--model_dir", folder, "--batch_size", 16, "--maximum_decode_length", 10)
+    arguments += ("--dataset", "ParallelTextDataset", "--dataset.params", json.dumps(task[1]), "--metric", "bleu")
+    result = run(*arguments, "--output_file", output, "--save_metric", f"{output}.json", **options)
+    assert result.fused == ("--stock" not in arguments)
+    return output.read_text(), json.loads(Path(f"{output}.json").read_text())["sacre_bleu"]
+
+
+def weights(folder):
+    reader = tf.train.load_checkpoint(str(folder))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map() if "VARIABLE" in name}
+
+
+@pytest.fixture(scope="module")
+def stock(task, tmp_path_factory):
+    """Ten updates of stock NeurST, then ten more: the first folder, and the second with its log."""
+    first, second = (tmp_path_factory.mktemp("stock") / "model" for _ in range(2))
+    assert not train(task, first, "--stock").fused
+    shutil.copytree(first, second)
+    return first, second, train(task, second, "--stock", "--clip_norm", 0.05)
+
+
+@pytest.mark.parametrize("how", ["command", "include", "by-name", "xla"])
+def test_resuming_from_stock_gives_stocks_next_ten_updates(task, stock, tmp_path, how):
+    folder = shutil.copytree(stock[0], tmp_path / "model")
+    names = ("--model", "ls_transformer", "--criterion", "ls_label_smoothed_cross_entropy", "--optimizer", "ls_adam")
+    arguments, module = {
+        "command": ((), "lsaccel"),
+        "include": (("--include", "lsaccel.tf_ext"), "neurst.cli.run_exp"),
+        "by-name": (("--include", "lsaccel.tf_ext.neurst_plugin", *names), "neurst.cli.run_exp"),
+        "xla": (("--enable_xla",), "lsaccel"),
+    }[how]
+    result = train(task, folder, *arguments, "--clip_norm", 0.05, module=module)
+    assert all(f"lsaccel.tf_ext.{part}" in result.output for part in ("neurst_model", "neurst_criterion", "adam"))
+    assert result.fused and len(result.losses) == 10
+    np.testing.assert_allclose(result.losses, stock[2].losses, rtol=1e-4)
+    assert tf.train.latest_checkpoint(folder).endswith("ckpt-20")
+    assert_close(weights(folder), weights(stock[1]), 1e-3)
+    assert (folder / "model_configs.yml").read_text() == (stock[1] / "model_configs.yml").read_text()
+
+
+def test_two_replicas_train_as_stocks_do(task, stock, tmp_path):
+    runs = {}
+    for name, flags in (("stock", ["--stock"]), ("fused", [])):
+        shutil.copytree(stock[0], tmp_path / name)
+        runs[name] = train(task, tmp_path / name, *flags, "--update_cycle", 2, replicas=2)
+        assert "num_replicas_in_sync=2" in runs[name].output
+    np.testing.assert_allclose(runs["fused"].losses, runs["stock"].losses, rtol=1e-4)
+    assert_close(weights(tmp_path / "fused"), weights(tmp_path / "stock"), 1e-3)
+
+
+def test_update_cycle_equals_one_large_batch_and_frozen_variables_stay(task, stock, tmp_path):
+    for name, flags in (("large", ()), ("cycle", ("--batch_size", 4, "--update_cycle", 16))):
+        shutil.copytree(stock[0], tmp_path / name)
+        train(task, tmp_path / name, *flags, "--freeze_variables", "Encoder")
+    before, after = weights(stock[0]), weights(tmp_path / "cycle")
+    assert_close(after, weights(tmp_path / "large"), 1e-3)
+    assert all(np.array_equal(before[name], after[name]) == ("Encoder" in name) for name in before)
+
+
+def test_float16_training_validation_averaging_and_search(task, tmp_path):
+    validation = {
+        **{"eval_steps": 60, "eval_top_checkpoints_to_keep": 2, "eval_metric.class": "bleu"},
+        **{"eval_dataset.class": "ParallelTextDataset", "eval_dataset.params": task[1]},
+        **{"eval_search_method.class": "beam_search", "eval_search_method.params": {"maximum_decode_length": 10}},
+        "eval_criterion.class": "label_smoothed_cross_entropy",
+    }
+    model = tmp_path / "model"
+    flags = ("--validator", "SeqGenerationValidator", "--validator.params", json.dumps(validation))
+    flags += ("--hparams_set", "transformer_32_1e_1d_2h_dp0.05", "--train_steps", 180, "--save_checkpoint_steps", 60)
+    result = train(task, model, "--dtype", "float16", "--update_cycle", 2, *flags, replicas=2)
+    assert result.fused and result.output.count("validation set: NLL") == 3
+    average = ("--checkpoints", f"{model}/ckpt-120,{model}/ckpt-180", "--output_path", tmp_path / "average")
+    run(*average, module="neurst.cli.avg_checkpoint")
+    assert_close(weights(tmp_path / "average"), weights(model / "best_avg"), 1e-6)
+
+    translations, bleu = predict(task, model, tmp_path / "stock", "--stock", "--dtype", "float32")
+    assert bleu > 80
+    assert predict(task, model, tmp_path / "fused", "--dtype", "float32", replicas=2)[0] == translations
+    assert predict(task, f"{tmp_path / 'average'},{model}", tmp_path / "ensemble", "--enable_xla")[1] > 80
+
+
+def test_stock_trains_in_float16_too(task, tmp_path):
+    result = train(task, tmp_path, "--stock", "--dtype", "float16", "--train_steps", 30)
+    assert not result.fused and result.losses[-1] < 0.9 * result.losses[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--model", "WaitkTransformer"], "model.class WaitkTransformer"), (["--enable_quant"], "--enable_quant")],
+)
+def test_what_has_no_fused_form_is_refused_in_one_line(task, tmp_path, flags, message):
+    result = train(task, tmp_path, *flags, check=False)
+    last = result.output.splitlines()[-1]
+    assert result.returncode == 1 and "Traceback" not in result.output
+    assert last.startswith("lsaccel neurst: error:") and message in last and "--stock" in last
+
+
+@pytest.fixture
+def little_text(real_data, tmp_path):
+    import gzip
+
+    for split, count in (("train", 300), ("valid", 8), ("test", 8)):
+        for language in ("en", "de"):
+            with gzip.open(real_data / "multi30k" / f"{split}.{language}.gz") as text:
+                (tmp_path / f"{split}.{language}.gz").write_bytes(gzip.compress(b"".join(text.readlines()[:count])))
+    return tmp_path
+
+
+def test_the_example_goes_from_raw_text_to_scores(little_text):
+    work = little_text / "work, here"
+    environment = {**os.environ, "HPARAMS_SET": "transformer_16_1e_1d_2h", "PRECISION": "fp32", "VOCAB_SIZE": "200"}
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    flags = ["--train_steps", "10", "--save_checkpoint_steps", "10", "--batch_size", "256"]
+    result = subprocess.run([EXAMPLE, little_text, work, *flags], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert "All variables matched with checkpoint" in result.stderr
+    assert (work / "translations.de").read_text().count("\n") == 8
+    assert "sacre_bleu" in json.loads((work / "scores.json").read_text())
+
+
+def test_the_benchmark_gives_both_sides_the_same_words(little_text):
+    options = {"hparams_set": "transformer_16_1e_1d_2h", "dtype": "float32", "vocab_size": 200, "updates": 2}
+    rows = measure_neurst(little_text, max_tokens=[128], variants=["stock", "lsaccel-xla"], **options)
+    stock, fused = (row["words_per_second"] * row["ms_per_update"] / 1000 for row in rows)
+    assert 32 < stock <= 256 and fused == pytest.approx(stock)
+    assert "| Batch tokens | stock | lsaccel-xla | Speed-up |" in format_table(rows)
+
+
+def test_the_speed_up_is_over_the_faster_stock_run():
+    speeds = {"stock": 100, "stock-xla": 200, "lsaccel": 300, "lsaccel-xla": None}
+    common = {"max_tokens": 1024, "device": "CPU", "tensorflow": "2"}
+    table = format_table([{"variant": name, "words_per_second": speed, **common} for name, speed in speeds.items()])
+    assert table.splitlines()[-1] == "| 1,024 | 100 | 200 | 300 | out of memory | 1.50 |"
