@@ -24,6 +24,26 @@ build = TranslationTask.build_model
 TranslationTask.build_model = lambda *args, **kwargs: strip_weight_copies(build(*args, **kwargs))
 """
 
+FROZEN_AND_LEARNING_CRITERION = """
+import torch
+from fairseq.tasks.translation import TranslationTask
+build_model, build_criterion = TranslationTask.build_model, TranslationTask.build_criterion
+
+def freeze(*args, **kwargs):
+    model = build_model(*args, **kwargs)
+    model.encoder.layers[0].requires_grad_(False)
+    model.decoder.embed_tokens.requires_grad_(False)
+    return model
+
+def temper(*args, **kwargs):
+    criterion = build_criterion(*args, **kwargs)
+    criterion.gain = torch.nn.Parameter(torch.ones(()))
+    criterion.register_forward_hook(lambda self, _, out: (out[0] * self.gain, *out[1:]))
+    return criterion
+
+TranslationTask.build_model, TranslationTask.build_criterion = freeze, temper
+"""
+
 
 def last(folder):
     return folder / "checkpoint_last.pt"

@@ -11,6 +11,7 @@ import torch
 from tests.fairseq.optimizer_runs import (
     FLATTEN_ON_CPU,
     FP16,
+    FROZEN_AND_LEARNING_CRITERION,
     LS_NAMES,
     LSACCEL,
     STEADY,
@@ -44,6 +45,22 @@ def test_stock_resumes_from_an_export(corpus, tmp_path, flags, options, prelude,
     train(corpus, tmp_path / "ours", *ours, "--max-update", 6, prelude=FLATTEN_ON_CPU)
     assert column(stock, "num_updates") == [4, 5, 6]
     assert drift(last(tmp_path / "stock"), last(tmp_path / "ours"), exported) < limit
+
+
+def test_a_partly_frozen_run_goes_from_stock_to_lsaccel_and_back(corpus, tmp_path):
+    flags, prelude = (*FP16, *STEADY, "--store-ema"), FLATTEN_ON_CPU + FROZEN_AND_LEARNING_CRITERION
+    start, exported = tmp_path / "start.pt", tmp_path / "exported.pt"
+    train(corpus, tmp_path / "stock", *flags, "--max-update", 2, prelude=prelude)
+    start.write_bytes(last(tmp_path / "stock").read_bytes())
+    train(corpus, tmp_path / "stock", *flags, "--max-update", 6, prelude=prelude)
+
+    train(corpus, tmp_path / "ours", *flags, *LSACCEL, "--restore-file", start, "--max-update", 4, prelude=prelude)
+    back = (*flags, "--max-update", 6, "--restore-file")
+    refused = train(corpus, tmp_path / "back", *back, last(tmp_path / "ours"), prelude=prelude, check=False)
+    assert refused.returncode and "parameter group that doesn't match the size" in refused.stderr
+    run("lsaccel", "export", last(tmp_path / "ours"), exported)
+    train(corpus, tmp_path / "back", *back, exported, prelude=prelude)
+    assert drift(last(tmp_path / "back"), last(tmp_path / "stock"), start) < 0.05
 
 
 def test_a_language_model_trained_through_hydra_is_exported(corpus, tmp_path):

@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.fairseq.optimizer_runs import FLATTEN_ON_CPU, FP16, LSACCEL, ONLY_OPTIMIZER, STEADY, column, last, weights
+from tests.fairseq.optimizer_runs import (
+    FLATTEN_ON_CPU,
+    FP16,
+    FROZEN_AND_LEARNING_CRITERION,
+    LSACCEL,
+    ONLY_OPTIMIZER,
+    STEADY,
+    column,
+    last,
+    weights,
+)
 from tests.support.backends import relative_error
 from tests.support.fairseq_runs import load_checkpoint, train
 
@@ -10,26 +20,6 @@ SHOW_OPTIMIZER = """
 from fairseq.trainer import Trainer
 begin = Trainer.begin_epoch
 Trainer.begin_epoch = lambda self, epoch: (print("optimizer:", type(self.optimizer).__name__), begin(self, epoch))
-"""
-
-FROZEN_AND_LEARNING_CRITERION = """
-import torch
-from fairseq.tasks.translation import TranslationTask
-build_model, build_criterion = TranslationTask.build_model, TranslationTask.build_criterion
-
-def freeze(*args, **kwargs):
-    model = build_model(*args, **kwargs)
-    model.encoder.layers[0].requires_grad_(False)
-    model.decoder.embed_tokens.requires_grad_(False)
-    return model
-
-def temper(*args, **kwargs):
-    criterion = build_criterion(*args, **kwargs)
-    criterion.gain = torch.nn.Parameter(torch.ones(()))
-    criterion.register_forward_hook(lambda self, _, out: (out[0] * self.gain, *out[1:]))
-    return criterion
-
-TranslationTask.build_model, TranslationTask.build_criterion = freeze, temper
 """
 
 
