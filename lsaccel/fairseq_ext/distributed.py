@@ -93,7 +93,7 @@ class DataParallel:
             self._reducers[0].watch_autograd()
 
     def finish(self) -> None:
-        """Completes the update's reduction. Ranks may be at different buckets, so no other collective may come first."""
+        """Completes the reduction. Ranks may be at different buckets, so no other collective may come first."""
         if self._step is not None:
             self._step.on_gradients_ready = self._step = None
         for reducer in self._reducers:

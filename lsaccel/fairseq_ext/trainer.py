@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from fairseq import options
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.distributed import utils as distributed_utils
 from fairseq.trainer import Trainer
 
-from lsaccel.fairseq_ext import distributed, optimizer
+from lsaccel.fairseq_ext import distributed, optimizer, parts
 from lsaccel.fairseq_ext.classes import insert_class
 from lsaccel.fairseq_ext.model import fused_layers
 from lsaccel.fairseq_ext.trainer_loop import FusedTrainer
@@ -28,6 +29,7 @@ def install() -> None:
         return
     Trainer._lsaccel_trainer = True
     _free_bf16_from_tpu()
+    _refuse_full_sharding_early()
     optimizer.install()  # first, so that its choice is seen below
     stock_init, stock_build = Trainer.__init__, Trainer._build_optimizer
 
@@ -59,6 +61,19 @@ def install() -> None:
 def _adopt(trainer: Any) -> None:
     insert_class(trainer, FusedTrainer)
     shorten_config_lookups()
+
+
+def _refuse_full_sharding_early() -> None:
+    """Stock shards the model as it builds it, before there is a trainer."""
+    stock_call = distributed_utils.call_main
+
+    @functools.wraps(stock_call)
+    def call_main(cfg: Any, *args: Any, **kwargs: Any) -> Any:
+        if cfg.distributed_training.ddp_backend == "fully_sharded" and parts.wanted(cfg, "model"):
+            distributed.refuse_sharding(cfg)
+        return stock_call(cfg, *args, **kwargs)
+
+    distributed_utils.call_main = call_main
 
 
 def _free_bf16_from_tpu() -> None:

@@ -171,6 +171,9 @@ class FusedTrainer(Trainer):
 
     def _aggregate_logging_outputs(self, logging_outputs: list[Log], *extras: Any, ignore: bool = False) -> Any:
         update, ranks = self._update, self._data_parallel
+        if update is None and ranks is not None and scalar_keys(logging_outputs) and self._logs_add_up():
+            # Stock sums tensors and numbers apart, and a rank off the fused step has tensors where others have numbers.
+            logging_outputs = [{key: float(value) for key, value in log.items()} for log in logging_outputs]
         if update is None or (ranks is None and self.data_parallel_world_size > 1):
             return super()._aggregate_logging_outputs(logging_outputs, *extras, ignore=ignore)
         if ranks is not None:
@@ -193,8 +196,11 @@ class FusedTrainer(Trainer):
             torch.cuda.current_stream().synchronize()
         return update.logs, self._receive_sums(update)
 
+    def _logs_add_up(self) -> bool:
+        return type(self.task).logging_outputs_can_be_summed(self._criterion)
+
     def _summable_keys(self, logs: list[Log]) -> list[str] | None:
-        if not type(self.task).logging_outputs_can_be_summed(self._criterion):
+        if not self._logs_add_up():
             return None
         if logs:  # a rank that ran out of memory has none, and must still send as many numbers as the others
             self._log_keys = scalar_keys(logs)

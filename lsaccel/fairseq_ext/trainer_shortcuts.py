@@ -63,11 +63,11 @@ class ModuleWalks:
         """No module listens."""
 
     def _children(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self._child_views))
+        return list(itertools.chain.from_iterable(map(dict.values, self._child_tables)))
 
     def _survey(self) -> None:
         self._modules = list(self._model.modules())
-        self._child_views = [module._modules.values() for module in self._modules]
+        self._child_tables = [module._modules for module in self._modules]
         self._known_children = self._children()
         self._spared = [
             name

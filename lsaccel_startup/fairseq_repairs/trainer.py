@@ -1,4 +1,4 @@
-"""Crashes in fairseq's trainer: starting an EMA from a checkpoint, pytorch_ddp, and fp16 overflow on a CPU."""
+"""Crashes in fairseq's trainer: starting an EMA from a checkpoint, pytorch_ddp, fp16 overflow on a CPU, NaN search."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def repair() -> None:
 
     _start_ema_from_weights(Trainer)
     _survive_overflow_on_cpu(Trainer)
+    _search_for_nan_through_dicts()
     distributed_fairseq_model.DistributedDataParallel = _distributed_data_parallel
 
 
@@ -61,6 +62,27 @@ def _survive_overflow_on_cpu(trainer_class: Any) -> None:
             return stock_step(trainer, *args, **kwargs)
 
     trainer_class.train_step = train_step
+
+
+def _search_for_nan_through_dicts() -> None:
+    """The search's backward hooks crash on a module that returns a dict of lists, as a Transformer's encoder does."""
+    from fairseq import utils
+    from fairseq.nan_detector import NanDetector
+
+    def add_hooks(detector: Any, module: torch.nn.Module) -> None:
+        def watch_gradient(tensor: torch.Tensor) -> None:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(lambda gradient: detector.bhook_fn(module, None, gradient))
+
+        def watch_gradients(_module: Any, _inputs: Any, output: Any) -> None:
+            utils.apply_to_sample(watch_gradient, [output])
+
+        if detector.forward:
+            detector.fhooks.append(module.register_forward_hook(detector.fhook_fn))
+        if detector.backward:
+            detector.bhooks.append(module.register_forward_hook(watch_gradients))
+
+    NanDetector.add_hooks = add_hooks
 
 
 def _distributed_data_parallel(module: torch.nn.Module, **options: Any) -> DistributedDataParallel:

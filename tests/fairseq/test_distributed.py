@@ -1,0 +1,300 @@
+"""Two ranks on loopback, through fairseq-train."""
+
+import os
+import socket
+import sys
+
+import pytest
+
+from tests.fairseq.trainer_runs import DEVICES, LSACCEL, assert_same_logs, distance, notes, script, weights
+from tests.support.fairseq_runs import load_checkpoint, train
+
+# An epoch has seven batches, so the second rank ends each on a dummy one.
+RECIPE = ("--max-update", 6, "--clip-norm", 1, "--report-accuracy", "--share-decoder-input-output-embed")
+SMALL_BUCKETS = ("--bucket-cap-mb", 0)
+WATCH = """
+    import hashlib
+    from lsaccel.optim.reducer import GradientReducer
+
+    @around(Trainer, "set_num_updates")
+    def _(advance, trainer, count):
+        values = torch.cat([p.detach().flatten().float().cpu() for p in trainer.get_model().parameters()])
+        note("weights", hashlib.sha1(values.numpy().tobytes()).hexdigest())
+        advance(trainer, count)
+
+    @around(GradientReducer, "finish")
+    def _(finish, reducer):
+        note("early", len(reducer._in_flight))
+        finish(reducer)
+"""
+
+
+def on_two_ranks(corpus, folder, *flags, also="", **options):
+    run = train(corpus, folder, *LSACCEL, *RECIPE, *flags, ranks=2, prelude=script(WATCH, also), **options)
+    first, second = (notes(rank, "weights") for rank in run.ranks)
+    assert first == second and len(set(first)) == len(first) > 1
+    return run
+
+
+@pytest.fixture(scope="module")
+def stock(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    run = train(corpus, folder, *RECIPE, ranks=2)
+    assert run.updates[3]["update"] == 1 and run.updates[3]["wpb"] < 200
+    return run, folder
+
+
+@pytest.mark.parametrize(
+    ("backend", "parts", "overlaps"),
+    [
+        ("pytorch_ddp", "model,criterion,optimizer", True),
+        ("legacy_ddp", "model,criterion,optimizer", True),
+        ("c10d", "model", True),
+        ("pytorch_ddp", "criterion,optimizer", True),
+        ("no_c10d", "model,optimizer", False),
+    ],
+)
+def test_two_ranks_train_as_stocks_do(corpus, tmp_path, stock, backend, parts, overlaps):
+    run = on_two_ranks(corpus, tmp_path, "--ddp-backend", backend, "--lsaccel-parts", parts, *SMALL_BUCKETS)
+    assert [early > 0 for early in notes(run, "early")] == [overlaps] * 6
+    assert_same_logs(run, stock[0])
+    assert distance(weights(tmp_path), weights(stock[1])) < 1e-4
+
+
+def test_the_fused_optimizer_alone_works_under_stocks_wrapper(corpus, tmp_path, stock):
+    run = on_two_ranks(corpus, tmp_path, "--ddp-backend", "pytorch_ddp", "--lsaccel-parts", "optimizer")
+    assert not notes(run, "early")
+    assert_same_logs(run, stock[0])
+
+
+def test_accumulated_gradients_are_reduced_once_an_update(corpus, tmp_path):
+    flags = ("--update-freq", 3, "--max-update", 3)
+    run = on_two_ranks(corpus, tmp_path / "ours", *flags, *SMALL_BUCKETS)
+    assert len(notes(run, "early")) == 3 and all(notes(run, "early"))
+    assert_same_logs(run, train(corpus, tmp_path / "stock", *RECIPE, *flags, ranks=2))
+
+
+def test_a_tasks_own_step_may_use_no_sync_and_run_backward_unevenly(corpus, tmp_path):
+    own_step = """
+        def train_step(task, sample, model, *args, **kwargs):
+            for _ in range(RANK):
+                with model.no_sync():
+                    FairseqTask.train_step(task, sample, model, *args, **kwargs)
+            return FairseqTask.train_step(task, sample, model, *args, **kwargs)
+        TranslationTask.train_step = train_step
+    """
+    run = on_two_ranks(corpus, tmp_path / "ours", also=own_step)
+    assert_same_logs(run, train(corpus, tmp_path / "stock", *RECIPE, ranks=2, prelude=script(own_step)))
+
+
+def test_ranks_may_take_different_paths(corpus, tmp_path, stock):
+    hook_on_one_rank = """
+        @around(TranslationTask, "begin_epoch")
+        def _(begin, task, epoch, model):
+            if RANK:
+                model.decoder.layers[0].fc1.register_forward_hook(lambda *args: None)
+    """
+    assert_same_logs(on_two_ranks(corpus, tmp_path, *SMALL_BUCKETS, also=hook_on_one_rank), stock[0])
+
+
+OVERFLOW_ON_ONE_RANK = """
+    from lsaccel.fairseq_ext.optimizer import FusedOptimizer
+    from lsaccel.nn.batch import DeviceBatch
+    from lsaccel.nn.step import TrainingStep
+    calls = []
+    @around(FusedOptimizer, "backward")
+    def _(backward, optimizer, loss):
+        calls.append(None)
+        backward(optimizer, loss * (1e9 if RANK == 1 and len(calls) == 2 else 1))
+
+    @around(DeviceBatch, "load")
+    def _(load, device_batch, batch, positions, seed):
+        note("seed", seed)
+        load(device_batch, batch, positions, seed)
+"""
+
+
+@pytest.mark.parametrize("gpu", DEVICES)
+def test_ranks_draw_their_own_masks_and_share_an_overflow(corpus, tmp_path, gpu):
+    flags = ("--fp16", "--fp16-init-scale", 4, "--dropout", 0.2, "--disable-validation", *SMALL_BUCKETS)
+    run = on_two_ranks(corpus, tmp_path, *flags, also=OVERFLOW_ON_ONE_RANK, gpu=gpu)
+    assert run.output.count("gradient overflow detected") == 1
+    assert [update["loss_scale"] for update in run.updates] == [4, 2, 2, 2, 2, 2]
+    first, second = (notes(rank, "seed") for rank in run.ranks)
+    assert len(first) == 7 and not set(first) & set(second)
+
+
+@pytest.mark.parametrize("failing_batch", [1, 3])
+def test_one_rank_may_run_out_of_memory_while_buckets_are_in_flight(corpus, tmp_path, failing_batch):
+    fail = f"""
+        from lsaccel.nn.passes import EncoderPass
+        calls = []
+        @around(EncoderPass, "backward")
+        def _(backward, *args):
+            calls.append(None)
+            if RANK == 0 and len(calls) == {failing_batch}:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+            return backward(*args)
+    """
+    run = on_two_ranks(corpus, tmp_path, *SMALL_BUCKETS, also=fail)
+    assert run.output.count("attempting to recover from OOM") == 1
+    assert len(run.losses) == 6 and all(5 < loss < 8 for loss in run.losses)
+
+
+def test_the_fp16_hook_rounds_what_is_sent(corpus, tmp_path, stock):
+    watch_types = """
+        @around(torch.distributed, "all_reduce")
+        def _(all_reduce, tensor, *args, **kwargs):
+            if kwargs.get("async_op"):
+                note("sent", str(tensor.dtype))
+            return all_reduce(tensor, *args, **kwargs)
+    """
+    run = on_two_ranks(corpus, tmp_path, "--ddp-backend", "pytorch_ddp", "--ddp-comm-hook", "fp16", also=watch_types)
+    assert notes(run, "sent") == ["torch.float16"] * 6  # the whole model fits in one bucket of the default size
+    assert run.losses == pytest.approx(stock[0].losses, abs=0.003)
+
+
+def test_unused_parameters_and_buffers_are_treated_as_by_pytorch_ddp(corpus, tmp_path):
+    extend_model = """
+        @around(TranslationTask, "build_model")
+        def _(build, *args, **kwargs):
+            model = build(*args, **kwargs)
+            model.spare = torch.nn.Parameter(torch.full((3,), 1.0 + RANK))
+            model.register_buffer("seen", torch.zeros(2))
+            def count(module, inputs, output):
+                if module.training:
+                    note("seen", float(model.seen[0]))
+                    model.seen += 1 + RANK
+            model.decoder.register_forward_hook(count)
+            return model
+    """
+    flags = ("--ddp-backend", "pytorch_ddp", "--find-unused-parameters", "--broadcast-buffers", "--weight-decay", 0.1)
+    run = on_two_ranks(corpus, tmp_path / "ours", *flags, "--gradient-as-bucket-view", also=extend_model)
+    stock = train(corpus, tmp_path / "stock", *RECIPE, *flags, ranks=2, prelude=script(extend_model))
+    assert notes(run.ranks[1], "seen") == notes(stock.ranks[1], "seen") == [0, 1, 2, 3, 4, 5]
+    assert weights(tmp_path / "ours")["spare"].tolist() == weights(tmp_path / "stock")["spare"].tolist() == [1, 1, 1]
+    assert_same_logs(run, stock)
+
+
+def test_frozen_parameters_and_a_criterions_own_parameters(corpus, tmp_path):
+    alter = """
+        from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion as Stock
+        class Weighted(Stock):
+            def forward(self, model, sample):
+                loss, size, log = super().forward(model, sample)
+                return loss * self.weight[0], size, log
+
+        @around(TranslationTask, "build_criterion")
+        def _(build, *args):
+            criterion = build(*args)
+            criterion.__class__, criterion.weight = Weighted, torch.nn.Parameter(torch.ones(1))
+            return criterion
+
+        @around(TranslationTask, "build_model")
+        def _(build, *args, **kwargs):
+            model = build(*args, **kwargs)
+            model.encoder.layers[1].self_attn.k_proj.requires_grad_(False)
+            return model
+    """
+    run = on_two_ranks(corpus, tmp_path / "ours", also=alter)
+    assert_same_logs(run, train(corpus, tmp_path / "stock", *RECIPE, ranks=2, prelude=script(alter)))
+    ours, stock = (load_checkpoint(tmp_path / name / "checkpoint_last.pt") for name in ("ours", "stock"))
+    assert float(ours["criterion"]["weight"]) == pytest.approx(float(stock["criterion"]["weight"]), abs=1e-6)
+    assert distance(ours["model"], stock["model"]) < 1e-4
+
+
+def test_resuming_on_two_ranks_is_exact(corpus, tmp_path):
+    flags = ("--dropout", 0.2, "--ddp-backend", "pytorch_ddp")
+    on_two_ranks(corpus, tmp_path / "whole", *flags)
+    for stop in (3, 6):
+        on_two_ranks(corpus, tmp_path / "halves", *flags, "--max-update", stop)
+    assert distance(weights(tmp_path / "halves"), weights(tmp_path / "whole")) == 0
+
+
+def test_the_heartbeat_stops_a_job_that_hangs(corpus, tmp_path):
+    hang = script("""
+        import signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        around(Trainer, "begin_valid_epoch")(lambda *args: time.sleep(60))
+    """)
+    run = train(corpus, tmp_path, *LSACCEL, "--heartbeat-timeout", 1, ranks=2, prelude=hang, check=False)
+    assert run.returncode and "Killing job for not making progress" in run.output
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--zero-sharding", "os"), ("--ddp-backend", "slowmo"), ("--ddp-backend", "fully_sharded")],
+    ids=lambda flags: flags[1],
+)
+def test_sharding_is_refused_by_name(corpus, tmp_path, flags):
+    run = train(corpus, tmp_path, *LSACCEL, *flags, check=False)
+    assert run.returncode and f"lsaccel does not support {flags[0]}" in run.stderr
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+TWO_RANKS = ("--distributed-world-size", 2, "--distributed-backend", "gloo")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def test_fairseqs_own_spawn(corpus, tmp_path, stock):
+    flags = (*TWO_RANKS, "--distributed-init-method", (tmp_path / "meeting").as_uri())
+    one_process_a_card = "import torch\ntorch.cuda.device_count = lambda: 2"
+    run = train(corpus, tmp_path, *LSACCEL, *RECIPE, *flags, prelude=one_process_a_card, env=LOOPBACK)
+    assert "gradients are averaged from flat buffers" in run.output
+    assert run.losses == pytest.approx(stock[0].losses, abs=0.0011)
+
+
+def test_torchrun(corpus, tmp_path, stock):
+    launcher = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    launch = f"from torch.distributed import run\nsys.exit(run.main({launcher} + ['-m', 'fairseq_cli.train'] + sys.argv[1:]))"
+    run = train(corpus, tmp_path, *LSACCEL, *RECIPE, *TWO_RANKS, prelude=launch, env=LOOPBACK)
+    assert "gradients are averaged from flat buffers" in run.output
+    assert run.losses == pytest.approx(stock[0].losses, abs=0.0011)
+
+
+def test_slurms_variables(corpus, tmp_path, stock):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f"#!{sys.executable}\nprint('127.0.0.1')\n")
+    scontrol.chmod(0o755)
+    as_under_srun = """
+        os.environ.update(SLURM_PROCID=os.environ.pop("RANK"), SLURM_LOCALID=str(RANK))
+        sys.argv += ["--distributed-port", os.environ.pop("MASTER_PORT")]
+    """
+    slurm = {"SLURM_STEP_NODELIST": "node", "SLURM_NNODES": 1, "SLURM_NTASKS_PER_NODE": 2}
+    path = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    assert_same_logs(on_two_ranks(corpus, tmp_path, *TWO_RANKS, also=as_under_srun, env=slurm | path), stock[0])
+
+
+NOTE_REPLAYS = """
+    from lsaccel.nn.step import TrainingStep
+    @around(TrainingStep, "__call__")
+    def _(call, step, batch):
+        result = call(step, batch)
+        note("replays", step.replays)
+        return result
+"""
+
+
+@pytest.mark.gpu
+def test_two_gloo_ranks_share_a_card_with_graphs_on(corpus, tmp_path, stock):
+    run = on_two_ranks(corpus, tmp_path, "--ddp-backend", "pytorch_ddp", *SMALL_BUCKETS, also=NOTE_REPLAYS, gpu=True)
+    assert notes(run, "replays")[-1] == 6 and all(notes(run, "early"))
+    assert run.losses == pytest.approx(stock[0].losses, abs=0.0011)
+    assert distance(weights(tmp_path), weights(stock[1])) < 1e-4
+
+
+@pytest.mark.gpu
+def test_the_reducer_runs_over_nccl_on_one_rank(corpus, tmp_path):
+    force = "from lsaccel.fairseq_ext import distributed\ndistributed.is_data_parallel = lambda trainer: True"
+    flags = (*RECIPE, "--update-freq", 2)
+    group = ("--distributed-init-method", (tmp_path / "meeting").as_uri(), "--distributed-no-spawn", *SMALL_BUCKETS)
+    options = {"prelude": script(WATCH, NOTE_REPLAYS, force), "env": {"NCCL_SOCKET_IFNAME": "lo"}, "gpu": True}
+    run = train(corpus, tmp_path / "nccl", *LSACCEL, *flags, *group, **options)
+    assert notes(run, "replays")[-1] >= 6 and len(notes(run, "early")) == 6 and all(notes(run, "early"))
+    assert run.losses == pytest.approx(train(corpus, tmp_path / "stock", *flags).losses, abs=0.0011)
+    assert distance(weights(tmp_path / "nccl"), weights(tmp_path / "stock")) < 1e-4
