@@ -74,3 +74,15 @@ def has_own_hooks(module: torch.nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
+
+
+def gradient_hooks(parameter: torch.Tensor) -> list[Any]:
+    """The dictionaries that will hold the parameter's hooks, which PyTorch only makes for the first one."""
+    if not parameter.is_floating_point():
+        return []
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    parameter.register_hook(lambda gradient: None).remove()
+    parameter.register_post_accumulate_grad_hook(lambda tensor: None).remove()
+    parameter.requires_grad_(trainable)
+    return [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]

@@ -16,7 +16,7 @@ from lsaccel.fairseq_ext.checks import check_length
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.coders import FusedDecoder, FusedEncoder, layers_of, stack_obstacle
 from lsaccel.fairseq_ext.layers import FusedDecoderLayer, FusedEncoderLayer
-from lsaccel.fairseq_ext.watching import Verdict, has_own_hooks, transient, verdict
+from lsaccel.fairseq_ext.watching import Verdict, gradient_hooks, has_own_hooks, transient, verdict
 from lsaccel.nn.batch import PackedBatch
 from lsaccel.nn.flat import flatten
 from lsaccel.nn.step import Model, Side, TrainingStep, parameter_groups
@@ -34,7 +34,6 @@ _DECODER_METHODS = (
     "buffered_future_mask",
 )
 _TRAINING = attrgetter("training")
-_GRADIENT_HOOKS = (attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks"))
 _SPARE_POSITIONS = 8
 
 
@@ -80,7 +79,7 @@ class WholeStep:
             return "LayerDrop chooses layers on the host"
         if set(map(_TRAINING, found.dropouts)) != {model.training}:
             return "only a part of the model is in training mode"
-        if any(any(map(hooks, kept.parameters)) for hooks in _GRADIENT_HOOKS):
+        if any(kept.gradient_hooks):
             return "a parameter has a gradient hook"
         return kept.step
 
@@ -116,7 +115,7 @@ class _Kept:
         if self._verdict is not None and not found.describes_same(self._verdict):
             self.step.reset()
         self._verdict = found
-        self.parameters = list(model.parameters())
+        self.gradient_hooks = [hooks for parameter in model.parameters() for hooks in gradient_hooks(parameter)]
         self.laid_out = _is_laid_out(model)
         self.layer_drops = [coder for coder in _coders(model) if hasattr(coder.layers, "p")]
 

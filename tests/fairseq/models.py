@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import re
 import types
 
 import pytest
@@ -12,7 +13,8 @@ from fairseq.data import Dictionary, data_utils
 
 from lsaccel.fairseq_ext.criterion import LSLabelSmoothedCrossEntropyCriterion
 from lsaccel.fairseq_ext.model import fuse_model
-from lsaccel_startup.fairseq_repairs import strip_weight_copies
+from lsaccel_startup.fairseq_repairs import WEIGHT_COPIES, strip_weight_copies
+from tests.support.fairseq_runs import load_checkpoint, train
 
 PAD, EOS, VOCABULARY = 1, 2, 37
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -127,3 +129,42 @@ def stock_layer_calls(monkeypatch):
 
     monkeypatch.setattr(MultiheadAttention, "forward", recording)
     return lambda model: [name for name, module in model.named_modules() if module in called]
+
+
+FUSED = ("--user-dir", "lsaccel")
+# With its default epsilon, Adam turns the rounding noise in a gradient that should be zero into whole steps.
+CALM_ADAM = ("--adam-eps", 1e-4)
+
+
+def said(run):
+    """What lsaccel wrote to the log."""
+    return "\n".join(re.findall(r"(?:\| lsaccel \| |\[lsaccel\]\[INFO\] - )(.*)", run.output))
+
+
+def assert_same_run(found, wanted, found_folder, wanted_folder, tolerance=2e-5):
+    """Stock's log to the printed digits, give or take a rounding of the last, and stock's weights to rounding."""
+    for tag in ("train_inner", "valid"):
+        records = [run.records(tag) for run in (found, wanted)]
+        assert len(records[0]) == len(records[1]) > 0
+        for record, expected in zip(*records, strict=True):
+            assert list(record) == list(expected)
+            for key, value in expected.items():
+                if not key.endswith(("wps", "ups", "wall", "gb_free")):
+                    assert record[key] == pytest.approx(value, abs=0.0101 if "ppl" in key else 0.00101, rel=2e-5), key
+    weights, expected = (load_checkpoint(f / "checkpoint_last.pt")["model"] for f in (found_folder, wanted_folder))
+    expected = {name: value for name, value in expected.items() if name.rpartition(".")[2] not in WEIGHT_COPIES}
+    assert [name for name in weights if name.rpartition(".")[2] not in WEIGHT_COPIES] == list(expected)
+    for name, value in expected.items():
+        if not name.endswith("_float_tensor"):  # uninitialised in stock
+            torch.testing.assert_close(
+                weights[name], value, atol=tolerance, rtol=tolerance, msg=lambda text, name=name: f"{name}: {text}"
+            )
+
+
+def compare_training(data, folder, *flags, ours=(), arch="transformer", twin=False, **options):
+    """Trains with stock and with lsaccel, which adds the flags `ours`. Returns the second run."""
+    flags = (*(() if "--optimizer" in flags else CALM_ADAM), *flags)
+    wanted = train(data, folder / "stock", *flags, arch=arch, **options)
+    found = train(data, folder / "fused", *FUSED, *flags, *ours, arch=f"ls_{arch}" if twin else arch, **options)
+    assert_same_run(found, wanted, folder / "fused", folder / "stock")
+    return found
