@@ -13,11 +13,13 @@ from torch.nn import functional
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.attention_launch import TENSOR_CORE_HEAD_SIZES
 
-_LONG_ON_TENSOR_CORES = 384
-_LONG_OTHERWISE = 64
+# The most keys a query for which the fused kernels win, on Hopper. Dropout slows PyTorch's more than them.
+_MOST_KEYS_WITH_DROPOUT = 256
+_MOST_KEYS = 160
+_MOST_KEYS_WITHOUT_TENSOR_CORES = 32
 
 
-def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0) -> bool:
+def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, causal: bool = False) -> bool:
     """Whether `long_attention` beats the fused kernels on `qkv [batch, length, 3 * width]`, in linear memory."""
     if not qkv.is_cuda or heads.size % 8 or heads.size > 256 or dropout >= 1.0 or not qkv.numel():
         return False
@@ -26,8 +28,10 @@ def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0) -> bool:
     modern = torch.cuda.get_device_capability(qkv.device) >= (8, 0)
     if qkv.dtype not in (torch.float32, torch.float16, *([torch.bfloat16] if modern else [])):
         return False
-    on_tensor_cores = modern and qkv.dtype != torch.float32 and heads.size in TENSOR_CORE_HEAD_SIZES
-    return qkv.shape[1] >= (_LONG_ON_TENSOR_CORES if on_tensor_cores else _LONG_OTHERWISE)
+    keys = qkv.shape[1] / 2 if causal else qkv.shape[1]
+    if modern and qkv.dtype != torch.float32 and heads.size in TENSOR_CORE_HEAD_SIZES:
+        return keys > (_MOST_KEYS_WITH_DROPOUT if dropout else _MOST_KEYS)
+    return keys > _MOST_KEYS_WITHOUT_TENSOR_CORES
 
 
 def long_attention(qkv: torch.Tensor, heads: Heads, causal: bool = False, dropout: float = 0.0) -> torch.Tensor:

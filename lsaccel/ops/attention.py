@@ -62,14 +62,13 @@ def attention_forward(
     With `kv=None`, `q` is `[tokens, 3 * width]` and holds Q, K and V. Otherwise Q is the first `width`
     columns of `q`, K is the `width` columns of `kv` from `kv_start`, and V is the next `width`.
     """
-    packed = kv is None
     kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
-    dtype, (queries, q_stride), (keys, kv_stride) = backend.dtype(q), backend.shape(q), backend.shape(kv)
-    launch = forward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start, packed))
+    dtype, (queries, q_stride), kv_stride = backend.dtype(q), backend.shape(q), backend.shape(kv)[1]
+    launch = forward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start))
     args = (
         *(q, kv, spans.keys, Out((queries, heads.width), dtype), Out((heads.count, queries), wide(dtype))),
         *(Int(kv_start), Int(heads.count), *dropout.args()),
-        *map(Int, (queries, keys, q_stride, kv_stride)),
+        *map(Int, (queries, q_stride, kv_stride)),
     )
     out, log_sum_exp = backend.run(
         Call(launch.kernel, launch.grid, launch.block, args, reference.forward, launch.shared_memory)
@@ -119,7 +118,7 @@ def attention_backward(
     else:
         raise ValueError("kv has columns besides K and V, so d_kv must be given")
 
-    launch = backward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start, packed))
+    launch = backward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start))
     d_q_width = q_stride if packed else heads.width
     summed = q_bias is not None and q_bias.trainable and launch.query_tiles is not None
     args = [
@@ -161,9 +160,7 @@ def _checked_keys(
     return kv, kv_start
 
 
-def _problem(
-    backend: Backend, q: Tensor, kv: Tensor, spans: Spans, heads: Heads, kv_start: int, packed: bool
-) -> Problem:
+def _problem(backend: Backend, q: Tensor, kv: Tensor, spans: Spans, heads: Heads, kv_start: int) -> Problem:
     (queries, q_stride), (keys, kv_stride) = backend.shape(q), backend.shape(kv)
     aligned = all(columns % CHUNK == 0 for columns in (heads.size, q_stride, kv_stride, kv_start))
-    return Problem(backend.dtype(q), heads.count, heads.size, aligned, queries, keys, packed, spans.decoding)
+    return Problem(backend.dtype(q), heads.count, heads.size, aligned, queries, keys, spans.decoding)

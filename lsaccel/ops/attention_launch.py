@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from lsaccel.cuda.kernel import Device, Kernel
@@ -21,7 +20,6 @@ class Problem(NamedTuple):
     aligned: bool  # every head of every row starts at a multiple of 16 bytes
     queries: Size
     keys: Size
-    packed: bool
     decoding: bool
 
 
@@ -39,37 +37,24 @@ class Tiling(NamedTuple):
     warps: int
     blocks: int  # that a multiprocessor should hold at once, which limits registers
     window: int  # rows, a multiple of 4 from one to two tiles
-    roles: int = 1  # 2 gives queries and keys to different blocks of the backward pass
-    head_group: int = 16  # heads that neighbouring blocks take, before the next tile
-    ahead: int = 0  # the distance in tiles at which blocks prefetch; 0 for not at all
 
     @property
     def tile(self) -> int:
         return self.warps * _STRIP
 
 
-def forward_tiling(device: Device, problem: Problem) -> Tiling:
-    if problem.head_size > 64:
-        return Tiling(warps=4, blocks=3, window=96)
-    return Tiling(warps=4, blocks=5, window=112)
-
-
-def backward_tiling(device: Device, problem: Problem) -> Tiling:
-    if problem.head_size > 64:
-        return Tiling(warps=4, blocks=2, window=96 if device.shared_memory > 96 * 1024 else 64, roles=2)
-    if problem.packed and device.shared_memory > 160 * 1024:
-        return Tiling(warps=4, blocks=3, window=128)
-    return Tiling(warps=4, blocks=3, window=128, roles=2)
+# Each pair is for heads of up to 64 elements, and for larger ones. The backward pass takes the first that fits.
+_FORWARD_TILINGS = (Tiling(4, 5, 112), Tiling(4, 3, 96))
+_BACKWARD_TILINGS = ([Tiling(4, 3, 128)], [Tiling(8, 1, 192), Tiling(8, 1, 144), Tiling(4, 1, 88)])
 
 
 def forward_launch(backend: Backend, problem: Problem) -> Launch:
     if not _fits_tensor_cores(backend.device, problem):
         return _general_launch("attention_forward", problem, problem.queries)
-    tiling = forward_tiling(backend.device, problem)
+    tiling = _FORWARD_TILINGS[problem.head_size > 64]
     shared_memory = 4 * (tiling.window + _STRIP) + _row_bytes(problem) * (tiling.tile + 2 * tiling.window)
-    grid = _tile_grid(problem, tiling, problem.queries)
-    variant = _tiled_kernel("attention_forward", problem, tiling)
-    return Launch(variant, grid, 32 * tiling.warps, shared_memory)
+    grid = (problem.heads, ceil_div(problem.queries, tiling.tile))
+    return Launch(_tiled_kernel("attention_forward", problem, tiling), grid, 32 * tiling.warps, shared_memory)
 
 
 def backward_launch(backend: Backend, problem: Problem) -> Launch:
@@ -77,12 +62,12 @@ def backward_launch(backend: Backend, problem: Problem) -> Launch:
     queries, keys = problem.queries, problem.keys
     if not _fits_tensor_cores(backend.device, problem):
         return _general_launch("attention_backward", problem, queries, keys)
-    tiling = backward_tiling(backend.device, problem)
-    key_rows = tiling.window if tiling.roles == 1 else tiling.tile
-    shared_memory = 16 * tiling.window + 4 * key_rows + 2 * _row_bytes(problem) * (tiling.window + key_rows)
-    grid = _tile_grid(problem, tiling, queries + keys - backend.minimum(queries, keys))
+    row_bytes = 4 * _row_bytes(problem) + 20  # Q, dO, K and V; a query's facts and a key's word
+    tilings = _BACKWARD_TILINGS[problem.head_size > 64]
+    tiling = next((each for each in tilings if each.window * row_bytes <= backend.device.shared_memory), tilings[-1])
+    grid = (problem.heads, ceil_div(queries + keys - backend.minimum(queries, keys), tiling.tile))
     variant = _tiled_kernel("attention_backward", problem, tiling)
-    return Launch(variant, grid, 32 * tiling.warps, shared_memory, ceil_div(queries, tiling.tile))
+    return Launch(variant, grid, 32 * tiling.warps, tiling.window * row_bytes, ceil_div(queries, tiling.tile))
 
 
 def _fits_tensor_cores(device: Device, problem: Problem) -> bool:
@@ -108,14 +93,7 @@ def _tiled_kernel(entry: str, problem: Problem, tiling: Tiling) -> Kernel:
         TILE_WARPS=tiling.warps,
         MIN_BLOCKS=tiling.blocks,
         WINDOW=tiling.window,
-        ROLES=tiling.roles,
-        AHEAD=tiling.ahead,
     )
-
-
-def _tile_grid(problem: Problem, tiling: Tiling, rows: Size) -> tuple[Size, ...]:
-    group = math.gcd(problem.heads, tiling.head_group)
-    return group * tiling.roles, ceil_div(rows, tiling.tile), problem.heads // group
 
 
 def _general_launch(entry: str, problem: Problem, *row_counts: Size) -> Launch:

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from lsaccel.cuda.kernel import Device
 from lsaccel.nn.backend import ReferenceBackend
-from lsaccel.ops import attention_launch
 from lsaccel.ops.attention import Heads, Spans, attention_forward
 from lsaccel.ops.contract import NO_DROPOUT, Dropout
 from tests.support.attention_cases import forward_and_backward, make_case, sentence_spans
@@ -94,7 +93,16 @@ def test_head_sizes_on_tensor_cores(kernel_backend, size):
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype"), [(1, torch.float32), (7, torch.float16), (24, torch.bfloat16), (260, torch.float32)], ids=str
+    ("size", "dtype"),
+    [
+        (1, torch.float32),
+        (7, torch.float16),
+        (24, torch.bfloat16),
+        (40, torch.float32),
+        (260, torch.float32),
+        (264, torch.float32),
+    ],
+    ids=str,
 )
 def test_other_head_sizes(kernel_backend, size, dtype):
     check(kernel_backend, make_case(sentence_spans([9, 21, 2], causal=True, gap=1), Heads(3, size), dtype), GENERAL)
@@ -164,11 +172,15 @@ def test_other_cards(arch, kibibytes, size):
     check(backend, make_case(sentence_spans([30, 38], causal=True), Heads(1, size), torch.float16))
 
 
-@pytest.mark.parametrize("roles", [1, 2])
-def test_either_division_of_the_backward_pass(kernel_backend, monkeypatch, roles):
-    usual = attention_launch.backward_tiling
-    monkeypatch.setattr(attention_launch, "backward_tiling", lambda *args: usual(*args)._replace(roles=roles))
-    check(kernel_backend, make_case(sentence_spans([28, 28, 28, 140, 9]), Heads(1, 64), torch.float16))
+@pytest.mark.parametrize("size", [64, 128])
+def test_tiles_that_share_one_copy_beside_tiles_that_do_not(kernel_backend, size):
+    check(kernel_backend, make_case(sentence_spans([28] * 6 + [200, 9]), Heads(1, size), torch.float16))
+
+
+def test_more_tiles_than_are_prefetched_ahead(kernel_backend):
+    check(
+        kernel_backend, make_case(sentence_spans([3, 2], [2, 3], gap=110), Heads(70, 16), torch.float16, packed=False)
+    )
 
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)

@@ -3,9 +3,9 @@
 //   dS = P * (dropout(dO V^T) - delta),  delta = rowsum(dO * out),  P recomputed from log_sum_exp
 //   dQ = dS K / sqrt(HEAD_SIZE),  dK = dS^T Q / sqrt(HEAD_SIZE),  dV = dropout(P)^T dO
 //
-// The owner of a tile of queries sums dQ, and the owner of a tile of keys sums dK and dV; see
-// attention_tiles.cuh. With ROLES 2 they are neighbouring blocks. With 1, a block owns tile blockIdx.y of
-// both, and for self-attention over short sentences one copy into shared memory serves the two.
+// A block owns tile blockIdx.y of the queries and of the keys, for head blockIdx.x; see attention_tiles.cuh.
+// It sums dQ for the former, then dK and dV for the latter. For self-attention over short sentences, one
+// copy into shared memory serves both. It can also write the tile's column sums, for the gradient of a bias.
 #include <attention_tiles.cuh>
 
 struct alignas(16) QueryFacts {
@@ -35,11 +35,10 @@ struct QueryWindow {
   Range rows;
 
   // Waits for this thread's copies, earlier ones too. Plain loads would be moved below that wait, unlike `__ldcg`.
-  template <int MOST_ROWS>
   DEVICE void fill(Range wanted, const PairDropout& dropout, float keep_rate) {
-    constexpr int PASSES = (MOST_ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
+    constexpr int PASSES = (WINDOW + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
     rows = wanted;
-    start_copy<MOST_ROWS>(d_results, d_out, rows);
+    start_copy<WINDOW>(d_results, d_out, rows);
     Packed<T> results[PASSES] = {};
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const T* chunk = out.at(rows.begin + copied_row(pass), copied_column());
@@ -48,7 +47,7 @@ struct QueryWindow {
     // The lanes that copy a row share its dot product, and take turns to keep the facts.
     const int own_row = copied_row(threadIdx.x % ROW_LANES);
     const float normalizer = log_sum_exp[min(rows.begin + own_row, rows.end - 1)];
-    start_copy<MOST_ROWS>(queries, q, rows);
+    start_copy<WINDOW>(queries, q, rows);
     const u32 word = dropout.query_word(rows.begin + own_row);
     if (own_row < rows.size()) facts[own_row] = {normalizer * LOG2_E, 0.f, word};
     wait_for_copies();
@@ -131,8 +130,18 @@ DEVICE void add_key_gradients(Result& d_key, Result& d_value, Range tile, const 
   });
 }
 
-// Adds up the warps' column sums of dQ, dK and dV (parts 0 to 2), and writes the parts in `wanted`.
-DEVICE void store_column_sums(const float (&sums)[3][4], Range wanted, float* target, int width) {
+// A block spends only part of its life loading, which alone would leave memory idle. So the heads of a
+// tile share the work of fetching a later tile into the L2 cache, in whole rows.
+DEVICE void prefetch_ahead(Columns<const T> matrix, u32 columns, int rows) {
+  constexpr int BLOCKS_AHEAD = 200;
+  const int offset = blockIdx.x + threadIdx.x * gridDim.x;
+  if (offset >= TILE) return;
+  const int row = (blockIdx.y + 1 + BLOCKS_AHEAD / gridDim.x) * TILE + offset;
+  if (row < rows) prefetch(matrix.at(row, 0), columns * sizeof(T));
+}
+
+// Adds up the warps' column sums of dQ, dK and dV, and writes the first `parts` of the three.
+DEVICE void store_column_sums(const float (&sums)[3][4], int parts, float* target, int width) {
   float* scratch = reinterpret_cast<float*>(dynamic_shared());
   __syncthreads();
   UNROLL for (int part = 0; part < 3; ++part) {
@@ -142,7 +151,7 @@ DEVICE void store_column_sums(const float (&sums)[3][4], Range wanted, float* ta
     }
   }
   __syncthreads();
-  _Pragma("unroll 1") for (int i = wanted.begin * HEAD_SIZE + threadIdx.x; i < wanted.end * HEAD_SIZE; i += THREADS) {
+  _Pragma("unroll 1") for (int i = threadIdx.x; i < parts * HEAD_SIZE; i += THREADS) {
     float sum = 0.f;
     UNROLL for (int warp = 0; warp < TILE_WARPS; ++warp) sum += scratch[warp * 3 * HEAD_SIZE + i];
     target[i / HEAD_SIZE * width + i % HEAD_SIZE] = sum;
@@ -155,29 +164,25 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
                    const int2* __restrict__ key_spans, const int2* __restrict__ query_spans, T* d_q, T* d_kv,
                    float* d_q_sums, i64 kv_start, i64 heads, const u64* seed, i64 site, float rate, i64 queries,
                    i64 keys, i64 q_stride, i64 kv_stride, i64 packed) {
-  const bool owns_queries = ROLES == 1 || blockIdx.x % 2, owns_keys = ROLES == 1 || !owns_queries;
-  const u32 head = (blockIdx.z * gridDim.x + blockIdx.x) / ROLES, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
+  const u32 head = blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const u32 d_q_stride = packed ? q_stride : width;
   const PairDropout dropout(seed, site, rate, head);
-  const Range query_tile = tile_rows(blockIdx.y, owns_queries ? queries : 0);
-  const Range key_tile = tile_rows(blockIdx.y, owns_keys ? keys : 0);
-  const TileSpans first_spans(owns_queries ? key_spans : query_spans, owns_queries ? query_tile : key_tile);
-  const TileSpans &of_queries = first_spans, &of_keys = ROLES == 1 ? TileSpans(query_spans, key_tile) : first_spans;
+  const Range query_tile = tile_rows(blockIdx.y, queries), key_tile = tile_rows(blockIdx.y, keys);
+  const TileSpans of_queries(key_spans, query_tile), of_keys(query_spans, key_tile);
   const Range all_queries = query_tile.joined(of_keys.reach), all_keys = key_tile.joined(of_queries.reach);
-  const bool one_copy = ROLES == 1 && !of_queries.reach.empty() && !of_keys.reach.empty() &&
+  const bool one_copy = !of_queries.reach.empty() && !of_keys.reach.empty() &&
                         all_queries.size() <= WINDOW && all_keys.size() <= WINDOW;
 
   // A piece may read facts and words past a window's end, to no effect; so those come first.
-  const int query_capacity = owns_keys ? WINDOW : TILE, key_capacity = owns_queries ? WINDOW : TILE;
   QueryWindow query_window = {{q + column, u32(q_stride)}, {d_out + column, width}, {out + column, width},
                               log_sum_exp + head * queries};
   KeyWindow key_window = {{kv + kv_start + column, u32(kv_stride)}, {kv + kv_start + width + column, u32(kv_stride)}};
   query_window.facts = reinterpret_cast<QueryFacts*>(dynamic_shared());
-  key_window.words = reinterpret_cast<u32*>(query_window.facts + query_capacity);
-  query_window.queries = reinterpret_cast<T*>(key_window.words + key_capacity);
-  query_window.d_results = query_window.queries + query_capacity * PITCH;
-  key_window.keys = query_window.d_results + query_capacity * PITCH;
-  key_window.values = key_window.keys + key_capacity * PITCH;
+  key_window.words = reinterpret_cast<u32*>(query_window.facts + WINDOW);
+  query_window.queries = reinterpret_cast<T*>(key_window.words + WINDOW);
+  query_window.d_results = query_window.queries + WINDOW * PITCH;
+  key_window.keys = query_window.d_results + WINDOW * PITCH;
+  key_window.values = key_window.keys + WINDOW * PITCH;
 
   float sums[3][4] = {};
   const auto finish = [&](Result& result, float scale, Columns<T> target, Range tile, float (&sum)[4], bool summed) {
@@ -187,17 +192,17 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
   };
   const float gradient_scale = dropout.scale * score_scale();
 
-  if (owns_queries) {
+  if (!query_tile.empty()) {
     Result d_query;
     const Range reach = of_queries.reach;
     if (!reach.empty()) {
       key_window.start_filling<WINDOW>(one_copy ? all_keys : reach.part(reach.begin, WINDOW));
       key_window.draw_words(dropout);
-      query_window.fill<ROLES == 1 ? WINDOW : TILE>(one_copy ? all_queries : query_tile, dropout, 1.f - rate);
-      prefetch_ahead(q, q_stride, width, queries, head, heads);
-      prefetch_ahead(d_out, width, width, queries, head, heads);
-      prefetch_ahead(out, width, width, queries, head, heads);
-      prefetch_ahead(kv + kv_start, kv_stride, 2 * width, keys, head, heads);
+      query_window.fill(one_copy ? all_queries : query_tile, dropout, 1.f - rate);
+      prefetch_ahead({q, u32(q_stride)}, width, queries);
+      prefetch_ahead({d_out, width}, width, queries);
+      prefetch_ahead({out, width}, width, queries);
+      prefetch_ahead({kv + kv_start, u32(kv_stride)}, 2 * width, keys);
       while (true) {
         __syncthreads();
         add_query_gradient(d_query, query_tile, of_queries, query_window, key_window, dropout);
@@ -211,18 +216,18 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
     finish(d_query, gradient_scale, {d_q + column, d_q_stride}, query_tile, sums[0], d_q_sums);
   }
 
-  if (owns_keys) {
+  if (!key_tile.empty()) {
     Result d_key, d_value;
     const Range reach = of_keys.reach;
     if (!reach.empty() && !one_copy) {
-      if (owns_queries) __syncthreads();
+      __syncthreads();
       key_window.start_filling<TILE>(key_tile);
       key_window.draw_words(dropout);
     }
     for (int start = reach.begin; start < reach.end; start += WINDOW) {
       if (!one_copy) {
         if (start > reach.begin) __syncthreads();
-        query_window.fill<WINDOW>(reach.part(start, WINDOW), dropout, 1.f - rate);
+        query_window.fill(reach.part(start, WINDOW), dropout, 1.f - rate);
         __syncthreads();
       }
       add_key_gradients(d_key, d_value, key_tile, of_keys, key_window, query_window, dropout);
@@ -232,8 +237,7 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
     finish(d_value, dropout.scale, {d_k + width, u32(kv_stride)}, key_tile, sums[2], d_q_sums && packed);
   }
 
-  if (d_q_sums && (packed || !query_tile.empty())) {
-    const Range parts = {owns_queries ? 0 : 1, owns_keys && packed ? 3 : 1};
-    store_column_sums(sums, parts, d_q_sums + i64(blockIdx.y) * d_q_stride + column, width);
+  if (d_q_sums && !query_tile.empty()) {
+    store_column_sums(sums, packed ? 3 : 1, d_q_sums + i64(blockIdx.y) * d_q_stride + column, width);
   }
 }

@@ -2,23 +2,23 @@
 //
 //   P = softmax(Q K^T / sqrt(HEAD_SIZE)) over each query's span of keys,  out = dropout(P) V
 //
-// A block owns one tile of queries (blockIdx.y) of one head; see attention_tiles.cuh. The softmax is
+// A block owns one tile of queries (blockIdx.y) of one head (blockIdx.x); see attention_tiles.cuh. The softmax is
 // accumulated piece by piece in base 2, rescaling whenever a row's peak rises.
 #include <attention_tiles.cuh>
 
 KERNEL(THREADS, MIN_BLOCKS)
 attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                   T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
-                  i64 site, float rate, i64 queries, i64 keys, i64 q_stride, i64 kv_stride) {
-  const u32 head = blockIdx.z * gridDim.x + blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
+                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
+  const u32 head = blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const PairDropout dropout(seed, site, rate, head);
   const Range tile = tile_rows(blockIdx.y, queries);
   const TileSpans spans(key_spans, tile);
 
   u32* key_words = reinterpret_cast<u32*>(dynamic_shared());
   T* own_queries = reinterpret_cast<T*>(key_words + WINDOW + STRIP);
-  T* key_rows = own_queries + TILE * PITCH;
-  T* values = key_rows + WINDOW * PITCH;
+  T* keys = own_queries + TILE * PITCH;
+  T* values = keys + WINDOW * PITCH;
 
   if (!spans.reach.empty()) start_copy<TILE>(own_queries, {q + column, u32(q_stride)}, tile);
   Result result;
@@ -26,13 +26,9 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
   for (int start = spans.reach.begin; start < spans.reach.end; start += WINDOW) {
     const Range window = spans.reach.part(start, WINDOW);
     if (start > spans.reach.begin) __syncthreads();
-    start_copy<WINDOW>(key_rows, {kv + kv_start + column, u32(kv_stride)}, window);
+    start_copy<WINDOW>(keys, {kv + kv_start + column, u32(kv_stride)}, window);
     start_copy<WINDOW>(values, {kv + kv_start + width + column, u32(kv_stride)}, window);
     if (threadIdx.x < window.size()) key_words[threadIdx.x] = dropout.key_word(start + threadIdx.x);
-    if (start == spans.reach.begin) {
-      prefetch_ahead(q, q_stride, width, queries, head, heads);
-      prefetch_ahead(kv + kv_start, kv_stride, 2 * width, keys, head, heads);
-    }
     const u32 word = dropout.query_word(tile.begin + strip_start() + lane_index());
     const u32 own_words[2] = {shuffle(word, row_in_strip(0)), shuffle(word, row_in_strip(1))};
     wait_for_copies();
@@ -40,7 +36,7 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
 
     const Strip strip(own_queries, tile.size());
     spans.for_each_piece(window, [&](const Piece& piece) {
-      Scores scores = strip.dot(key_rows, piece);
+      Scores scores = strip.dot(keys, piece);
       UNROLL for (int row = 0; row < 2; ++row) {
         float peak = peaks[row];
         UNROLL for (int i = 0; i < 4; ++i) {

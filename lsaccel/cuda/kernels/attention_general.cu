@@ -18,20 +18,41 @@ struct Share {
   DEVICE float operator[](int i) const { return parts[i / CHUNK][i % CHUNK]; }
 };
 
-DEVICE int first_column(int part) { return (part * TEAM + threadIdx.x % TEAM) * CHUNK; }
+// The team moves a row in 16-byte units, side by side, so a chunk of floats is two separate quads.
+constexpr bool IN_QUADS = HEADS_ALIGNED && sizeof(T) == sizeof(float);
+
+DEVICE int first_column(int unit, int elements) { return (unit * TEAM + threadIdx.x % TEAM) * elements; }
 
 // A row that is not wanted may be junk or out of bounds, and reads as zeros.
 DEVICE Share load_share(const T* row, bool wanted) {
   Share share;
-  UNROLL for (int part = 0; part < PARTS; ++part) {
-    share.parts[part] = load<HEADS_ALIGNED>(row, first_column(part), wanted ? HEAD_SIZE : 0).widen();
+  if constexpr (IN_QUADS) {
+    UNROLL for (int i = 0; i < SHARE; i += 4) {
+      const int column = first_column(i / 4, 4);
+      const float4 quad = wanted && column < HEAD_SIZE ? *reinterpret_cast<const float4*>(row + column) : float4{};
+      share[i] = quad.x, share[i + 1] = quad.y, share[i + 2] = quad.z, share[i + 3] = quad.w;
+    }
+  } else {
+    UNROLL for (int part = 0; part < PARTS; ++part) {
+      share.parts[part] = load<HEADS_ALIGNED>(row, first_column(part, CHUNK), wanted ? HEAD_SIZE : 0).widen();
+    }
   }
   return share;
 }
 
 DEVICE void store_share(T* row, Share share, float scale) {
   UNROLL for (int i = 0; i < SHARE; ++i) share[i] *= scale;
-  UNROLL for (int part = 0; part < PARTS; ++part) store<HEADS_ALIGNED>(row, first_column(part), HEAD_SIZE, share.parts[part]);
+  if constexpr (IN_QUADS) {
+    UNROLL for (int i = 0; i < SHARE; i += 4) {
+      const int column = first_column(i / 4, 4);
+      const float4 quad = {share[i], share[i + 1], share[i + 2], share[i + 3]};
+      if (column < HEAD_SIZE) *reinterpret_cast<float4*>(row + column) = quad;
+    }
+  } else {
+    UNROLL for (int part = 0; part < PARTS; ++part) {
+      store<HEADS_ALIGNED>(row, first_column(part, CHUNK), HEAD_SIZE, share.parts[part]);
+    }
+  }
 }
 
 DEVICE float dot(const Share& a, const Share& b) {
@@ -58,7 +79,7 @@ DEVICE V from_teammate(V value, int teammate) { return shuffle(value, threadIdx.
 KERNEL(THREADS)
 attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                   T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
-                  i64 site, float rate, i64 queries, i64 /* keys */, i64 q_stride, i64 kv_stride) {
+                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
   constexpr int SPLITS = DECODING ? WARP / TEAM : 1, BATCH = PARTS == 1 ? 4 : 1;
   const int head = blockIdx.y, split = threadIdx.x / TEAM % SPLITS;
   const i64 query = (i64(blockIdx.x) * TEAMS + threadIdx.x / TEAM) / SPLITS;

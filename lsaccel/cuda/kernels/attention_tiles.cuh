@@ -67,7 +67,9 @@ struct Piece {
   DEVICE bool attends(int row, int column) const { return masks[row] >> (column / 2 * 8 + column % 2) & 1; }
 
   // Other rows may hold NaN, which a zero weight would not cancel, so the first row stands in for them.
-  DEVICE const T* row_in(const T* window, int row) const { return window + (start + (covered >> row & 1 ? row : 0)) * PITCH; }
+  DEVICE const T* row_in(const T* window, int row) const {
+    return window + (start + (covered >> row & 1 ? row : 0)) * PITCH;
+  }
 };
 
 // The spans of a lane's two rows, and the range that holds all spans of the tile.
@@ -76,7 +78,9 @@ struct TileSpans {
 
   DEVICE TileSpans(const int2* spans, Range tile) {
     UNROLL for (int row = 0; row < 2; ++row) own[row] = span_of(spans, tile, strip_start() + row_in_strip(row));
-    UNROLL for (int first = 0; first < TILE; first += WARP) reach = reach.joined(span_of(spans, tile, first + lane_index()));
+    UNROLL for (int first = 0; first < TILE; first += WARP) {
+      reach = reach.joined(span_of(spans, tile, first + lane_index()));
+    }
     reach = {warp_min(reach.begin), warp_max(reach.end)};
   }
 
@@ -84,7 +88,7 @@ struct TileSpans {
   DEVICE void for_each_piece(Range window, Visit visit) const {
     Range local[2];
     UNROLL for (int row = 0; row < 2; ++row) {
-      const Range span = {max(own[row].begin, window.begin) - window.begin, min(own[row].end, window.end) - window.begin};
+      const Range span = {max(own[row].begin - window.begin, 0), min(own[row].end, window.end) - window.begin};
       local[row] = span.empty() ? Range{} : span;
     }
     const auto first_row_from = [&](int position) {
@@ -126,14 +130,6 @@ DEVICE void start_copy(T* window, Columns<const T> source, Range rows) {
   }
 }
 
-// Blocks spend only part of their lives loading, which alone would leave memory idle. So the heads of a
-// tile share the work of fetching the tile AHEAD of it into the L2 cache, in whole rows.
-DEVICE void prefetch_ahead(const T* matrix, u32 stride, u32 columns, int rows, u32 head, u32 heads) {
-  if (AHEAD == 0 || threadIdx.x >= TILE) return;
-  const int offset = head + threadIdx.x * heads, row = (blockIdx.y + AHEAD) * TILE + offset;
-  if (offset < TILE && row < rows) prefetch(Columns<const T>(matrix, stride).at(row, 0), columns * sizeof(T));
-}
-
 // A warp's own 16 rows, as the left operand of a product.
 struct Strip {
   Fragment steps[STEPS];
@@ -160,7 +156,7 @@ struct Strip {
 // result [16, HEAD_SIZE] += weights [16, 16] times the rows of the piece.
 DEVICE void add_weighted(Result& result, Scores& weights, const T* window, const Piece& piece) {
   Fragment left;
-  UNROLL for (int i = 0; i < 4; ++i) left.words[i] = pack(weights.at(i % 2, i / 2 * 2), weights.at(i % 2, i / 2 * 2 + 1));
+  UNROLL for (int i = 0; i < 4; ++i) left.words[i] = pack(weights.at(i % 2, i & 2), weights.at(i % 2, (i & 2) + 1));
   const T* row = piece.row_in(window, lane_index() % 16) + lane_index() / 16 * 8;
   UNROLL for (int step = 0; step < STEPS; ++step) {
     const Fragment other = load_matrices_transposed(row + 16 * step);
