@@ -13,30 +13,30 @@ from lsaccel.ops.random import drop_threshold, keep_scale, philox
 _MOST_SCORES = 1 << 22  # in one batch, unless a single sentence has more
 
 
-class _Rows(NamedTuple):
+class _Batch(NamedTuple):
     """The rows of a batch of sentences. Padding repeats a sentence's first row, which is never junk."""
 
-    index: np.ndarray  # [sentences, length]
+    rows: np.ndarray  # [sentences, length]
     real: np.ndarray  # [sentences, length]
 
     def gather(self, matrix: np.ndarray, start: int, heads: int, size: int) -> np.ndarray:
         """Columns from `start` on, as `[sentences, heads, length, size]`."""
-        rows = matrix[self.index, start : start + heads * size]
-        return rows.reshape(*self.index.shape, heads, size).transpose(0, 2, 1, 3)
+        rows = matrix[self.rows, start : start + heads * size]
+        return rows.reshape(*self.rows.shape, heads, size).transpose(0, 2, 1, 3)
 
     def scatter(self, matrix: np.ndarray, start: int, values: np.ndarray) -> None:
         width = values.shape[1] * values.shape[3]
         rows = values.transpose(0, 2, 1, 3)[self.real]
-        matrix[self.index[self.real], start : start + width] = rows.reshape(-1, width)
+        matrix[self.rows[self.real], start : start + width] = rows.reshape(-1, width)
 
 
-def _padded(starts: np.ndarray, counts: np.ndarray) -> _Rows:
+def _padded(starts: np.ndarray, counts: np.ndarray) -> _Batch:
     steps = np.arange(counts.max())
     real = steps < counts[:, None]
-    return _Rows(starts[:, None] + steps * real, real)
+    return _Batch(starts[:, None] + steps * real, real)
 
 
-def _batches(spans: np.ndarray, heads: int) -> Iterator[tuple[_Rows, _Rows, np.ndarray]]:
+def _batches(spans: np.ndarray, heads: int) -> Iterator[tuple[_Batch, _Batch, np.ndarray]]:
     """Yields queries, keys and which pairs attend. A sentence is a run of overlapping spans."""
     rows = np.flatnonzero(spans[:, 1] > spans[:, 0])
     if not rows.size:
@@ -54,9 +54,9 @@ def _batches(spans: np.ndarray, heads: int) -> Iterator[tuple[_Rows, _Rows, np.n
         for start in range(0, alike.size, step):
             chosen = alike[start : start + step]
             places = _padded(firsts[chosen], query_counts[chosen])
-            queries = _Rows(rows[places.index], places.real)
+            queries = _Batch(rows[places.rows], places.real)
             keys = _padded(begins[firsts[chosen]], key_counts[chosen])
-            span, key = spans[queries.index][:, :, None], keys.index[:, None]
+            span, key = spans[queries.rows][:, :, None], keys.rows[:, None]
             attends = (key >= span[..., 0]) & (key < span[..., 1]) & keys.real[:, None]
             yield queries, keys, attends[:, None]
 
@@ -72,10 +72,10 @@ def kept(seed: np.ndarray, site: int, rate: float, heads: int, queries: np.ndarr
     return words(queries, 0)[..., None] * words(keys, 1)[..., None, :] > limit
 
 
-def _factors(seed: np.ndarray | None, site: int, rate: float, like: np.ndarray, queries: _Rows, keys: _Rows) -> Any:
+def _factors(seed: np.ndarray | None, site: int, rate: float, like: np.ndarray, queries: _Batch, keys: _Batch) -> Any:
     if seed is None:
         return 1.0
-    return kept(seed, site, rate, like.shape[1], queries.index, keys.index) * like.dtype.type(keep_scale(rate))
+    return kept(seed, site, rate, like.shape[1], queries.rows, keys.rows) * like.dtype.type(keep_scale(rate))
 
 
 def _scores(q: np.ndarray, k: np.ndarray, attends: np.ndarray) -> np.ndarray:
