@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import collections
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +12,8 @@ from lsaccel.ops.attention import Spans
 
 FILLER = -1  # the id, position and target of a row past the last token
 
-# Each side's vectors, and their int32 values for one row. `cross` holds the rows of the other side.
-_FIELDS = {"ids": 1, "positions": 1, "targets": 1, "keys": 2, "queries": 2, "cross": 2}
-_ROW_WORDS = sum(_FIELDS.values())
+_FIELD_WORDS = (1, 1, 1, 2, 2, 2)  # the int32 values that one row has in each field of `Rows`
+_ROW_WORDS = sum(_FIELD_WORDS)
 _SEED_WORDS = 4
 
 
@@ -73,7 +73,7 @@ def pack_batch(
 
 
 class Rows(NamedTuple):
-    """One side of a batch on the device."""
+    """One side of a batch. `keys` and `queries` are spans within it, and `cross` spans of the other side."""
 
     ids: torch.Tensor
     positions: torch.Tensor
@@ -92,31 +92,53 @@ class DeviceBatch:
 
     def __init__(self, device: torch.device, limits: tuple[int, int]) -> None:
         self.limits = limits
-        self._words = torch.empty(_SEED_WORDS + _ROW_WORDS * sum(limits), dtype=torch.int32, device=device)
+        size = _SEED_WORDS + _ROW_WORDS * sum(limits)
+        self._words = torch.empty(size, dtype=torch.int32, device=device)
         self.seed = self._words[:2].view(torch.int64)
+        self._stages = collections.deque[_Stage]()
 
     def load(self, batch: PackedBatch, first_positions: tuple[int, int], seed: int) -> None:
-        # PyTorch's pinned allocator keeps a block out of use until the copy from it is done.
-        staged = torch.empty(len(self._words), dtype=torch.int32, pin_memory=self._words.is_cuda)
-        words = staged.numpy()
-        words[:2].view(np.int64)[0] = seed
-        for index, side in enumerate((batch.source, batch.target)):
-            for name, start, width in self._layout(index):
-                values = getattr(side, name, None)
-                if values is not None:
-                    field = words[start : start + width * self.limits[index]]
-                    field[: values.size] = values + first_positions[index] if name == "positions" else values.ravel()
-                    field[values.size :] = FILLER if width == 1 else 0
-        self._words.copy_(staged, non_blocking=True)
+        stage = self._free_stage()
+        stage.seed[0] = seed
+        for side, rows, first in zip((batch.source, batch.target), stage.sides, first_positions, strict=True):
+            if side is None:
+                continue
+            count = side.tokens
+            for name, field in zip(Rows._fields, rows, strict=True):
+                if (values := getattr(side, name)) is not None:
+                    field[:count], field[count:] = values, FILLER if field.ndim == 1 else 0
+            rows.positions[:count] += first
+        self._words.copy_(stage.words, non_blocking=True)
+        if stage.copied is not None:
+            stage.copied.record(torch.cuda.current_stream(self._words.device))
 
     def rows(self, index: int, count: int) -> Rows:
         """The first `count` rows of the source (0) or the target (1)."""
-        fields = [(self._words[start : start + width * count], width) for _, start, width in self._layout(index)]
-        return Rows(*(field if width == 1 else field.view(count, width) for field, width in fields))
+        return self._rows_in(self._words, index, count)
 
-    def _layout(self, index: int) -> list[tuple[str, int, int]]:
-        layout, start = [], _SEED_WORDS + _ROW_WORDS * sum(self.limits[:index])
-        for name, width in _FIELDS.items():
-            layout.append((name, start, width))
+    def _rows_in(self, words: Any, index: int, count: int) -> Rows:
+        fields, start = [], _SEED_WORDS + _ROW_WORDS * sum(self.limits[:index])
+        for width in _FIELD_WORDS:
+            field = words[start : start + width * count]
+            fields.append(field if width == 1 else field.reshape(count, width))
             start += width * self.limits[index]
-        return layout
+        return Rows(*fields)
+
+    def _free_stage(self) -> _Stage:
+        """The oldest host buffer if the GPU has read it, or else a new one."""
+        stages, on_gpu = self._stages, self._words.is_cuda
+        if stages and (stages[0].copied is None or stages[0].copied.query()):
+            stages.rotate(-1)
+        else:
+            words = torch.empty(len(self._words), dtype=torch.int32, pin_memory=on_gpu)
+            array = words.numpy()
+            sides = [self._rows_in(array, index, limit) for index, limit in enumerate(self.limits)]
+            stages.append(_Stage(words, array[:2].view(np.int64), sides, torch.cuda.Event() if on_gpu else None))
+        return stages[-1]
+
+
+class _Stage(NamedTuple):
+    words: torch.Tensor
+    seed: np.ndarray
+    sides: list[Rows]
+    copied: torch.cuda.Event | None

@@ -12,8 +12,10 @@ import torch
 from lsaccel.nn.backend import TorchBackend
 from lsaccel.ops.contract import Call
 
-_MOST_ASIDE = 4  # pieces of work in flight on the second branch; each keeps its inputs alive
-_MOST_BYTES_ASIDE = 1 << 28  # larger inputs, such as logits, are worth freeing at once
+_MOST_ASIDE = 3  # pieces of work in flight on the second branch; each keeps its inputs alive
+# Larger work fills the card by itself, and stays on the main branch. Writes to one gradient still keep
+# their order: a later one is never the larger, and the second branch waits for the main one.
+_MOST_BYTES_ASIDE = 48 << 20
 
 
 class Pass(Protocol):
@@ -48,7 +50,8 @@ class CapturingBackend(TorchBackend):
 
     @contextlib.contextmanager
     def aside(self, *inputs: torch.Tensor) -> Iterator[None]:
-        if torch.cuda.current_stream(self.torch_device) == self._second:
+        large = sum(tensor.nbytes for tensor in inputs) > _MOST_BYTES_ASIDE
+        if large or torch.cuda.current_stream(self.torch_device) == self._second:
             yield
             return
         self._second.wait_stream(self.stream)
@@ -57,7 +60,7 @@ class CapturingBackend(TorchBackend):
                 yield
         finally:
             self._in_flight.append((self._second.record_event(), inputs))
-        self.join(_MOST_ASIDE if sum(tensor.nbytes for tensor in inputs) <= _MOST_BYTES_ASIDE else 0)
+        self.join(_MOST_ASIDE)
 
     def join(self, leaving: int = 0) -> None:
         """Makes the main branch wait for all but the latest `leaving` pieces of work."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from lsaccel.nn.flat import FlatParameters
 from lsaccel.nn.passes import Model
 from lsaccel.nn.weights import Bind, parameters_in, stacked
 from lsaccel.ops.contract import Parameter
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 Describe = Callable[[Bind], Model]
 Group = tuple[torch.nn.Parameter, ...]
@@ -78,7 +81,7 @@ class FlatModel:
         }
 
     def current(self) -> bool:
-        return self.flat.intact() and [parameter.requires_grad for parameter in self._parameters] == self._trainable
+        return self.flat.intact() and list(map(_REQUIRES_GRAD, self._parameters)) == self._trainable
 
     def any_trainable(self) -> bool:
         return bool(self._gradients)

@@ -36,7 +36,7 @@ from lsaccel.ops.random import dropout_factors, keep_scale
 
 # In the order of `Activation` in activation.cu.
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "tanh", "relu_squared", "linear")
-_FORWARD_ROWS = 2
+_FORWARD_ROWS = 4
 _MOST_GRID_ROWS = 65535
 
 

@@ -69,7 +69,7 @@ def _dropout(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
 
 def _softmax(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     results = []
-    for keys in (24, 61, 128, 250, 512, 1000, 1025):
+    for keys in (24, 61, 96, 128, 190, 250, 320, 512, 760, 1000, 1025):
         padding = inputs.tensor(np.arange(keys) >= [[keys], [keys // 2]], "uint8")
         y = softmax_forward(backend, inputs.normal(2, 5, keys), padding, causal=keys == 24)
         results += [y, softmax_backward(backend, inputs.normal(2, 5, keys), y)]

@@ -11,7 +11,7 @@ from lsaccel.ops.contract import CHUNK, Backend, Call, Int, Out, Size, Tensor, c
 
 _THREADS = 128
 # The entries of softmax.cu: the longest row that each holds in registers, and its lanes for a row.
-_SIZE_CLASSES = ((32, 2), (64, 4), (128, 8), (256, 16), (512, 16), (1024, 32))
+_SIZE_CLASSES = ((32, 2), (64, 4), (96, 4), (128, 8), (192, 8), (256, 8), (320, 8), (512, 16), (768, 32), (1024, 32))
 
 
 def softmax_forward(backend: Backend, x: Tensor, padding: Tensor | None = None, causal: bool = False) -> Tensor:

@@ -23,6 +23,12 @@ DEVICE float fast_exp2(float x) {
   return y;
 }
 
+DEVICE float fast_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 
 // One 16-byte store to global memory. The compiler sometimes splits a plain assignment into four.

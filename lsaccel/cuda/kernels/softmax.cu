@@ -5,29 +5,31 @@
 
 template <int LANES>
 struct Row {
-  i64 index, keys, start;
+  i64 index;
+  int keys;
+  i64 start;
 
   // A row past the end has no keys, but still takes part in the shuffles.
   DEVICE Row(i64 rows, i64 all_keys)
       : index(i64(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES),
         keys(index < rows ? all_keys : 0),
         start(index * keys) {}
-  DEVICE i64 column(i64 item) const { return (item * LANES + threadIdx.x % LANES) * CHUNK; }
-  DEVICE Packed<T> read(const T* matrix, i64 item) const { return load<WHOLE>(matrix + start, column(item), keys); }
-  DEVICE void write(T* matrix, i64 item, const Chunk& chunk) const { store<WHOLE>(matrix + start, column(item), keys, chunk); }
+  DEVICE int column(int item) const { return (item * LANES + threadIdx.x % LANES) * CHUNK; }
+  DEVICE Packed<T> read(const T* matrix, int item) const { return load<WHOLE>(matrix + start, column(item), keys); }
+  DEVICE void write(T* matrix, int item, const Chunk& chunk) const { store<WHOLE>(matrix + start, column(item), keys, chunk); }
 };
 
 struct Mask {
   const unsigned char* padding;
-  i64 visible;
+  int visible;
 
-  DEVICE Mask(const unsigned char* all_padding, i64 row, i64 keys, i64 batch_rows, i64 queries)
+  DEVICE Mask(const unsigned char* all_padding, i64 row, int keys, i64 batch_rows, i64 queries)
       : padding(all_padding ? all_padding + row / batch_rows * keys : nullptr), visible(keys) {
     if (queries && row % queries < keys) visible = row % queries + 1;
   }
 
   // One byte an element, non-zero where it is hidden.
-  DEVICE u64 hidden(i64 column) const {
+  DEVICE u64 hidden(int column) const {
     if (column >= visible) return ~0ull;
     u64 bytes = column + CHUNK > visible ? ~0ull << 8 * (visible - column) : 0;
     if (!padding) return bytes;
@@ -45,8 +47,9 @@ struct Mask {
 // Widens a chunk, with minus infinity where it is hidden, and raises `largest` to its maximum.
 DEVICE Chunk masked(const Packed<T>& packed, u64 hidden, float& largest) {
   Chunk chunk = packed.widen();
+  const u32 halves[2] = {u32(hidden), u32(hidden >> 32)};
   UNROLL for (int i = 0; i < CHUNK; ++i) {
-    if (hidden >> 8 * i & 0xff) chunk[i] = minus_infinity();
+    if (halves[i / 4] & 0xffu << 8 * (i % 4)) chunk[i] = minus_infinity();
     largest = fmaxf(largest, chunk[i]);
   }
   return chunk;
@@ -59,7 +62,7 @@ DEVICE float exponentiate(Chunk& chunk, float largest) {
 }
 
 DEVICE Chunk normalized(Chunk chunk, float sum) {
-  const float scale = sum == 0.f ? 0.f : fast_divide(1.f, sum);
+  const float scale = sum == 0.f ? 0.f : fast_reciprocal(sum);
   UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] *= scale;
   return chunk;
 }
@@ -114,9 +117,13 @@ DEVICE void backward(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {
 
 SIZE_CLASS(32, 2)
 SIZE_CLASS(64, 4)
+SIZE_CLASS(96, 4)
 SIZE_CLASS(128, 8)
-SIZE_CLASS(256, 16)
+SIZE_CLASS(192, 8)
+SIZE_CLASS(256, 8)
+SIZE_CLASS(320, 8)
 SIZE_CLASS(512, 16)
+SIZE_CLASS(768, 32)
 SIZE_CLASS(1024, 32)
 
 KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T* y, i64 rows, i64 keys, i64 batch_rows,
@@ -124,14 +131,14 @@ KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T
   const Row<WARP> row(rows, keys);
   const Mask mask(padding, row.index, row.keys, batch_rows, queries);
   float largest = LOWEST, sum = 0.f;
-  for (i64 item = 0; row.column(item) < row.keys; ++item) {
+  for (int item = 0; row.column(item) < row.keys; ++item) {
     const float before = largest;
     Chunk chunk = masked(row.read(x, item), mask.hidden(row.column(item)), largest);
     sum = sum * fast_exp2((before - largest) * LOG2_E) + exponentiate(chunk, largest);
   }
   float top = warp_reduce(largest, Max());
   sum = warp_reduce(sum * fast_exp2((largest - top) * LOG2_E), Sum());
-  for (i64 item = 0; row.column(item) < row.keys; ++item) {
+  for (int item = 0; row.column(item) < row.keys; ++item) {
     Chunk chunk = masked(row.read(x, item), mask.hidden(row.column(item)), top);
     exponentiate(chunk, top);
     row.write(y, item, normalized(chunk, sum));
@@ -141,9 +148,9 @@ KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T
 KERNEL(THREADS) softmax_backward_long(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {
   const Row<WARP> row(rows, keys);
   float mean = 0.f;
-  for (i64 item = 0; row.column(item) < row.keys; ++item) mean += dot(row.read(d_y, item).widen(), row.read(y, item).widen());
+  for (int item = 0; row.column(item) < row.keys; ++item) mean += dot(row.read(d_y, item).widen(), row.read(y, item).widen());
   mean = warp_reduce(mean, Sum());
-  for (i64 item = 0; row.column(item) < row.keys; ++item) {
+  for (int item = 0; row.column(item) < row.keys; ++item) {
     row.write(d_x, item, input_gradient(row.read(d_y, item).widen(), row.read(y, item).widen(), mean));
   }
 }

@@ -15,5 +15,6 @@ DEVICE float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
 
 // The hardware multiplies by a reciprocal, which is flushed to zero for a huge divisor.
 DEVICE float fast_divide(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0.f : a / b; }
+DEVICE float fast_reciprocal(float x) { return fast_divide(1.f, x); }
 
 DEVICE void store_vector(uint4* address, uint4 value) { *address = value; }
