@@ -92,20 +92,27 @@ class GraphSet:
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[torch.cuda.CUDAGraph]:
-        # Not `torch.cuda.graph`, which synchronises and empties the allocator's cache each time. The
-        # relaxed mode lets kernels load on first use, and other threads pin memory.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._backend.stream):
-            graph.capture_begin(self.pool, capture_error_mode="relaxed")
+        with recording(self._backend.stream, self.pool) as graph:
             try:
                 yield graph
-            except BaseException:
-                with contextlib.suppress(RuntimeError):
-                    self._backend.join()
-                    graph.capture_end()
-                raise
-            self._backend.join()
-            graph.capture_end()
+            finally:
+                self._backend.join()
+
+
+@contextlib.contextmanager
+def recording(stream: torch.cuda.Stream, pool: Any) -> Iterator[torch.cuda.CUDAGraph]:
+    """`torch.cuda.graph`, without its synchronising and emptying the allocator's cache each time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        # The relaxed mode lets kernels load on first use, and other threads pin memory.
+        graph.capture_begin(pool, capture_error_mode="relaxed")
+        try:
+            yield graph
+        except BaseException:
+            with contextlib.suppress(RuntimeError):
+                graph.capture_end()
+            raise
+        graph.capture_end()
 
 
 def _warm_stream(like: torch.Tensor, priority: int) -> torch.cuda.Stream:
