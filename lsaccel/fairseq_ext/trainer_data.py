@@ -16,12 +16,16 @@ _MOST_PIPED_BYTES = 1 << 18
 
 
 def speed_up(batches: Any) -> Any:
-    """Changes how an epoch iterator that has not started collates, and returns it."""
-    if type(batches) is EpochBatchIterator and not isinstance(batches.collate_fn, _Collate):
+    """Changes how an epoch iterator collates, unless it has started, and returns it."""
+    fresh = type(batches) is EpochBatchIterator and batches._cur_epoch_itr is batches._next_epoch_itr is None
+    if fresh and not isinstance(batches.collate_fn, _Collate):
         dataset = batches.dataset
         if _holds_plain_pairs(dataset) and batches.collate_fn == dataset.collater:
             batches.dataset = _WholeBatches.__new__(_WholeBatches)
             batches.dataset.__dict__ = dataset.__dict__
+            if batches.num_workers <= 1:
+                # Reading a batch now takes less of this process's time than receiving it through two threads would.
+                batches.num_workers, batches.buffer_size, batches.persistent_workers = 0, 0, False
         batches.collate_fn = _Collate(batches.collate_fn)
     return batches
 
@@ -31,8 +35,15 @@ def look_ahead(batches: Any, count: int, prepare: Callable[[Any], Any]) -> None:
     epoch = getattr(batches, "_cur_epoch_itr", None)
     if type(epoch) is CountingIterator:
         if not isinstance(epoch._itr, _Ahead):
-            epoch._itr = _Ahead(epoch._itr)
+            epoch._itr = _Ahead(_without_loader(epoch._itr, batches))
         epoch._itr.fill(min(count, epoch.total - epoch.n), prepare)
+
+
+def _without_loader(source: Any, batches: Any) -> Iterator[Any]:
+    """The rest of an epoch. A loader with no workers would add only pinning, which a packed batch does not need."""
+    if isinstance(batches.dataset, _WholeBatches) and not batches.num_workers and hasattr(source, "_sampler_iter"):
+        return map(batches.dataset.__getitems__, source._sampler_iter)
+    return source
 
 
 class _Ahead:

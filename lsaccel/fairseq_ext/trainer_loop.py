@@ -11,21 +11,23 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import fairseq.trainer
 import torch
 from fairseq.logging import metrics
-from fairseq.tasks import FairseqTask
+from fairseq.tasks import FairseqTask, fairseq_task
 from fairseq.trainer import Trainer
 
 from lsaccel.fairseq_ext import trainer_data
 from lsaccel.fairseq_ext.distributed import DataParallel
 from lsaccel.fairseq_ext.optimizer import FusedOptimizer
-from lsaccel.fairseq_ext.trainer_shortcuts import ModuleWalks
+from lsaccel.fairseq_ext.trainer_shortcuts import PLAIN_TORCH, ModuleWalks
 from lsaccel.fairseq_ext.trainer_statistics import Log, Sums, scalar_keys, sum_over_batches
 from lsaccel.fairseq_ext.watching import has_own_hooks
 from lsaccel.nn.step import TrainingStep
 
 _PACKED = "lsaccel_batch"
 _PLAIN_VALIDATION = ("fairseq.tasks.fairseq_task", "fairseq.tasks.translation")
+_ABSENT = object()
 _GIB = 1 << 30
 
 
@@ -80,11 +82,17 @@ class FusedTrainer(Trainer):
         self._walks = self._walks or ModuleWalks(self._model)
         if self.cuda_env is not None:  # hidden below, so that stock leaves `gb_free` to us
             self._total_gib = self.cuda_env.total_memory_in_GB
-        with (
-            _setting(self, {"_update": _Update(len(samples), queues_adam), "cuda_env": None}),
-            _setting(self._model, self._walks.stand_ins()),
-            _setting(self.task, {"optimizer_step": _already_queued} if queues_adam else {}),
-        ):
+        settings = [
+            (self, {"_update": _Update(len(samples), queues_adam), "cuda_env": None}),
+            (self._model, self._walks.stand_ins()),
+        ]
+        if queues_adam:
+            settings.append((self.task, {"optimizer_step": _already_queued}))
+        if self._step is not None and not torch.autograd._profiler_enabled():
+            settings += [(module, {"torch": PLAIN_TORCH}) for module in (fairseq.trainer, fairseq_task)]
+        # The fused step's backward pass is a few launches, not worth handing to autograd's thread and back.
+        threads = self._step is None and torch.autograd.is_multithreading_enabled()
+        with _setting(settings), torch.autograd.set_multithreading_enabled(threads):
             return super().train_step(samples, raise_oom)
 
     def clip_grad_norm(self, clip_norm: float) -> Any:
@@ -143,7 +151,11 @@ class FusedTrainer(Trainer):
         return sample
 
     def _packed_ahead(self, sample: Any) -> Any:
-        return self._packed(sample) if self._step is not None and isinstance(sample, dict) and sample else sample
+        # The criterion examines the model when the batch runs, and copes if the step has ceased to apply by then.
+        if self._step is None or not isinstance(sample, dict) or not sample:
+            return sample
+        batch = self._criterion._packed(self.model, sample)
+        return sample if batch is None else {**sample, _PACKED: batch}
 
     def _announce(self, step: TrainingStep | None) -> None:
         """A batch is about to run, through `step` if that is given."""
@@ -282,13 +294,18 @@ def _has_fused_forward(criterion: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _setting(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
-    state = vars(owner)
-    before = {name: state[name] for name in attributes if name in state}
-    state.update(attributes)
+def _setting(settings: list[tuple[Any, dict[str, Any]]]) -> Iterator[None]:
+    """Gives each owner its attributes for the length of a `with` block."""
+    undo = []
+    for owner, attributes in settings:
+        state = vars(owner)
+        undo += [(state, name, state.get(name, _ABSENT)) for name in attributes]
+        state.update(attributes)
     try:
         yield
     finally:
-        for name in attributes:
-            del state[name]
-        state.update(before)
+        for state, name, value in undo:
+            if value is _ABSENT:
+                del state[name]
+            else:
+                state[name] = value

@@ -33,9 +33,10 @@ class Sums:
     It never waits: before reading, the caller must wait for some work that was queued later.
     """
 
+    @torch.no_grad()
     def __init__(self, values: list[Any], device: torch.device, group: Any) -> None:
         self._values, self._over_ranks = values, group is not None
-        self._tensors = {slot: value.detach() for slot, value in enumerate(values) if isinstance(value, torch.Tensor)}
+        self._tensors = {slot: value for slot, value in enumerate(values) if isinstance(value, torch.Tensor)}
         if self._over_ranks:
             numbers = [0 if slot in self._tensors else value for slot, value in enumerate(values)]
             self.on_device = upload(numbers, torch.float64, device)
@@ -43,9 +44,9 @@ class Sums:
                 self.on_device[slot] = tensor
             dist.all_reduce(self.on_device, group=group)
         else:
-            tensors = [tensor.to(device, non_blocking=True) for tensor in self._tensors.values()]
-            if any(tensor.dtype != torch.float32 for tensor in tensors):
-                tensors = [tensor.double() for tensor in tensors]
+            tensors = list(self._tensors.values())
+            if any(tensor.dtype != torch.float32 or tensor.is_cuda != (device.type == "cuda") for tensor in tensors):
+                tensors = [tensor.to(device, torch.float64) for tensor in tensors]
             self.on_device = torch.stack(tensors) if tensors else torch.empty(0)
         self._on_host = self.on_device.to("cpu", non_blocking=True)  # PyTorch pins the destination
 

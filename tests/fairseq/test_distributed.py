@@ -251,7 +251,8 @@ def test_fairseqs_own_spawn(corpus, tmp_path, stock):
 
 def test_torchrun(corpus, tmp_path, stock):
     launcher = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-    launch = f"from torch.distributed import run\nsys.exit(run.main({launcher} + ['-m', 'fairseq_cli.train'] + sys.argv[1:]))"
+    launcher += ["-m", "fairseq_cli.train"]
+    launch = f"from torch.distributed import run\nsys.exit(run.main({launcher} + sys.argv[1:]))"
     run = train(corpus, tmp_path, *LSACCEL, *RECIPE, *TWO_RANKS, prelude=launch, env=LOOPBACK)
     assert "gradients are averaged from flat buffers" in run.output
     assert run.losses == pytest.approx(stock[0].losses, abs=0.0011)

@@ -33,7 +33,7 @@ def pairs(folder, vocabulary=50, **options):
 
 
 def epochs(dataset, **options):
-    return EpochBatchIterator(dataset, dataset.collater, BATCHES, **options)
+    return EpochBatchIterator(dataset, dataset.collater, BATCHES, reuse_dataloader=True, **options)
 
 
 def plain(value):
@@ -53,13 +53,18 @@ def plain(value):
         ({"remove_eos_from_source": True, "append_eos_to_target": True}, False),
     ],
 )
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [1, 2])
 def test_batches_are_stocks(tmp_path, options, whole, workers):
     dataset = pairs(tmp_path, **options)
-    stock, ours = epochs(dataset), speed_up(speed_up(epochs(dataset, num_workers=workers)))
+    stock, ours = epochs(dataset), speed_up(speed_up(epochs(dataset, num_workers=workers, buffer_size=3)))
     assert hasattr(ours.dataset, "__getitems__") == whole
     assert plain(ours.first_batch) == plain(stock.first_batch)
-    assert list(map(plain, ours.next_epoch_itr())) == list(map(plain, stock.next_epoch_itr()))
+    for _ in range(2):
+        got = []
+        for sample in ours.next_epoch_itr():
+            got.append(plain(sample))
+            look_ahead(ours, 2, lambda sample: sample)
+        assert got == list(map(plain, stock.next_epoch_itr()))
 
 
 def test_a_spawned_loader_can_be_given_the_dataset(tmp_path):
