@@ -49,7 +49,9 @@ class FusedDecoder(TransformerDecoderBase):
         return features if self.project_out_dim is None else self.project_out_dim(features), extra
 
     def buffered_future_mask(self, tensor: torch.Tensor) -> torch.Tensor:
-        return masks.mark_causal(super().buffered_future_mask(tensor))
+        mask = super().buffered_future_mask(tensor)
+        # Each layer gets a new slice of the one buffer, which need be examined only once.
+        return masks.mark_causal(mask) if has_causal_mask(self) else mask
 
     def reorder_incremental_state(self, incremental_state: Any, new_order: torch.Tensor) -> None:
         if (cache := self._present_cache(incremental_state)) is not None:
@@ -92,6 +94,11 @@ class FusedDecoder(TransformerDecoderBase):
 def layers_of(coder: Any) -> list[Any]:
     """Every layer: iterating over `coder.layers` would apply LayerDrop, and draw random numbers."""
     return list(coder.layers.children())
+
+
+def has_causal_mask(decoder: Any) -> bool:
+    mask = decoder._future_mask
+    return not mask.numel() or masks.is_causal(mask, len(mask))
 
 
 def forward_obstacle(layer: Any) -> str | None:

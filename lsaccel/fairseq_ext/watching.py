@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,9 +12,8 @@ from torch.nn.modules import module as torch_module
 from lsaccel.nn.flat import Transient
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_DROPOUT_SETTINGS = attrgetter("p", "apply_during_inference")
 _BYPASSED_METHODS = ("forward", "residual_connection", "get_targets", "get_normalized_probs")
-_ACTIVATION = attrgetter("activation_fn")
+_SETTINGS = ("p", "apply_during_inference", "activation_fn", "embed_scale", "normalize_before", "scaling", "eps")
 
 
 class Verdict:
@@ -25,7 +23,8 @@ class Verdict:
         self._reason = examine(module)
         modules = list(module.modules())
         self.dropouts = [part for part in modules if isinstance(part, FairseqDropout)]
-        self._layers = [part for part in modules if "activation_fn" in vars(part)]
+        self._setting_owners = [vars(part) for part in modules for name in _SETTINGS if name in vars(part)]
+        self._setting_names = [name for part in modules for name in _SETTINGS if name in vars(part)]
         # The module's own hooks run whatever its forward does.
         self._hooks = [getattr(part, name) for part in modules[1:] for name in _HOOKS]
         self._hooks += [getattr(torch_module, f"_global{name}") for name in _HOOKS]
@@ -49,12 +48,12 @@ class Verdict:
         members = [
             [id(member) for group in known._known_members for member in group.values()] for known in (self, earlier)
         ]
-        return members[0] == members[1] and self._known_state[1:] == earlier._known_state[1:]
+        return members[0] == members[1] and self._known_state[1] == earlier._known_state[1]
 
-    def _state(self) -> tuple[list[Any], ...]:
+    def _state(self) -> tuple[list[Any], list[Any]]:
         # A method that is patched on an instance adds an attribute. The trainer adds harmless ones to the model.
         patches = [*map(len, self._attributes), *filter(self._own_attributes.__contains__, _BYPASSED_METHODS)]
-        return patches, list(map(_DROPOUT_SETTINGS, self.dropouts)), list(map(_ACTIVATION, self._layers))
+        return patches, list(map(dict.get, self._setting_owners, self._setting_names))
 
 
 def verdict(module: torch.nn.Module, examine: Callable[[Any], str | None]) -> Verdict:

@@ -14,7 +14,7 @@ from fairseq.modules import LearnedPositionalEmbedding
 from lsaccel.fairseq_ext import describing
 from lsaccel.fairseq_ext.checks import check_length
 from lsaccel.fairseq_ext.classes import overridden
-from lsaccel.fairseq_ext.coders import FusedDecoder, FusedEncoder, layers_of, stack_obstacle
+from lsaccel.fairseq_ext.coders import FusedDecoder, FusedEncoder, has_causal_mask, layers_of, stack_obstacle
 from lsaccel.fairseq_ext.layers import FusedDecoderLayer, FusedEncoderLayer
 from lsaccel.fairseq_ext.watching import Verdict, gradient_hooks, has_own_hooks, transient, verdict
 from lsaccel.nn.batch import PackedBatch
@@ -167,6 +167,8 @@ def _step_obstacle(model: Any) -> str | None:
     )
     if reason is not None:
         return reason
+    if not has_causal_mask(model.decoder):
+        return "the decoder has an attention mask of its own"
     if any(offloads(layer) for coder in _coders(model) for layer in layers_of(coder)):
         return "--offload-activations needs autograd"
     if any(getattr(module, "apply_during_inference", False) for module in model.modules()):

@@ -35,12 +35,24 @@ def after_import() -> None:
     from lsaccel_startup.fairseq_repairs import (
         checkpoints,
         hydra_train,
+        layers_to_keep,
         numpy2,
+        replace_unk,
         tasks,
         trainer,
         user_dir,
         weight_copies,
     )
 
-    for area in (checkpoints, hydra_train, numpy2, tasks, trainer, user_dir, weight_copies):
+    for area in (
+        checkpoints,
+        hydra_train,
+        layers_to_keep,
+        numpy2,
+        replace_unk,
+        tasks,
+        trainer,
+        user_dir,
+        weight_copies,
+    ):
         area.repair()

@@ -76,6 +76,7 @@ dataset: {max_tokens: 200, num_workers: 0}
 distributed_training: {distributed_world_size: 1}
 criterion: {_name: label_smoothed_cross_entropy, label_smoothing: 0.1}
 optimizer: {_name: adam, adam_eps: 1.0e-4}
+lr_scheduler: {_name: fixed}
 optimization: {max_update: 4, lr: [0.002]}
 model: {_name: transformer, activation_fn: relu, dropout: 0.0, attention_dropout: 0.0, activation_dropout: 0.0,
   encoder_embed_dim: 24, encoder_ffn_embed_dim: 40, encoder_layers: 2, encoder_attention_heads: 2,
@@ -180,7 +181,7 @@ def test_the_fused_criterion_and_optimizer_train_an_lstm(corpus, tmp_path):
 
 @pytest.fixture(scope="module")
 def languages(corpus, tmp_path_factory):
-    """The corpus in both directions, and its target side alone."""
+    """The corpus, with its target side also under the names of a corpus of one language."""
     folder = shutil.copytree(corpus, tmp_path_factory.mktemp("languages") / "bin")
     shutil.copy(folder / "dict.tgt.txt", folder / "dict.txt")
     for path in corpus.glob("*.src-tgt.tgt.*"):
@@ -188,9 +189,9 @@ def languages(corpus, tmp_path_factory):
     return folder
 
 
-def test_multilingual_transformer_gets_fused_layers(languages, tmp_path):
+def test_multilingual_transformer_gets_fused_layers(corpus, tmp_path):
     flags = ("--task", "multilingual_translation", "--lang-pairs", "src-tgt,tgt-src", "--share-decoders")
-    log = said(compare_training(languages, tmp_path, *flags, arch="multilingual_transformer"))
+    log = said(compare_training(corpus, tmp_path, *flags, arch="multilingual_transformer"))
     assert "model: fused (6 of 6 layers)" in log and "some calls" not in log
 
 
@@ -258,10 +259,13 @@ DENOISING = (
     ],
     ids=["denoising", "from_pretrained_bart", "multi_simple_epoch"],
 )
-def test_twins_continue_stock_checkpoints_of_other_tasks(arch, flags, languages, tmp_path):
-    train(languages, tmp_path / "start", *flags, "--seed", 7, arch=arch)
+def test_twins_continue_stock_checkpoints_of_other_tasks(arch, flags, corpus, languages, tmp_path):
+    data = corpus
+    if "denoising" in flags:  # its noise comes from PyTorch's generator, which only a worker has to itself
+        data, flags = languages, (*flags, "--num-workers", 1)
+    train(data, tmp_path / "start", *flags, "--seed", 7, arch=arch)
     flags += ("--finetune-from-model", tmp_path / "start" / "checkpoint_last.pt")
-    assert re.match(ALL_FUSED, said(compare_training(languages, tmp_path, *flags, arch=arch, twin=True)))
+    assert re.match(ALL_FUSED, said(compare_training(data, tmp_path, *flags, arch=arch, twin=True)))
 
 
 def test_sharded_folders_and_bleu_in_validation(corpus, tmp_path):
@@ -330,10 +334,11 @@ def test_scores_do_not_depend_on_the_batch_size_and_stock_can_be_asked_for(corpu
 
 
 def test_interactive_replaces_unknown_words_as_stock_does(corpus, checkpoints):
-    flags = (corpus, "--path", checkpoints[0], "--replace-unk", "--print-alignment", "--unkpen", -9, "--max-len-b", 6)
+    flags = (corpus, "--path", checkpoints[0], "--replace-unk", "--print-alignment")
+    flags += ("--unkpen", -30, "--max-len-b", 6)
     found, wanted = (fairseq_runs.run("interactive", *flags, *more, stdin="s1 new s3\nword\n") for more in (FUSED, ()))
     assert_same_output(found, wanted)
-    assert "<unk>" not in " ".join(text for _, text in found.hypotheses.values())
+    assert set(found.hypotheses[1][1].split()) == {"word"}
 
 
 def test_a_twins_checkpoint_validates_as_in_training(corpus, tmp_path):

@@ -13,6 +13,7 @@ from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 from fairseq.optim.adam import FairseqAdamConfig
 
 from tests.fairseq.models import FUSED, compare_training, said
+from tests.support import fairseq_runs
 from tests.support.fairseq_runs import TINY_MODEL, train
 
 WHOLE = None
@@ -44,7 +45,7 @@ CASES = {
     "activation dropout": ("--activation-dropout 1 --decoder-embed-path VECTORS", WHOLE),
     "dropout": ("--dropout 1 --layernorm-embedding", WHOLE),
     "LayerDrop": ("--encoder-layerdrop 0.4 --decoder-layerdrop 0.4 --max-update 8", "LayerDrop"),
-    "projections": ("--decoder-input-dim 10 --decoder-output-dim 14", "--decoder-output-dim"),
+    "projections": ("--decoder-output-dim 14", "--decoder-output-dim"),
     "offloading": ("--offload-activations --encoder-normalize-before", "--offload-activations"),
     "no cross-attention": ("--no-cross-attention", "cross-attention"),
     "cross-self-attention": ("--cross-self-attention", "2 left as stock: --cross-self-attention"),
@@ -54,12 +55,12 @@ CASES = {
         "criterion: left as stock (AdaptiveLoss",
     ),
     "product quantisation": ("--quant-noise-pq 0.1 --quant-noise-pq-block-size 4", "--quant-noise-pq"),
-    "scalar quantisation": ("--quant-noise-scalar 0.5", "IntLinear stands in for Linear"),
 }
 LANGUAGE_MODEL_CASES = {
     "plain": ("--share-decoder-input-output-embed --add-bos-token --relu-dropout 1", WHOLE),
     "sentences": ("--sample-break-mode eos --decoder-learned-pos --tokens-per-sample 40", WHOLE),
-    "normformer": ("--scale-attn --scale-heads --scale-fc --scale-resids", "--scale-attn has no fused twin"),
+    "normformer": ("--scale-attn --scale-heads --scale-fc --scale-resids", "model: "),  # stock may drop these
+    "narrow input": ("--decoder-input-dim 10", "--decoder-input-dim"),
     "adaptive": (
         "--adaptive-input --adaptive-input-cutoff 20,40 --adaptive-input-factor 2 --adaptive-softmax-cutoff 20,40 "
         "--adaptive-softmax-factor 2 --tie-adaptive-weights --tie-adaptive-proj --criterion adaptive_loss "
@@ -75,10 +76,10 @@ LANGUAGE_MODEL_CASES = {
 LANGUAGE_MODEL = "--decoder-layers 2 --decoder-embed-dim 24 --decoder-ffn-embed-dim 40 --decoder-attention-heads 2"
 LANGUAGE_MODEL += " --decoder-input-dim 24 --decoder-output-dim 24 --task language_modeling --tokens-per-sample 16"
 KEEPING = "--encoder-layers-to-keep 0,2 --decoder-layers-to-keep 1"
-# Stock cannot run these on its own: they need xFormers, several GPUs, or a model that reads them.
+# Stock cannot run these on its own: they need xFormers, a GPU, several GPUs, or a model that reads them.
 UNRUNNABLE = {
     *("--encoder-xformers-att-config", "--decoder-xformers-att-config"),
-    *("--base-layers", "--base-sublayers", "--base-shuffle", "--char-inputs"),
+    *("--base-layers", "--base-sublayers", "--base-shuffle", "--char-inputs", "--quant-noise-scalar"),
 }
 
 
@@ -116,6 +117,14 @@ def test_language_model_flags_act_as_in_stock(name, text, tmp_path):
     flags = f"--criterion cross_entropy {flags}".split()
     options = {"arch": "transformer_lm", "model": LANGUAGE_MODEL.split(), "twin": name != "sentences"}
     assert_path(compare_training(text, tmp_path, *flags, **options), note)
+
+
+def test_a_language_model_is_evaluated_as_by_stock(text, tmp_path):
+    train(text, tmp_path, *FUSED, arch="transformer_lm", model=LANGUAGE_MODEL.split())
+    flags = (text, "--path", tmp_path / "checkpoint_last.pt", "--tokens-per-sample", 16, "--context-window", 5)
+    runs = [fairseq_runs.run("eval-lm", *flags, "--max-tokens", 64, *more) for more in (FUSED, ())]
+    found, wanted = (float(re.findall(r"Loss \(base 2\): ([\d.]+)", run.output)[0]) for run in runs)
+    assert found == pytest.approx(wanted, abs=1.1e-4) and "model: fused" in said(runs[0])
 
 
 def test_layers_to_keep_prunes_a_checkpoint_as_in_stock(corpus, tmp_path):

@@ -222,6 +222,7 @@ LATE_CHANGES = {
         lambda m: replace(m.decoder.layers[0].fc1, "bias", lambda: torch.nn.Parameter(torch.rand(27))),
         False,
     ),
+    "embedding scale": (lambda m: setattr(m.encoder, "embed_scale", 2.0), True),
     "removed layer": (lambda m: m.encoder.layers.pop(0), True),
 }
 
@@ -257,6 +258,36 @@ def test_overrides_run_and_the_rest_is_fused(path, subclass, stock_calls, stock_
     assert isinstance(fused.get_submodule(path), subclass)
     assert_same_update(stock, fused, make_sample(), False)
     assert stock_layer_calls(fused) == stock_calls
+
+
+@pytest.mark.parametrize("option", ["scale_attn", "scale_heads", "scale_fc", "scale_resids"])
+def test_layers_with_extra_scales_stay_stocks(option, stock_layer_calls):  # noqa: F811
+    stock, fused = pair(**{option: True})
+    assert_same_update(stock, fused, make_sample(), False)
+    assert {name.split(".")[0] for name in stock_layer_calls(fused)} == {"decoder"}
+
+
+def test_a_decoders_own_mask_is_obeyed():
+    stock = build()
+    stock.decoder._future_mask = torch.full((20, 20), -torch.inf).triu(3)
+    assert_same_update(stock, fused_copy(stock), make_sample(), False)
+
+
+def test_a_speech_model_gets_fused_layers(stock_layer_calls):  # noqa: F811
+    sizes = {"input_feat_per_channel": 6, "input_channels": 1, "conv_channels": 8, "max_source_positions": 99}
+    stock, fused = pair("s2t_transformer", max_target_positions=99, **sizes)
+    sample = make_sample()
+    sample["net_input"].update(src_tokens=torch.randn(4, 40, 6), src_lengths=torch.tensor([40, 31, 9, 2]))
+    assert_same_update(stock, fused, sample, False)
+    assert not stock_layer_calls(fused)
+    with torch.no_grad():
+        inputs, logits = sample["net_input"], []
+        for model in (stock.eval(), fused.eval()):
+            encoded, state = model.encoder(inputs["src_tokens"], inputs["src_lengths"]), {}
+            logits += [model.decoder(inputs["prev_output_tokens"][:, :end], encoded, state)[0] for end in (1, 2, 3)][
+                -1:
+            ]
+    assert error(logits[1], logits[0]) < 1e-5
 
 
 def test_shared_layers_sum_their_gradients():
