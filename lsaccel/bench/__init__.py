@@ -1,0 +1,1 @@
+"""Words per second and kernel times: what `lsaccel bench` runs."""
