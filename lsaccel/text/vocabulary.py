@@ -4,6 +4,7 @@ import io
 import random
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import sentencepiece
 
@@ -12,7 +13,7 @@ from lsaccel.errors import UserError
 MODEL_FILE = "sentencepiece.model"
 
 # fairseq's dictionary starts with these four, in this order, and its files list only what follows them.
-SPECIAL_IDS = {"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3}
+SPECIAL_IDS: dict[str, Any] = {"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3}
 
 # SentencePiece holds all that it learns from in memory, so a large corpus is sampled.
 _SAMPLE_SENTENCES = 400_000
