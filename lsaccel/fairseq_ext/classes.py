@@ -13,7 +13,8 @@ def insert_class(instance: Any, fused: type) -> None:
     So a user's overrides still come first, and their `super()` calls reach the fused methods.
     """
     if not isinstance(instance, fused):
-        instance.__class__ = _combined(type(instance), fused)
+        own: type = type(instance)
+        instance.__class__ = _combined(own, fused)
 
 
 @functools.cache

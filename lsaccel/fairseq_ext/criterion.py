@@ -10,6 +10,7 @@ import functools
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 from fairseq import utils
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
@@ -80,7 +81,7 @@ class FusedCriterion:
         if step is not None and batch is not None:
             model.parameter_groups.admit(batch, step)
             loss, totals = step(batch)
-            scored = int((batch.target.targets != FILLER).sum()) if self.report_accuracy else 0
+            scored = int(np.count_nonzero(batch.target.targets != FILLER)) if self.report_accuracy else 0
             return self._result(sample, loss, totals[NLL], totals[CORRECT], scored)
         if _BATCH in sample:  # hooks came after it was packed, as in the search for a NaN
             device = next(model.parameters()).device

@@ -48,7 +48,7 @@ def fuse_model(model: Any) -> Any:
 def _convert(module: Any, fused: type) -> None:
     insert_class(module, fused)
     # Stock's checkpointing holds on to the bound method of the class before.
-    if getattr(getattr(module, "precheckpoint_forward", None), "__self__", None) is module:
+    if hasattr(module, "precheckpoint_forward") and hasattr(module.precheckpoint_forward, "__self__"):
         offload = offloads(module)
         del module.forward, module.precheckpoint_forward
         checkpoint_wrapper(module, offload_to_cpu=offload)

@@ -26,6 +26,11 @@ def wanted(cfg: Any, part: str) -> bool:
     return part in _parse_parts(_options(cfg).get("parts", PARTS))
 
 
+def were_chosen(cfg: Any) -> bool:
+    """Whether the user named the parts."""
+    return "parts" in _options(cfg)
+
+
 def graphs_wanted(cfg: Any) -> bool:
     return _options(cfg).get("graphs", True)
 

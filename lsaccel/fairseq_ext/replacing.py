@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
@@ -32,8 +33,11 @@ def install() -> None:
 
     @functools.wraps(stock_prepare)
     def prepare_for_inference_(model: Any, cfg: Any) -> None:
-        if _replace_model(cfg, model):
-            report_path(next(model.parameters()).device)
+        device = next(model.parameters(), torch.empty(0)).device
+        if device.type == "cpu" and not fused_layers(model) and not parts.were_chosen(cfg):
+            parts.report("model", False, "on a CPU stock's layers decode faster; --lsaccel-parts model overrules this")
+        elif _replace_model(cfg, model):
+            report_path(device)
         stock_prepare(model, cfg)
 
     Trainer.__init__, BaseFairseqModel.prepare_for_inference_ = init, prepare_for_inference_

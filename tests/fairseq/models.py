@@ -132,6 +132,7 @@ def stock_layer_calls(monkeypatch):
 
 
 FUSED = ("--user-dir", "lsaccel")
+FUSED_MODEL = (*FUSED, "--lsaccel-parts", "model")
 # With its default epsilon, Adam turns the rounding noise in a gradient that should be zero into whole steps.
 CALM_ADAM = ("--adam-eps", 1e-4)
 

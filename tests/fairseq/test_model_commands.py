@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.fairseq.models import CALM_ADAM, FUSED, assert_same_run, compare_training, said
+from tests.fairseq.models import CALM_ADAM, FUSED, FUSED_MODEL, assert_same_run, compare_training, said
 from tests.support import fairseq_runs
 from tests.support.fairseq_runs import generate, load_checkpoint, make_corpus, train, validate
 
@@ -321,24 +321,26 @@ def assert_same_output(found, wanted, kinds="HPA"):
 )
 def test_generation_is_stocks(models, flags, corpus, checkpoints):
     path = ":".join(str(checkpoints[index]) for index in models)
-    found = generate(corpus, path, *FUSED, *flags.split())
+    found = generate(corpus, path, *FUSED_MODEL, *flags.split())
     assert_same_output(found, generate(corpus, path, *flags.split()))
     assert said(found).count("model: fused") == len(models) and "stock" not in said(found)
 
 
-def test_scores_do_not_depend_on_the_batch_size_and_stock_can_be_asked_for(corpus, checkpoints):
-    alone = generate(corpus, checkpoints[1], *FUSED, "--batch-size", 1).hypotheses
-    together = generate(corpus, checkpoints[1], *FUSED, "--lsaccel-parts", "none")
-    assert said(together) == "model: left as stock (it is not among the chosen parts)"
+def test_scores_do_not_depend_on_the_batch_size_and_a_cpu_keeps_stocks_layers(corpus, checkpoints):
+    alone = generate(corpus, checkpoints[1], *FUSED_MODEL, "--batch-size", 1).hypotheses
+    together = generate(corpus, checkpoints[1], *FUSED)
+    assert said(together).startswith("model: left as stock (on a CPU")
     assert alone == {key: (pytest.approx(score, abs=1e-4), text) for key, (score, text) in together.hypotheses.items()}
 
 
 def test_interactive_replaces_unknown_words_as_stock_does(corpus, checkpoints):
     flags = (corpus, "--path", checkpoints[0], "--replace-unk", "--print-alignment")
     flags += ("--unkpen", -30, "--max-len-b", 6)
-    found, wanted = (fairseq_runs.run("interactive", *flags, *more, stdin="s1 new s3\nword\n") for more in (FUSED, ()))
+    found, wanted = (
+        fairseq_runs.run("interactive", *flags, *more, stdin="s1 new s3\ns7\n") for more in (FUSED_MODEL, ())
+    )
     assert_same_output(found, wanted)
-    assert set(found.hypotheses[1][1].split()) == {"word"}
+    assert set(found.hypotheses[1][1].split()) == {"s7"}
 
 
 def test_a_twins_checkpoint_validates_as_in_training(corpus, tmp_path):
@@ -388,5 +390,6 @@ def test_training_on_a_gpu_follows_stock(precision, tolerance, stock_on_gpu, tmp
         return
     assert_same_run(run, stock, tmp_path, folder)
     found = generate(data, tmp_path / "checkpoint_last.pt", *FUSED, "--print-alignment", gpu=True)
+    assert "model: fused" in said(found)
     assert_same_output(found, generate(data, folder / "checkpoint_last.pt", "--print-alignment", gpu=True), "HA")
     assert load_checkpoint(tmp_path / "checkpoint_last.pt")["cfg"]["model"].arch == "ls_transformer"

@@ -12,7 +12,7 @@ from fairseq.models.transformer import TransformerConfig
 from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 from fairseq.optim.adam import FairseqAdamConfig
 
-from tests.fairseq.models import FUSED, compare_training, said
+from tests.fairseq.models import FUSED, FUSED_MODEL, compare_training, said
 from tests.support import fairseq_runs
 from tests.support.fairseq_runs import TINY_MODEL, train
 
@@ -122,7 +122,7 @@ def test_language_model_flags_act_as_in_stock(name, text, tmp_path):
 def test_a_language_model_is_evaluated_as_by_stock(text, tmp_path):
     train(text, tmp_path, *FUSED, arch="transformer_lm", model=LANGUAGE_MODEL.split())
     flags = (text, "--path", tmp_path / "checkpoint_last.pt", "--tokens-per-sample", 16, "--context-window", 5)
-    runs = [fairseq_runs.run("eval-lm", *flags, "--max-tokens", 64, *more) for more in (FUSED, ())]
+    runs = [fairseq_runs.run("eval-lm", *flags, "--max-tokens", 64, *more) for more in (FUSED_MODEL, ())]
     found, wanted = (float(re.findall(r"Loss \(base 2\): ([\d.]+)", run.output)[0]) for run in runs)
     assert found == pytest.approx(wanted, abs=1.1e-4) and "model: fused" in said(runs[0])
 
