@@ -10,6 +10,7 @@ set -euo pipefail
 usage="usage: $0 CORPUS WORKDIR [training flags of neurst-run]"
 corpus=${1:?$usage} work=${2:?$usage}
 shift 2
+[[ $(realpath -m -- "$work") != *,* ]] || { echo "NeurST cannot use a folder with a comma in its path" >&2 && exit 2; }
 
 case ${PRECISION:-fp16} in
     fp16) neurst=(lsaccel neurst --dtype float16) ;;
@@ -53,11 +54,8 @@ for name, paths in (("train", train), ("test", test)):
     (work / f"{name}_paths.json").write_text(json.dumps(paths, indent=2, ensure_ascii=False), "utf-8")
 PYTHON
 
-recipe=$(cd "$(dirname "$0")" && pwd)/multi30k.yml
-cd "$work"  # NeurST splits --config_paths at commas, which a folder's name may hold
-cp "$recipe" recipe.yml
-"${neurst[@]}" --config_paths recipe.yml,train_paths.json \
+"${neurst[@]}" --config_paths "$(dirname "$0")/multi30k.yml" "$work/train_paths.json" \
     --hparams_set "${HPARAMS_SET:-transformer_256_3e_3d_4h_dp0.2}" "$@"
-"${neurst[@]}" --config_paths test_paths.json --entry predict --batch_size 128 --metric bleu \
+"${neurst[@]}" --config_paths "$work/test_paths.json" --entry predict --batch_size 128 --metric bleu \
     --search_method beam_search --beam_size 4 --maximum_decode_length 80 --extra_decode_length 20
-cat scores.json && echo
+cat "$work/scores.json" && echo

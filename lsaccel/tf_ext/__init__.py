@@ -8,18 +8,18 @@ check_tensorflow_version()
 
 from lsaccel.tf_ext.adam import Adam  # noqa: E402
 from lsaccel.tf_ext.functional import cross_entropy, dropout, layer_norm, softmax  # noqa: E402
-from lsaccel.tf_ext.layers import CrossEntropy, Dropout, Embedding, LayerNorm, Softmax  # noqa: E402
-from lsaccel.tf_ext.transformer_layers import DecoderLayer, EncoderLayer  # noqa: E402
+from lsaccel.tf_ext.layers import CrossEntropyLoss, Dropout, Embedding, LayerNorm, Softmax  # noqa: E402
+from lsaccel.tf_ext.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer  # noqa: E402
 
 __all__ = [
     "Adam",
-    "CrossEntropy",
-    "DecoderLayer",
+    "CrossEntropyLoss",
     "Dropout",
     "Embedding",
-    "EncoderLayer",
     "LayerNorm",
     "Softmax",
+    "TransformerDecoderLayer",
+    "TransformerEncoderLayer",
     "cross_entropy",
     "dropout",
     "layer_norm",

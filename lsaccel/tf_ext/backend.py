@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.eager import context
+from tensorflow.python.saved_model import save_context
 
 from lsaccel.cuda.compiler import Compiler
 from lsaccel.cuda.driver import Driver
@@ -198,6 +199,11 @@ def current_backend() -> TensorFlowBackend:
         raise UserError(
             "jit_compile=True cannot compile lsaccel's fused kernels. Set jit_compile=False; for XLA on the ops "
             "around them use tf.config.optimizer.set_jit('autoclustering'), which is NeurST's --enable_xla."
+        )
+    if save_context.in_save_context():
+        raise UserError(
+            "a SavedModel cannot hold lsaccel's fused kernels. Save a Keras model as a .keras file, "
+            "and export a NeurST model with lsaccel neurst --stock."
         )
     requested = "" if tf.executing_eagerly() else tf.constant(0, name="device_probe").device
     place = tf.DeviceSpec.from_string(requested or context.context().device_name)

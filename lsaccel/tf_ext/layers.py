@@ -149,7 +149,7 @@ def _sinusoids(start: tf.Tensor, length: tf.Tensor, width: int) -> tf.Tensor:
 
 
 @serializable
-class CrossEntropy(tf.keras.losses.Loss):
+class CrossEntropyLoss(tf.keras.losses.Loss):
     """`cross_entropy` as a Keras loss. Its mean leaves out the labels that equal `ignore_class`."""
 
     def __init__(

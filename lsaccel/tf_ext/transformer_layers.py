@@ -94,7 +94,7 @@ class _TransformerLayer(FusedLayer):
 
 
 @serializable
-class EncoderLayer(_TransformerLayer):
+class TransformerEncoderLayer(_TransformerLayer):
     """Self-attention and a feed-forward network, on `[batch, length, width]`."""
 
     def call(
@@ -105,7 +105,7 @@ class EncoderLayer(_TransformerLayer):
 
 
 @serializable
-class DecoderLayer(_TransformerLayer):
+class TransformerDecoderLayer(_TransformerLayer):
     """Causal self-attention, attention to `memory`, and a feed-forward network, on `[batch, length, width]`."""
 
     def build(self, input_shape: Any) -> None:

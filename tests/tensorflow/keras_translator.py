@@ -12,8 +12,10 @@ def build_translator():
     source, target = (tf.keras.Input([None], dtype="int64") for _ in range(2))
     lengths = tf.keras.Input([], dtype="int64")
     embedding = tf_ext.Embedding(12, 16, dropout=0.05)
-    memory = tf_ext.EncoderLayer(16, 2, 32, dropout=0.05)(embedding(source), lengths=lengths)
-    hidden = tf_ext.DecoderLayer(16, 2, 32, attention_dropout=0.05)(embedding(target), memory, memory_lengths=lengths)
+    memory = tf_ext.TransformerEncoderLayer(16, 2, 32, dropout=0.05)(embedding(source), lengths=lengths)
+    hidden = tf_ext.TransformerDecoderLayer(16, 2, 32, attention_dropout=0.05)(
+        embedding(target), memory, memory_lengths=lengths
+    )
     logits = tf.keras.layers.Dense(12)(tf_ext.Dropout(0.05)(tf_ext.LayerNorm()(hidden)))
     return tf.keras.Model([source, lengths, target], logits)
 
@@ -23,7 +25,7 @@ def learn_to_copy(path):
     words = np.random.default_rng(0).integers(1, 12, (512, 3))
     inputs = [words, np.full(512, 3), np.pad(words[:, :-1], [(0, 0), (1, 0)])]
     model = build_translator()
-    model.compile(optimizer=tf_ext.Adam(0.01), loss=tf_ext.CrossEntropy(0.1))
+    model.compile(optimizer=tf_ext.Adam(0.01), loss=tf_ext.CrossEntropyLoss(0.1))
     model.fit(inputs, words, batch_size=64, epochs=12, verbose=0)
     logits = np.asarray(model(inputs))
     assert (logits.argmax(-1) == words).mean() > 0.9

@@ -48,6 +48,7 @@ def _main(module, arguments, replicas, log):
     with open(log, "w") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    os.environ["TF_XLA_FLAGS"] = "--tf_xla_cpu_global_jit"  # without it, --enable_xla does nothing on a CPU
     tf.config.set_visible_devices([], "GPU")
     if replicas > 1:  # NeurST would take only GPUs
         cpu = tf.config.list_physical_devices("CPU")[0]

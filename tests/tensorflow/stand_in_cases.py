@@ -8,6 +8,7 @@ import collections
 import numpy as np
 import pytest
 import tensorflow as tf
+from neurst.layers.layer_utils import dynamic_tensorshape_except_last_dim
 
 from lsaccel import tf_ext
 from lsaccel.ops.adam import Settings, adam_coefficients
@@ -180,29 +181,62 @@ def test_each_replica_launches_in_its_own_context(driver):
         assert_close(strategy.experimental_local_results(results), [tf_ext.layer_norm(array) for array in arrays])
 
 
-def training_step(kind, criterion, optimizer):
-    model = models.build(kind, {}, "transformer_64_2e_2d_2h_dp0.1")
-    criterion = criterion({"label_smoothing": 0.1})
+def training_step(strategy):
+    """The model, after one update, and a function that makes another."""
+    with strategy.scope():
+        model, optimizer = models.build(models.FusedTransformer, {}, "transformer_64_2e_2d_2h_dp0.1"), tf_ext.Adam()
+    criterion, batch = LabelSmoothedCrossEntropy({"label_smoothing": 0.1}), models.make_batch()
 
-    @tf.function(input_signature=[models.SIGNATURE], autograph=False)
-    def step(batch):
+    def update(batch):
         with tf.GradientTape() as tape:
             loss = criterion.reduce_loss(batch, model(batch, is_training=True))
         optimizer.minimize(loss, model.trainable_weights, tape=tape)
 
-    return model, step
+    step = tf.function(lambda batch: strategy.run(update, (batch,)), [models.SIGNATURE], autograph=False)
+    step(batch)
+    return model, lambda: step(batch)
 
 
 def test_a_whole_training_step_never_reads_back_from_the_gpu(driver, mixed_precision):
     driver.emulate = False
-    model, step = training_step(models.FusedTransformer, LabelSmoothedCrossEntropy, tf_ext.Adam())
-    batch = models.make_batch()
-    step(batch)
+    model, step = training_step(tf.distribute.get_strategy())
     driver.events.clear()
-    step(batch)
+    step()
     entries = collections.Counter(event.entry for event in ours(driver))
     assert entries["adam_update"] == len(model.trainable_weights)
     assert sum(count for entry, count in entries.items() if entry.startswith("attention_forward")) == 6
     assert len({event.stream for event in driver.events if event.kind == "launch"}) == 1
-    # NeurST's two ranges of positions go up. The step count is copied, and so is one of two tables' shared zeros.
+    # NeurST's two ranges of positions go up. Adam's step count is copied, and so is one block of zeros.
     assert traffic(driver) <= collections.Counter(upload=2, copy=2)
+
+
+def test_mirrored_replicas_make_the_same_launches_on_their_own_cards(driver, mixed_precision):
+    driver.emulate = False
+    model, step = training_step(tf.distribute.MirroredStrategy(GPUS, tf.distribute.ReductionToOneDevice()))
+    driver.events.clear()
+    step()
+    first, second = (collections.Counter(each.entry for each in ours(driver) if each.card == card) for card in (0, 1))
+    assert first == second and first["adam_update"] == len(model.trainable_weights)
+    assert len({(event.card, event.stream) for event in ours(driver)}) == 2
+
+
+def test_decoding_launches_inside_a_loop(driver, mixed_precision):
+    driver.emulate = False
+    model = models.build(models.FusedTransformer, {}, "transformer_64_1e_1d_2h")
+
+    @tf.function(input_signature=[models.SIGNATURE], autograph=False)
+    def decode(batch):
+        next_logits, start = model.get_symbols_to_logits_fn(batch, is_training=False, is_inference=True)
+
+        def advance(time, cache):
+            cache = dict(cache)
+            next_logits(batch["trg"][:, time], cache, time)
+            return time + 1, cache
+
+        cache = start["decoder_internal_cache"]
+        shapes = tf.nest.map_structure(dynamic_tensorshape_except_last_dim, cache)
+        loop = {"loop_vars": (0, cache), "shape_invariants": (tf.TensorShape([]), shapes)}
+        return tf.while_loop(lambda time, _: time < 3, advance, **loop)[1]
+
+    assert decode(models.make_batch())["past"][0].shape == (3, 3, 128)
+    assert sum(event.entry == "embedding_forward" for event in ours(driver)) == 1 + 3

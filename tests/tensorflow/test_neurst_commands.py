@@ -90,17 +90,17 @@ def test_update_cycle_equals_one_large_batch_and_frozen_variables_stay(task, sto
 
 def test_float16_training_validation_averaging_and_search(task, tmp_path):
     validation = {
-        **{"eval_steps": 60, "eval_top_checkpoints_to_keep": 2, "eval_metric.class": "bleu"},
+        **{"eval_steps": 30, "eval_top_checkpoints_to_keep": 3, "eval_metric.class": "bleu"},
         **{"eval_dataset.class": "ParallelTextDataset", "eval_dataset.params": task[1]},
         **{"eval_search_method.class": "beam_search", "eval_search_method.params": {"maximum_decode_length": 10}},
         "eval_criterion.class": "label_smoothed_cross_entropy",
     }
     model = tmp_path / "model"
     flags = ("--validator", "SeqGenerationValidator", "--validator.params", json.dumps(validation))
-    flags += ("--hparams_set", "transformer_32_1e_1d_2h_dp0.05", "--train_steps", 180, "--save_checkpoint_steps", 60)
+    flags += ("--hparams_set", "transformer_32_1e_1d_2h_dp0.05", "--train_steps", 90, "--save_checkpoint_steps", 30)
     result = train(task, model, "--dtype", "float16", "--update_cycle", 2, *flags, replicas=2)
     assert result.fused and result.output.count("validation set: NLL") == 3
-    average = ("--checkpoints", f"{model}/ckpt-120,{model}/ckpt-180", "--output_path", tmp_path / "average")
+    average = ("--checkpoints", model, "--output_path", tmp_path / "average")
     run(*average, module="neurst.cli.avg_checkpoint")
     assert_close(weights(tmp_path / "average"), weights(model / "best_avg"), 1e-6)
 
@@ -138,7 +138,7 @@ def little_text(real_data, tmp_path):
 
 
 def test_the_example_goes_from_raw_text_to_scores(little_text):
-    work = little_text / "work, here"
+    work = little_text / "work here"
     environment = {**os.environ, "HPARAMS_SET": "transformer_16_1e_1d_2h", "PRECISION": "fp32", "VOCAB_SIZE": "200"}
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     flags = ["--train_steps", "10", "--save_checkpoint_steps", "10", "--batch_size", "256"]

@@ -113,6 +113,14 @@ def test_a_bad_argument_is_named(call, error, message):
         call()
 
 
+def test_a_saved_model_that_could_not_load_is_refused(tmp_path):
+    module = tf.Module()
+    module.norm = tf.function(lambda x: tf_ext.layer_norm(x), [tf.TensorSpec([None, 8])], autograph=False)
+    module.norm(normal(2, 8))
+    with pytest.raises(UserError, match=r"\.keras file"):
+        tf.saved_model.save(module, str(tmp_path))
+
+
 def test_sizes_known_only_at_run_time_are_checked_too():
     signature = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([None, 4])]
     with pytest.raises(tf.errors.InvalidArgumentError, match="labels must have shape"):

@@ -50,7 +50,7 @@ def padding_bias():
 @pytest.mark.parametrize("pre_norm", [True, False])
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_encoder_layer_equals_neursts(pre_norm, causal):
-    fused = built(tf_ext.EncoderLayer(12, 3, 20, pre_norm=pre_norm), MEMORY)
+    fused = built(tf_ext.TransformerEncoderLayer(12, 3, 20, pre_norm=pre_norm), MEMORY)
     stock, bias = TransformerEncoderLayer(12, 3, 20, post_normalize=not pre_norm), padding_bias()[:, None, None]
     bias += layer_utils.lower_triangle_attention_bias(7) * causal
     stock(MEMORY, bias)
@@ -63,7 +63,7 @@ def test_the_decoder_layer_equals_neursts(pre_norm):
     def run_stock(x, memory):
         return stock(x, layer_utils.lower_triangle_attention_bias(5), None, memory, padding_bias())
 
-    fused = built(tf_ext.DecoderLayer(12, 3, 20, "gelu_tanh", pre_norm=pre_norm), X, MEMORY)
+    fused = built(tf_ext.TransformerDecoderLayer(12, 3, 20, "gelu_tanh", pre_norm=pre_norm), X, MEMORY)
     stock = TransformerDecoderLayer(12, 3, 20, "gelu", post_normalize=not pre_norm)
     run_stock(X, MEMORY)
     actual = with_gradients(lambda *inputs: fused(*inputs, LENGTHS), X, MEMORY, weights=counterparts(stock, fused))
@@ -71,7 +71,7 @@ def test_the_decoder_layer_equals_neursts(pre_norm):
 
 
 def test_decoding_equals_teacher_forcing_through_reordering():
-    layer = tf_ext.DecoderLayer(12, 3, 20, dropout=0.5)
+    layer = tf_ext.TransformerDecoderLayer(12, 3, 20, dropout=0.5)
     layer.initial_cache(MEMORY)  # builds it
     randomise(layer.weights)
     expected, cache = layer(X, MEMORY, LENGTHS), layer.initial_cache(MEMORY, LENGTHS)
@@ -85,7 +85,7 @@ def test_decoding_equals_teacher_forcing_through_reordering():
 
 
 def test_two_forwards_and_two_backwards_share_no_state():
-    layer = built(tf_ext.DecoderLayer(12, 3, 20), X, MEMORY)
+    layer = built(tf_ext.TransformerDecoderLayer(12, 3, 20), X, MEMORY)
     with tf.GradientTape(persistent=True) as tape:
         outputs = [layer(X, MEMORY), layer(MEMORY, X)]
     for output, inputs in [(outputs[0], (X, MEMORY)), (outputs[1], (MEMORY, X)), (outputs[0], (X, MEMORY))]:
@@ -96,7 +96,7 @@ def test_two_forwards_and_two_backwards_share_no_state():
 
 def test_gradients_with_dropout_match_finite_differences():
     rates = {"dropout": 0.3, "attention_dropout": 0.3, "activation_dropout": 0.3}
-    layer = tf_ext.DecoderLayer(12, 3, 20, "gelu", **rates, dtype="float64")
+    layer = tf_ext.TransformerDecoderLayer(12, 3, 20, "gelu", **rates, dtype="float64")
     x, memory, direction = (tf.cast(each, tf.float64) for each in (X, MEMORY, normal(3, 5, 12, seed=1)))
     layer(x, memory)
 
@@ -128,14 +128,14 @@ def test_the_embedding_and_its_tied_logits(positions):
 def test_the_loss_equals_keras_with_ignored_labels():
     logits = normal(2, 3, 9)
     for reduction in ("auto", "sum", "none"):
-        ours = tf_ext.CrossEntropy(ignore_class=1, reduction=reduction)
+        ours = tf_ext.CrossEntropyLoss(ignore_class=1, reduction=reduction)
         theirs = tf.keras.losses.SparseCategoricalCrossentropy(True, ignore_class=1, reduction=reduction)
         assert_close(type(ours).from_config(ours.get_config())(IDS, logits), theirs(IDS, logits))
 
 
 LAYERS = {
-    "encoder": (lambda: tf_ext.EncoderLayer(12, 3, 20, "silu", 0.1, 0.2, 0.3, False, 0.01), [X]),
-    "decoder": (lambda: tf_ext.DecoderLayer(12, 2, 8, "gelu", 0.1, 0.2, 0.3, True, 0.01), [X, MEMORY]),
+    "encoder": (lambda: tf_ext.TransformerEncoderLayer(12, 3, 20, "silu", 0.1, 0.2, 0.3, False, 0.01), [X]),
+    "decoder": (lambda: tf_ext.TransformerDecoderLayer(12, 2, 8, "gelu", 0.1, 0.2, 0.3, True, 0.01), [X, MEMORY]),
     "embedding": (lambda: tf_ext.Embedding(9, 8, "learned", 5, 3.0, 0.2), [IDS]),
     "norm": (lambda: tf_ext.LayerNorm(0.5), [X]),
     "dropout": (lambda: tf_ext.Dropout(0.4), [X]),
@@ -162,13 +162,29 @@ def test_a_config_rebuilds_the_layer_in_either_precision(name):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: tf_ext.EncoderLayer(10, 3, 8), ValueError, "multiple of heads"),
-        (lambda: tf_ext.EncoderLayer(12, 3, 8, "glu"), ValueError, "activation must be one of"),
-        (lambda: tf_ext.EncoderLayer(8, 2, 8)(X), ValueError, r"x must have shape \[batch, length, width=8\]"),
-        (lambda: tf_ext.EncoderLayer(12, 2, 8)(IDS), TypeError, "x must be float32"),
-        (lambda: tf_ext.EncoderLayer(12, 2, 8)(X, LENGTHS[:2]), ValueError, r"lengths must have shape \[batch=3\]"),
-        (lambda: tf_ext.EncoderLayer(12, 2, 8)(X, X[..., 0] > 0), TypeError, "lengths must be int32 or int64"),
-        (lambda: tf_ext.DecoderLayer(12, 2, 8)(X, MEMORY[:2]), ValueError, r"memory must have shape \[batch=3"),
+        (lambda: tf_ext.TransformerEncoderLayer(10, 3, 8), ValueError, "multiple of heads"),
+        (lambda: tf_ext.TransformerEncoderLayer(12, 3, 8, "glu"), ValueError, "activation must be one of"),
+        (
+            lambda: tf_ext.TransformerEncoderLayer(8, 2, 8)(X),
+            ValueError,
+            r"x must have shape \[batch, length, width=8\]",
+        ),
+        (lambda: tf_ext.TransformerEncoderLayer(12, 2, 8)(IDS), TypeError, "x must be float32"),
+        (
+            lambda: tf_ext.TransformerEncoderLayer(12, 2, 8)(X, LENGTHS[:2]),
+            ValueError,
+            r"lengths must have shape \[batch=3\]",
+        ),
+        (
+            lambda: tf_ext.TransformerEncoderLayer(12, 2, 8)(X, X[..., 0] > 0),
+            TypeError,
+            "lengths must be int32 or int64",
+        ),
+        (
+            lambda: tf_ext.TransformerDecoderLayer(12, 2, 8)(X, MEMORY[:2]),
+            ValueError,
+            r"memory must have shape \[batch=3",
+        ),
         (lambda: tf_ext.Embedding(8, 4)(IDS), tf.errors.InvalidArgumentError, "token ids must be between 0 and 7"),
         (lambda: tf_ext.Embedding(9, 4, "learned", 2)(IDS), tf.errors.InvalidArgumentError, "max_length=2"),
         (lambda: tf_ext.Embedding(9, 4, "learned"), ValueError, "give max_length"),
@@ -192,5 +208,5 @@ def test_it_does_so_under_keras_3_in_mixed_precision_without_neurst(tmp_path):
 
 
 def test_lengths_beyond_the_tensor_are_clipped():
-    layer = tf_ext.EncoderLayer(12, 3, 20)
+    layer = tf_ext.TransformerEncoderLayer(12, 3, 20)
     np.testing.assert_array_equal(layer(X, tf.constant([99, -1, 5])), layer(X, tf.constant([5, 0, 5])))

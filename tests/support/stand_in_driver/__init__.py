@@ -23,7 +23,7 @@ _LAUNCH_FAILED = 719
 
 
 def build(folder, clients=()):
-    """Builds it in `folder`, with every entry point that the `clients` name. Returns the environment that selects it."""
+    """Builds it in `folder`, with each entry point that `clients` name. Returns the environment that selects it."""
     wanted = {"cuInit"}
     for client in clients:
         with open(client, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
