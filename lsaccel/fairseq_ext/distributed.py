@@ -95,7 +95,8 @@ class DataParallel:
     def finish(self) -> None:
         """Completes the reduction. Ranks may be at different buckets, so no other collective may come first."""
         if self._step is not None:
-            self._step.on_gradients_ready = self._step = None
+            self._step.on_gradients_ready = None
+            self._step = None
         for reducer in self._reducers:
             reducer.finish()
         if self._broadcasts_buffers:

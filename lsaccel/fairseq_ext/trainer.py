@@ -16,6 +16,7 @@ from fairseq.trainer import Trainer
 
 from lsaccel.fairseq_ext import distributed, optimizer, parts
 from lsaccel.fairseq_ext.classes import insert_class
+from lsaccel.fairseq_ext.criterion import FusedCriterion
 from lsaccel.fairseq_ext.model import fused_layers
 from lsaccel.fairseq_ext.trainer_loop import FusedTrainer
 from lsaccel.fairseq_ext.trainer_shortcuts import shorten_config_lookups
@@ -35,7 +36,7 @@ def install() -> None:
 
     @functools.wraps(stock_init)
     def __init__(trainer: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any) -> None:
-        if not fused_layers(model) and not hasattr(criterion, "training_step"):
+        if not fused_layers(model) and not isinstance(criterion, FusedCriterion):
             return stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
         trainer.cfg = cfg = convert_namespace_to_omegaconf(cfg) if isinstance(cfg, Namespace) else cfg
         distributed.refuse_sharding(cfg)

@@ -32,7 +32,7 @@ def speed_up(batches: Any) -> Any:
 
 def look_ahead(batches: Any, count: int, prepare: Callable[[Any], Any]) -> None:
     """Fetches and prepares the epoch's next `count` batches, without counting them as consumed."""
-    epoch = getattr(batches, "_cur_epoch_itr", None)
+    epoch: Any = getattr(batches, "_cur_epoch_itr", None)
     if type(epoch) is CountingIterator:
         if not isinstance(epoch._itr, _Ahead):
             epoch._itr = _Ahead(_without_loader(epoch._itr, batches))

@@ -18,6 +18,7 @@ from fairseq.tasks import FairseqTask, fairseq_task
 from fairseq.trainer import Trainer
 
 from lsaccel.fairseq_ext import trainer_data
+from lsaccel.fairseq_ext.criterion import FusedCriterion
 from lsaccel.fairseq_ext.distributed import DataParallel
 from lsaccel.fairseq_ext.optimizer import FusedOptimizer
 from lsaccel.fairseq_ext.trainer_shortcuts import PLAIN_TORCH, ModuleWalks
@@ -27,6 +28,7 @@ from lsaccel.nn.step import TrainingStep
 
 _PACKED = "lsaccel_batch"
 _PLAIN_VALIDATION = ("fairseq.tasks.fairseq_task", "fairseq.tasks.translation")
+_RECHECK_UPDATES = 64  # how long batches may go on being packed ahead for a step that has ceased to apply
 _ABSENT = object()
 _GIB = 1 << 30
 
@@ -37,8 +39,6 @@ class _Update:
     def __init__(self, batches: int, queues_adam: bool) -> None:
         self.batches = self.batches_left = batches
         self.queues_adam = queues_adam
-        self.step: TrainingStep | None = None
-        self.capture_seconds = 0.0
         self.sums: Sums | None = None
         self.logs: list[Log] = []
         self.sample_size: Any = None
@@ -54,6 +54,8 @@ class FusedTrainer(Trainer):
     _step: TrainingStep | None = None
     _walks: ModuleWalks | None = None
     _train_batches: Any = None
+    _dummy_batch: Any
+    _capture_seconds = 0.0
     _log_keys: list[str] | None = None
     _log_keys_agreed = False
     _total_gib: float | None = None
@@ -82,7 +84,7 @@ class FusedTrainer(Trainer):
         self._walks = self._walks or ModuleWalks(self._model)
         if self.cuda_env is not None:  # hidden below, so that stock leaves `gb_free` to us
             self._total_gib = self.cuda_env.total_memory_in_GB
-        settings = [
+        settings: list[tuple[Any, dict[str, Any]]] = [
             (self, {"_update": _Update(len(samples), queues_adam), "cuda_env": None}),
             (self._model, self._walks.stand_ins()),
         ]
@@ -104,16 +106,18 @@ class FusedTrainer(Trainer):
                 size = update.sums.on_device[0]
                 self.optimizer.multiply_grads(size.masked_fill(size == 0, 1).reciprocal())
             self.optimizer.launch_update(clip_norm)
-        update.free_gib = self._measure_free_memory(update)
+            update.free_gib = self._measure_free_memory()
         trainer_data.look_ahead(self._train_batches, update.batches, self._packed_ahead)
         if not update.queues_adam:
             return super().clip_grad_norm(clip_norm)
         try:
             return self.optimizer.finish_update()
         finally:
-            self._receive_sums(update)
+            self._receive_logs(update)
 
     def _set_seed(self) -> None:
+        if self.tpu:
+            return super()._set_seed()
         # The same seeds as stock's, without saving the generators' states or seeding absent kinds of device.
         seed = self.cfg.common.seed + self.get_num_updates()
         torch.default_generator.manual_seed(seed)
@@ -127,7 +131,7 @@ class FusedTrainer(Trainer):
             if self.task.valid_step.__module__ in _PLAIN_VALIDATION:
                 sample = self._packed(sample)
         elif isinstance(sample, dict):
-            if _PACKED not in sample or self._step is None:  # otherwise this was settled ahead of time
+            if _PACKED not in sample or self._step is None or self.get_num_updates() % _RECHECK_UPDATES == 0:
                 self._step = self._lone_step()
             if self._step is not None and _PACKED in (sample := self._packed(sample)):
                 self._announce(self._step)
@@ -139,10 +143,8 @@ class FusedTrainer(Trainer):
 
     def _lone_step(self) -> TrainingStep | None:
         """The fused step, if no code of the user's stands between it and a training batch."""
-        criterion = self._criterion
-        if _inherits(self.task, FairseqTask, "train_step") and _has_fused_forward(criterion):
-            return criterion.training_step(self.model)
-        return None
+        alone = _inherits(self.task, FairseqTask, "train_step") and _has_fused_forward(self._criterion)
+        return self._any_step() if alone else None
 
     def _packed(self, sample: dict[str, Any]) -> dict[str, Any]:
         if _PACKED not in sample and _has_fused_forward(self._criterion):
@@ -164,18 +166,16 @@ class FusedTrainer(Trainer):
             ranks.heartbeat(None)
         if update is None:
             return
-        if step is not None and update.step is None:
-            update.step, update.capture_seconds = step, step.capture_seconds
         update.batches_left -= 1
         if ranks is not None and update.batches_left == 0:
             if step is not None:
                 ranks.overlap_with_step(step)
-            elif _inherits(self.task, FairseqTask, "train_step") and not self._may_write_gradients():
+            elif _inherits(self.task, FairseqTask, "train_step") and self._any_step() is None:
                 ranks.overlap_with_autograd()
 
-    def _may_write_gradients(self) -> bool:
-        """Whether a fused step might add to the flat gradients unseen by autograd."""
-        return hasattr(self._criterion, "training_step") and self._criterion.training_step(self.model) is not None
+    def _any_step(self) -> TrainingStep | None:
+        """The fused step that the criterion may run, any number of times and unseen by autograd's hooks."""
+        return self._criterion.training_step(self.model) if isinstance(self._criterion, FusedCriterion) else None
 
     def _sync_stats(self) -> bool:
         update = self._update
@@ -183,30 +183,25 @@ class FusedTrainer(Trainer):
 
     def _aggregate_logging_outputs(self, logging_outputs: list[Log], *extras: Any, ignore: bool = False) -> Any:
         update, ranks = self._update, self._data_parallel
-        if update is None and ranks is not None and scalar_keys(logging_outputs) and self._logs_add_up():
+        if update is not None and ranks is None and self.data_parallel_world_size == 1:
+            if scalar_keys(logging_outputs) is None:
+                return logging_outputs, extras
+            self._send_logs(update, logging_outputs, extras, group=None)
+            return update.logs, extras
+        if update is not None and ranks is not None:
+            ranks.finish()
+            if (keys := self._summable_keys(logging_outputs)) is not None:
+                log = {key: 0 if ignore else sum_over_batches(logging_outputs, key) for key in keys}
+                self._send_logs(update, [log] if keys else [], extras, self.data_parallel_process_group)
+                if update.queues_adam:  # `clip_grad_norm` divides by the true sample size, on the device
+                    return update.logs, (1.0, *extras[1:])
+                if self.cuda:
+                    torch.cuda.current_stream().synchronize()
+                return update.logs, self._receive_logs(update)
+        elif ranks is not None and scalar_keys(logging_outputs) and self._logs_add_up():
             # Stock sums tensors and numbers apart, and a rank off the fused step has tensors where others have numbers.
             logging_outputs = [{key: float(value) for key, value in log.items()} for log in logging_outputs]
-        if update is None or (ranks is None and self.data_parallel_world_size > 1):
-            return super()._aggregate_logging_outputs(logging_outputs, *extras, ignore=ignore)
-        if ranks is not None:
-            ranks.finish()
-        keys = self._summable_keys(logging_outputs)
-        if keys is None:
-            if ranks is None:
-                return logging_outputs, extras
-            return super()._aggregate_logging_outputs(logging_outputs, *extras, ignore=ignore)
-        values = [sum_over_batches(logging_outputs, key) for key in keys]
-        if ignore and ranks is not None:
-            values = [torch.zeros_like(value) if torch.is_tensor(value) else 0 for value in values]
-        group = None if ranks is None else self.data_parallel_process_group
-        update.sums = Sums([*extras, *values], self.device, group)
-        if ranks is None:
-            return update.logs, extras
-        if update.queues_adam:  # `clip_grad_norm` divides by the true sample size, on the device
-            return update.logs, (1.0, *extras[1:])
-        if self.cuda:
-            torch.cuda.current_stream().synchronize()
-        return update.logs, self._receive_sums(update)
+        return super()._aggregate_logging_outputs(logging_outputs, *extras, ignore=ignore)
 
     def _logs_add_up(self) -> bool:
         return type(self.task).logging_outputs_can_be_summed(self._criterion)
@@ -223,24 +218,28 @@ class FusedTrainer(Trainer):
             self._log_keys, self._log_keys_agreed = offered[0] if offered else [], bool(offered)
         return self._log_keys
 
-    def _receive_sums(self, update: _Update) -> list[Any]:
+    def _send_logs(self, update: _Update, logs: list[Log], extras: tuple[Any, ...], group: Any) -> None:
+        update.logs = [dict(log) for log in logs]
+        update.sums = Sums([*extras, *(value for log in logs for value in log.values())], self.device, group)
+
+    def _receive_logs(self, update: _Update) -> list[Any]:
         """Fills in the logs that stock holds, and returns the sample size, out-of-memory count and training time."""
         if update.sums is None:
             return []
-        values, keys = update.sums.numbers(), self._log_keys or []
-        first = len(values) - len(keys)
-        update.sample_size = values[0]
+        numbers = update.sums.numbers()
+        extras = numbers[: len(numbers) - sum(map(len, update.logs))]
+        update.sample_size = extras[0]
         if self._data_parallel is not None:
-            self._cumulative_training_time = values[2] / self.data_parallel_world_size
+            self._cumulative_training_time = extras[2] / self.data_parallel_world_size
         # Meters take numbers far faster than tensors. Other people's code may count on tensors, as may a division by 0.
         known = _has_fused_forward(self._criterion) and all(
             owner.reduce_metrics.__module__.startswith(("fairseq.", "lsaccel."))
             for owner in (self.task, self._criterion)
         )
-        if keys:
-            logged = values if known and update.sample_size else update.sums.as_in_stock()
-            update.logs.append(dict(zip(keys, logged[first:], strict=True)))
-        return values[:first]
+        values = iter((numbers if known and update.sample_size else update.sums.as_in_stock())[len(extras) :])
+        for log in update.logs:
+            log.update({key: next(values) for key in log})
+        return extras
 
     def _check_grad_norms(self, grad_norm: Any) -> None:
         # Nothing can touch the gradients between our reduction and their norm, and checking would wait for Adam.
@@ -252,8 +251,9 @@ class FusedTrainer(Trainer):
         if update is not None:
             if self._data_parallel is None and self.data_parallel_world_size == 1:
                 self._cumulative_training_time = None
-            if update.free_gib is not None:
-                metrics.log_scalar("gb_free", update.free_gib, weight=0, priority=1500, round=1)
+            free_gib = update.free_gib if update.queues_adam else self._measure_free_memory()
+            if free_gib is not None:
+                metrics.log_scalar("gb_free", free_gib, weight=0, priority=1500, round=1)
             if update.sample_size is not None:
                 sample_size = update.sample_size
             if update.queues_adam:
@@ -268,16 +268,17 @@ class FusedTrainer(Trainer):
         if limit > 0:
             metrics.log_scalar("clip", 100.0 * (norm > limit), round=1, priority=500)
 
-    def _measure_free_memory(self, update: _Update) -> float | None:
+    def _measure_free_memory(self) -> float | None:
         """Stock's `gb_free`, less what the graphs' pools hold."""
         if self._total_gib is None:
             return None
         allocated = torch.cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]
         torch.cuda.reset_peak_memory_stats()
         used = allocated["peak"]
-        if update.step is not None:
-            captured = update.step.capture_seconds != update.capture_seconds  # then the peak includes the pools
-            used = max(used, allocated["current" if captured else "peak"] + update.step.graph_memory())
+        if (step := self._step or self._any_step()) is not None:
+            captured = step.capture_seconds != self._capture_seconds  # then the peak includes the pools
+            self._capture_seconds = step.capture_seconds
+            used = max(used, allocated["current" if captured else "peak"] + step.graph_memory())
         return self._total_gib - used / _GIB
 
 
@@ -290,7 +291,7 @@ def _inherits(instance: Any, base: type, method: str) -> bool:
 
 
 def _has_fused_forward(criterion: Any) -> bool:
-    return getattr(criterion.forward, "__module__", "").startswith("lsaccel.") and not has_own_hooks(criterion)
+    return _inherits(criterion, FusedCriterion, "forward") and not has_own_hooks(criterion)
 
 
 @contextlib.contextmanager

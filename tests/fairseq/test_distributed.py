@@ -87,14 +87,16 @@ def test_a_tasks_own_step_may_use_no_sync_and_run_backward_unevenly(corpus, tmp_
     assert_same_logs(run, train(corpus, tmp_path / "stock", *RECIPE, ranks=2, prelude=script(own_step)))
 
 
+HOOK = """
+    @around(TranslationTask, "begin_epoch")
+    def _(begin, task, epoch, model):
+        if str(RANK) in os.environ["HOOKED_RANKS"]:
+            model.decoder.layers[0].fc1.register_forward_hook(lambda *args: None)
+"""
+
+
 def test_ranks_may_take_different_paths(corpus, tmp_path, stock):
-    hook_on_one_rank = """
-        @around(TranslationTask, "begin_epoch")
-        def _(begin, task, epoch, model):
-            if RANK:
-                model.decoder.layers[0].fc1.register_forward_hook(lambda *args: None)
-    """
-    assert_same_logs(on_two_ranks(corpus, tmp_path, *SMALL_BUCKETS, also=hook_on_one_rank), stock[0])
+    assert_same_logs(on_two_ranks(corpus, tmp_path, *SMALL_BUCKETS, also=HOOK, env={"HOOKED_RANKS": "1"}), stock[0])
 
 
 OVERFLOW_ON_ONE_RANK = """
@@ -201,6 +203,30 @@ def test_frozen_parameters_and_a_criterions_own_parameters(corpus, tmp_path):
     ours, stock = (load_checkpoint(tmp_path / name / "checkpoint_last.pt") for name in ("ours", "stock"))
     assert float(ours["criterion"]["weight"]) == pytest.approx(float(stock["criterion"]["weight"]), abs=1e-6)
     assert distance(ours["model"], stock["model"]) < 1e-4
+
+
+def test_block_updates_are_left_to_fairseq(corpus, tmp_path):
+    flags = (*RECIPE, "--use-bmuf", "--global-sync-iter", 2, "--warmup-iterations", 1, "--distributed-world-size", 2)
+    ours, stock = (
+        train(corpus, tmp_path / name, *plug, *flags, ranks=2) for name, plug in (("ours", LSACCEL), ("stock", ()))
+    )
+    assert_same_logs(ours, stock)
+    assert distance(weights(tmp_path / "ours"), weights(tmp_path / "stock")) < 1e-4
+
+
+def test_a_parameter_with_two_gradients_needs_legacy_ddp_as_in_stock(corpus, tmp_path):
+    run_twice = """
+        from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion as Stock
+        @around(Stock, "forward")
+        def _(forward, *args):
+            loss, size, log = forward(*args)
+            return loss + forward(*args)[0], size, log
+    """
+    flags = ("--checkpoint-activations", "--lsaccel-parts", "model")
+    options = {"ranks": 2, "prelude": script(run_twice, HOOK), "env": {"HOOKED_RANKS": "0 1"}}
+    assert len(train(corpus, tmp_path / "legacy", *LSACCEL, *flags, **options).losses) == 4
+    run = train(corpus, tmp_path / "pytorch", *LSACCEL, *flags, "--ddp-backend", "pytorch_ddp", check=False, **options)
+    assert run.returncode and "use --ddp-backend legacy_ddp" in run.stderr
 
 
 def test_resuming_on_two_ranks_is_exact(corpus, tmp_path):
