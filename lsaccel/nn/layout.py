@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,8 @@ from lsaccel.nn.passes import Model
 from lsaccel.nn.weights import Bind, parameters_in, stacked
 from lsaccel.ops.contract import Parameter
 
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+# These run over hundreds of parameters at every step, so their loops stay in C.
+_GRAD, _REQUIRES_GRAD = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
 
 Describe = Callable[[Bind], Model]
 Group = tuple[torch.nn.Parameter, ...]
@@ -91,7 +93,7 @@ class FlatModel:
         return self._final_after[id(part)]
 
     def holds_gradients(self) -> bool:
-        return any(parameter.grad is not None for parameter, _ in self._gradients)
+        return any(map(operator.is_not, map(_GRAD, self._parameters), itertools.repeat(None)))
 
     def expect_gradients(self, accumulate: bool, after_decoder: bool) -> None:
         """Tells the handles whether the next backward pass adds to their gradients or overwrites them."""

@@ -135,26 +135,31 @@ class TrainingStep:
 
     def __call__(self, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss, and the detached sums of loss, negative log-likelihood and correct predictions."""
+        # The GPU is waiting, so a replay goes first and is checked afterwards. A stale one harms nothing.
+        run = self._forward(batch) if self._graphs is not None else None
         if self._bound is None or not self._bound.current():
             self.reset()
-            self._bound = FlatModel(self._describe, flatten(self._module))
+            self._bound, run = FlatModel(self._describe, flatten(self._module)), None
+        run = run or self._forward(batch)
+        totals = run.exchange.totals.clone()
+        return _Loss.apply(self._anchor, run) if run.passes else totals[LOSS].clone(), totals
+
+    def _forward(self, batch: PackedBatch) -> _Run:
         bound, training = self._bound, self._module.training
+        assert bound is not None
         _check(batch, bound.model)
         counts = (0 if batch.source is None else capacity_for(batch.source.tokens), capacity_for(batch.target.tokens))
         keep = torch.is_grad_enabled() and bound.any_trainable()
         replay = self.graphs and training and keep and bound.flat.values.is_cuda
         with torch.no_grad():
             if replay and not (self._graphs and self._graphs.busy()):
-                run = self._replay(bound, batch, counts)
-            else:
-                backend = backend_for(bound.flat.values)
-                exchange = Exchange(backend, bound.model, counts, training)
-                run = _Run(bound, exchange, self.on_gradients_ready)
-                _load(exchange, batch, bound.model)
-                for side, count in _sides(counts):
-                    run.passes[side] = self._start(backend, exchange, side, count, keep)
-            totals = run.exchange.totals.clone()
-        return _Loss.apply(self._anchor, run) if keep else totals[LOSS].clone(), totals
+                return self._replay(bound, batch, counts)
+            backend = backend_for(bound.flat.values)
+            run = _Run(bound, Exchange(backend, bound.model, counts, training), self.on_gradients_ready)
+            _load(run.exchange, batch, bound.model)
+            passes = {side: self._start(backend, run.exchange, side, count, keep) for side, count in _sides(counts)}
+        run.passes = passes if keep else {}
+        return run
 
     def _start(self, backend: TorchBackend, exchange: Exchange, side: int, count: int, keep: bool) -> Pass:
         assert self._bound is not None

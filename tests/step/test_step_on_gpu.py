@@ -92,3 +92,14 @@ def test_graph_memory_is_counted_and_given_back():
     gc.collect()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= reserved - held
+
+
+def test_graphs_follow_parameters_that_move():
+    model = PlainModel(**SIZE).to("cuda", torch.float16)
+    step, batch = model.step(), batch_of(6)
+    backward(step, batch)
+    model.float().zero_grad()
+    twin = copy.deepcopy(model).double()
+    twin(*(ids.cuda() for ids in batch)).backward()
+    backward(step, batch)
+    assert relative_error(gradients(model), gradients(twin)) < TOLERANCES[torch.float32]
