@@ -50,7 +50,6 @@ class TorchFusedAdam(torch.optim.AdamW):
 
 def rehearse(cell: Cell) -> None:
     batches_for(cell)
-    _configuration(training_flags(cell))
     # lsaccel's choice of kernels may depend on the batch size. Stock only has libraries to load.
     tokens = cell.max_tokens if cell.system == "lsaccel" else min(cell.max_tokens, _STOCK_REHEARSAL_TOKENS)
     brief = cell._replace(model=cell.model.shallow(), max_tokens=tokens, update_freq=1, timing=Timing(0, 1, 1))
@@ -75,16 +74,15 @@ def measure(cell: Cell) -> dict[str, Any]:
 
 
 def training_flags(cell: Cell) -> tuple[str, ...]:
-    """The arguments of `fairseq-train`, less `--max-tokens`."""
+    """The arguments of `fairseq-train`, less those that `build_trainer` sets: parsing takes over a second."""
     model = cell.model
     sizes = {"embed-dim": model.width, "ffn-embed-dim": model.hidden, "attention-heads": model.heads}
     flags: list[Any] = [
         *(cell.data, "--source-lang", SIDES[0], "--target-lang", SIDES[1]),
         *("--arch", model.arch, "--share-all-embeddings"),
-        *("--encoder-layers", model.encoder_layers, "--decoder-layers", model.decoder_layers),
         *(f"--{side}-{name}={size}" for side in ("encoder", "decoder") for name, size in sizes.items()),
         *("--criterion", "label_smoothed_cross_entropy", "--label-smoothing", SMOOTHING),
-        *("--optimizer", "adam", "--adam-betas", "(0.9,0.98)", "--update-freq", cell.update_freq),
+        *("--optimizer", "adam", "--adam-betas", "(0.9,0.98)"),
         *("--lr", 5e-4, "--lr-scheduler", "inverse_sqrt", "--warmup-updates", 4000),
         *("--distributed-world-size", cell.world_size, "--log-format", "simple", "--no-save", "--disable-validation"),
     ]
@@ -117,7 +115,9 @@ def _configuration(flags: tuple[str, ...]) -> tuple[Any, Any]:
 def build_trainer(cell: Cell) -> Any:
     """A new model and optimizer, so that a cell owes nothing to the one before it."""
     cfg, task = _configuration(training_flags(cell))
-    cfg.dataset.max_tokens, cfg.optimization.max_update = cell.max_tokens, 0
+    cfg.model.encoder_layers, cfg.model.decoder_layers = cell.model.encoder_layers, cell.model.decoder_layers
+    cfg.dataset.max_tokens, cfg.optimization.update_freq = cell.max_tokens, [cell.update_freq]
+    cfg.optimization.max_update = 0
     metrics.reset()
     utils.set_torch_seed(cfg.common.seed)
     with timing.device():  # initialising on the CPU would take seconds

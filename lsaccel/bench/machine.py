@@ -35,7 +35,7 @@ def measure(_: None) -> dict[str, Any]:
         "gpus": torch.cuda.device_count(),
         "uuid": f"GPU-{card.uuid}" if hasattr(card, "uuid") else None,
         "memory_bytes": card.total_memory,
-        "kernel_cache_was_empty": not any(cache_directory().rglob("*.cubin")),
+        "kernel_cache_was_empty": not any(cache_directory().rglob("*-sm_*.bin")),
         **host,
     }
 

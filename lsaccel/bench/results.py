@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,10 @@ def new_results(*runs: dict[str, Any]) -> Results:
 
 def free_path(chosen: Path | None, stem: str) -> Path:
     """Where to write the JSON, with the plot beside it. Figures can take long to measure, so none is overwritten."""
+    folder = Path() if chosen is None else chosen.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise UserError(f"cannot write to {folder.resolve()}. Choose another --output")
     if chosen is None:
         names = (Path(f"{stem}{f'-{number}' if number > 1 else ''}.json") for number in itertools.count(1))
         return next(path for path in names if not path.exists() and not path.with_suffix(".png").exists())
@@ -36,7 +41,6 @@ def free_path(chosen: Path | None, stem: str) -> Path:
     for path in (chosen, chosen.with_suffix(".png")):
         if path.exists():
             raise UserError(f"{path} already exists. Remove it, or choose another --output")
-    chosen.parent.mkdir(parents=True, exist_ok=True)
     return chosen
 
 

@@ -53,7 +53,6 @@ def run_cells(
     machine = dict(machine)
     sensors = _open_sensors(machine.pop("uuid", None)) if machine["gpus"] else None
     results = files.new_results(describe_run(command, machine | (sensors.limits() if sensors else {})))
-    files.save(results, output)
     lanes = max(1, min(machine["cores"] // 2, machine.get("memory_bytes", 0) // _BYTES_FOR_A_LANE))
     tasks = plan_tasks(cells, lanes)
     remark(f"setting up {len({task.worker for task in tasks})} workers; compiling can take minutes the first time")

@@ -1,0 +1,202 @@
+"""`lsaccel bench`, end to end at a tiny size. Structure and arithmetic only: no test judges a time."""
+
+import contextlib
+import copy
+import io
+import json
+import random
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lsaccel.bench import results as files
+from lsaccel.bench.kernel_grid import GROUPS
+from lsaccel.bench.workload import SYSTEMS, find_model
+from lsaccel.cli.main import main
+
+BRIEF = ("--models", "small", "--seconds", 0, "--repeats", 2, "--batches", 2, "--compile", "off")
+
+
+def bench(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["bench", *map(str, words)]) == 0
+    return printed.getvalue()
+
+
+def measured(folder, *words):
+    output = folder / "results.json"
+    printed = bench(*words, "--output", output)
+    return json.loads(output.read_text()), printed, output
+
+
+def cells_of(printed, first):
+    """The table rows that begin with `first`."""
+    rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in printed.splitlines())
+    return [row for row in rows if row[0] == first]
+
+
+@pytest.fixture(scope="module")
+def training(tmp_path_factory):
+    return measured(tmp_path_factory.mktemp("train"), "train", *BRIEF, "--max-tokens", "128,256", "--vocab-size", 200)
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    if has_gpu():
+        pytest.skip("on a GPU this is the whole benchmark")
+    return measured(tmp_path_factory.mktemp("kernels"), "kernels", "--repeats", 2)
+
+
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def test_every_system_trains_the_same_model_on_the_same_words(training):
+    rows = training[0]["train"]
+    assert [(row["max_tokens"], row["system"]) for row in rows] == [(n, name) for n in (128, 256) for name in SYSTEMS]
+    assert {row["parameters"] for row in rows} == {find_model("small").parameters(200)}
+    for same_size in (rows[:5], rows[5:]):
+        stock, fused_adam, pytorch, lsaccel, limit = same_size
+        assert len({row["words_per_update"] for row in (stock, fused_adam, lsaccel, limit)}) == 1
+        assert abs(pytorch["words_per_update"] - stock["words_per_update"]) <= pytorch["shape"][2] / 2
+        assert (stock["optimizer"], fused_adam["optimizer"]) == ("Adam", "TorchFusedAdam")
+        assert "capture_seconds" in lsaccel
+
+
+def test_the_figures_follow_from_the_repeats(training):
+    for row in training[0]["train"]:
+        assert len(row["repeats"]) == 2 and row["words_per_second"] == statistics.median(row["repeats"])
+        assert row["words_per_second"] * row["ms_per_update"] / 1000 == pytest.approx(row["words_per_update"])
+        if row["system"] == "limit":
+            assert row["adam_ms"] == pytest.approx(30 * row["parameters"] / row["bandwidth"] * 1000)
+            assert row["products_ms"] > 0
+
+
+def test_it_prints_a_table_and_draws_a_plot(training):
+    results, printed, output = training
+    speeds = [row["words_per_second"] for row in results["train"][5:]]
+    ratios = [f"{speeds[3] / speed:.2f}×" for speed in speeds[:3]] + [f"{speeds[3] / speeds[4]:.0%}"]
+    assert cells_of(printed, "256") == [["256", *(f"{speed:,.0f}" for speed in speeds), *ratios]]
+    assert ("These are CPU figures" in printed) != has_gpu()
+    assert {"torch", "fairseq", "lsaccel"} <= set(results["runs"][0]["machine"]["versions"])
+    assert output.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_memory_counts_the_weights_and_adams_state(training):
+    for row in training[0]["train"]:
+        if row["system"] != "limit":
+            assert 14 * row["parameters"] < row["peak_bytes"] <= row["reserved_bytes"]
+    assert all(row["capture_seconds"] > 0 for row in training[0]["train"] if row["system"] == "lsaccel")
+
+
+def test_two_ranks_on_raw_text_in_fp16(tmp_path):
+    if has_gpu():
+        pytest.skip("two ranks would need two GPUs")
+    words = [f"{a}{b}{c}" for a in "bdfk" for b in "aeiou" for c in "lmnrst"]
+    for seed, language in enumerate(("xx", "yy")):
+        rng = random.Random(seed)
+        lines = (" ".join(rng.choices(words, k=rng.randint(2, 9))) + "\n" for _ in range(200))
+        (tmp_path / f"train.{language}").write_text("".join(lines))
+    data = ("--data", tmp_path, "-s", "xx", "-t", "yy", "--repeat", 2, "--vocab-size", 64, "--max-tokens", 64)
+    options = ("--distributed-world-size", 2, "--precision", "fp16", "--update-freq", 2)
+    results, printed, _ = measured(tmp_path, "train", *BRIEF, *data, *options, "--systems", "fused-adam,lsaccel,limit")
+    (words_per_update,) = {row["words_per_update"] for row in results["train"]}
+    assert 2 * 64 < words_per_update <= 4 * 64
+    assert "2 ranks" in printed and "repeated 2 times" in printed and "perfect scaling" in printed
+
+
+def test_every_kernel_group_has_a_table(kernels):
+    results, printed, output = kernels
+    assert [line[13:] for line in printed.splitlines() if line.startswith("### Kernels: ")] == list(GROUPS)
+    row = next(row for row in results["kernels"] if row["group"] == "dropout" and row["precision"] == "fp16")
+    own, eager = row["forward"]["lsaccel_us"], row["forward"]["eager_us"]
+    figures = [f"{own:,.1f}", f"{400 / own:,.0f}", f"{4e11 / own / row['bandwidth']:.0%}", f"{eager:,.1f}"]
+    assert ["dropout", "fp16", "100,000", "forward", *figures, f"{eager / own:.2f}×"] in cells_of(printed, "dropout")
+    assert output.with_suffix(".png").exists()
+
+
+def test_report_merges_files_and_keeps_out_of_memory_as_a_cell(training, kernels, tmp_path):
+    later = copy.deepcopy(training[0])
+    keys = (*files.WORKLOAD, "max_tokens", "system", "run")
+    later["train"] = [
+        {key: row[key] for key in keys} | {"status": status}
+        for row, status in zip(later["train"], ("out of memory", "failed"), strict=False)
+    ]
+    files.save(later, tmp_path / "later.json")
+    outputs = ("--output", tmp_path / "all.json", "--plot", tmp_path / "speed.svg")
+    printed = bench("report", training[2], kernels[2], tmp_path / "later.json", *outputs)
+    merged = files.load(tmp_path / "all.json")
+    assert [row["run"] for row in merged["train"]] == [2, *[0] * 9]
+    assert {row["run"] for row in merged["kernels"]} == {1}
+    (row,) = cells_of(printed, "128")
+    assert (row[1], row[6]) == ("out of memory", "-") and row[7].endswith("×")
+    assert "<svg" in (tmp_path / "speed.svg").read_text()
+
+
+def test_report_refuses_to_mix_devices(training, tmp_path, capsys):
+    other = copy.deepcopy(training[0])
+    other["runs"][0]["machine"]["device"] = "Another card"
+    files.save(other, tmp_path / "other.json")
+    assert main(["bench", "report", str(training[2]), str(tmp_path / "other.json")]) == 1
+    assert "different devices" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train --models 0e6d", "no model '0e6d'"),
+        ("train --data absent", "not a folder"),
+        ("train --data .", "train.en"),
+        ("train --repeat 2", "only to raw text"),
+        ("train -s en", "both"),
+        ("train -s en -t de", "--data"),
+        ("train --max-tokens 1 --systems limit", "no sentence"),
+        ("train --output old.json", "already exists"),
+        ("kernels --output table.txt", "end in .json"),
+        ("train --framework neurst --seconds 0", "--seconds does not apply"),
+        ("train --framework neurst --models 12e12d", "not 12e12d"),
+        ("train --framework neurst", "needs --data"),
+        ("report old.json", "not a results file"),
+    ],
+)
+def test_mistakes_get_one_line_and_lose_nothing(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("old.json").write_text("[1]")
+    assert main(["bench", *words.split()]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert [path.name for path in tmp_path.iterdir()] == ["old.json"] and Path("old.json").read_text() == "[1]"
+
+
+def test_default_names_do_not_overwrite(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("bench-train.json").touch()
+    assert files.free_path(None, "bench-train") == Path("bench-train-2.json")
+
+
+def test_neurst_gets_the_options_and_its_rows_are_saved(tmp_path, monkeypatch):
+    calls = []
+
+    def measure_neurst(*args, report):
+        calls.append(args)
+        shared = {"max_tokens": 64, "device": "CPU", "tensorflow": "2"}
+        return [
+            {"variant": name, "words_per_second": speed, **shared} for name, speed in (("stock", 2), ("lsaccel", 5))
+        ]
+
+    monkeypatch.setattr("lsaccel.bench.neurst_train.measure_neurst", measure_neurst)
+    options = ("--data", tmp_path, "--models", "base", "--precision", "fp32", "--max-tokens", 64, "--vocab-size", 99)
+    results, printed, _ = measured(tmp_path, "train", "--framework", "neurst", *options)
+    assert calls == [(tmp_path, ("en", "de"), [64], "transformer_base", "float32", 99)]
+    assert len(results["neurst"]) == 2 and "2.50" in printed and "CPU figures" in printed
+
+
+def test_the_example_script_is_the_training_benchmark():
+    script = Path(__file__).parents[2] / "examples" / "benchmark_wps.py"
+    result = subprocess.run([sys.executable, script, "--help"], capture_output=True, text=True, check=True)
+    assert "lsaccel bench train" in result.stdout and "--distributed-world-size" in result.stdout
