@@ -56,6 +56,8 @@ CASES = {
     ),
     "product quantisation": ("--quant-noise-pq 0.1 --quant-noise-pq-block-size 4", "--quant-noise-pq"),
 }
+if "merge_src_tgt_embed" in TransformerConfig.__dataclass_fields__:
+    CASES["merged embeddings"] = ("--merge-src-tgt-embed", WHOLE)
 LANGUAGE_MODEL_CASES = {
     "plain": ("--share-decoder-input-output-embed --add-bos-token --relu-dropout 1", WHOLE),
     "sentences": ("--sample-break-mode eos --decoder-learned-pos --tokens-per-sample 40", WHOLE),
