@@ -13,7 +13,7 @@ from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
 from lsaccel.tf_ext import checks
 from lsaccel.tf_ext.backend import current_backend
-from lsaccel.tf_ext.gradients import differentiable, draw_seed, parameter
+from lsaccel.tf_ext.gradients import differentiable, draw_seed, outside_xla, parameter
 from lsaccel.tf_ext.padded import as_rows, flat_ids, from_rows
 
 SMOOTHING_RULES = {"all": Smoothing.over_all, "others": Smoothing.over_others}
@@ -21,6 +21,7 @@ SMOOTHING_RULES = {"all": Smoothing.over_all, "others": Smoothing.over_others}
 _NO_TARGET = -(2**40)  # no int32 equals it
 
 
+@outside_xla()
 def layer_norm(x: Any, gamma: Any = None, beta: Any = None, epsilon: float = 1e-6) -> tf.Tensor:
     """Normalises the last dimension, then multiplies by `gamma` and adds `beta`. Both are cast to the type of `x`."""
     backend, x = current_backend(), checks.floats("x", x)
@@ -38,6 +39,7 @@ def layer_norm(x: Any, gamma: Any = None, beta: Any = None, epsilon: float = 1e-
     return from_rows(differentiable(forward, [rows], norm), backend.shape(x)[:-1])
 
 
+@outside_xla()
 def dropout(x: Any, rate: float) -> tf.Tensor:
     """Like `tf.nn.dropout`. The backward pass draws the mask again instead of storing it."""
     backend, x = current_backend(), checks.floats("x", x)
@@ -49,6 +51,7 @@ def dropout(x: Any, rate: float) -> tf.Tensor:
     )
 
 
+@outside_xla()
 def softmax(x: Any, padding: Any = None, causal: bool = False) -> tf.Tensor:
     """Softmax over the keys of `[batch, ..., queries, keys]`. A row with no key left gives zeros.
 
@@ -67,6 +70,7 @@ def softmax(x: Any, padding: Any = None, causal: bool = False) -> tf.Tensor:
     return differentiable(forward, [x])
 
 
+@outside_xla()
 def cross_entropy(
     labels: Any, logits: Any, label_smoothing: float = 0.0, ignore_class: int | None = None, smooth_over: str = "all"
 ) -> tf.Tensor:

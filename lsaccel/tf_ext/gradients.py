@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,16 @@ from typing import Any
 import tensorflow as tf
 
 from lsaccel.ops.contract import Parameter
+
+
+@contextlib.contextmanager
+def outside_xla() -> Iterator[None]:
+    """Keeps XLA's automatic clusters away from the ops between our kernels.
+
+    A cluster leaves its results on the GPU, so a launch would have to wait for any size that came from one.
+    """
+    with contextlib.nullcontext() if tf.executing_eagerly() else tf.xla.experimental.jit_scope(compile_ops=False):
+        yield
 
 
 def parameter(weight: Any, dtype: Any) -> Parameter:
@@ -52,7 +63,8 @@ def differentiable(
                 each.gradient, each.filled = None, False
             d_output = tf.convert_to_tensor(d_output)
             d_output.set_shape(output.shape)
-            d_inputs = backward(d_output)
+            with outside_xla():
+                d_inputs = backward(d_output)
             return [*d_inputs, *(each.gradient for each in parameters)]
 
         return output, gradient

@@ -15,7 +15,7 @@ from lsaccel.blocks.sublayers import Context
 from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
 from lsaccel.tf_ext import checks, sizes
 from lsaccel.tf_ext.backend import current_backend
-from lsaccel.tf_ext.gradients import differentiable, draw_seed
+from lsaccel.tf_ext.gradients import differentiable, draw_seed, outside_xla
 
 
 class Memory(NamedTuple):
@@ -43,6 +43,7 @@ def flat_ids(name: str, ids: tf.Tensor, count: int, ignored: int | None = None) 
     return narrow_ids(backend, ids if backend.device.arch else checks.in_vocabulary(name, ids, count, ignored))
 
 
+@outside_xla()
 def embed(block: Embedding, ids: tf.Tensor, training: bool) -> tf.Tensor:
     """Row i of the block's position table serves column i of `ids`, `[batch, length]`."""
     backend = current_backend()
@@ -63,6 +64,7 @@ def embed(block: Embedding, ids: tf.Tensor, training: bool) -> tf.Tensor:
     return from_rows(differentiable(forward, [], block), (batch, length))
 
 
+@outside_xla()
 def project(block: Linear, x: tf.Tensor) -> tf.Tensor:
     backend, rows = current_backend(), as_rows(x)
 
@@ -72,6 +74,7 @@ def project(block: Linear, x: tf.Tensor) -> tf.Tensor:
     return from_rows(differentiable(forward, [rows], block), backend.shape(x)[:-1])
 
 
+@outside_xla()
 def run_stack(
     stack: Stack,
     x: tf.Tensor,

@@ -21,6 +21,18 @@ from tests.tensorflow import models
 from tests.tensorflow.models import assert_close
 
 CPU, GPUS = "CPU:0", ("GPU:0", "GPU:1")
+OUR_KERNELS = (
+    "layer_norm",
+    "add_",
+    "adam",
+    "attention",
+    "activation",
+    "padded",
+    "embedding",
+    "cross",
+    "column",
+    "narrow",
+)
 
 
 @pytest.fixture
@@ -53,20 +65,6 @@ def ours(driver):
 
 def traffic(driver):
     return collections.Counter(event.kind for event in driver.events if event.kind not in ("launch", "load"))
-
-
-OUR_KERNELS = (
-    "layer_norm",
-    "add_",
-    "adam",
-    "attention",
-    "activation",
-    "padded",
-    "embedding",
-    "cross",
-    "column",
-    "narrow",
-)
 
 
 def norm_and_gradients(x, gamma, upstream):
@@ -197,7 +195,14 @@ def training_step(strategy):
     return model, lambda: step(batch)
 
 
-def test_a_whole_training_step_never_reads_back_from_the_gpu(driver, mixed_precision):
+@pytest.fixture(params=[False, "autoclustering"])
+def xla(request):
+    tf.config.optimizer.set_jit(request.param)
+    yield
+    tf.config.optimizer.set_jit(False)
+
+
+def test_a_whole_training_step_never_reads_back_from_the_gpu(driver, mixed_precision, xla):
     driver.emulate = False
     model, step = training_step(tf.distribute.get_strategy())
     driver.events.clear()

@@ -1,5 +1,6 @@
 """NeurST from the command line, fused and stock, on a task that is learnt in seconds."""
 
+import gzip
 import json
 import os
 import shutil
@@ -128,8 +129,6 @@ def test_what_has_no_fused_form_is_refused_in_one_line(task, tmp_path, flags, me
 
 @pytest.fixture
 def little_text(real_data, tmp_path):
-    import gzip
-
     for split, count in (("train", 300), ("valid", 8), ("test", 8)):
         for language in ("en", "de"):
             with gzip.open(real_data / "multi30k" / f"{split}.{language}.gz") as text:

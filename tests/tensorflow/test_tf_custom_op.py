@@ -3,6 +3,7 @@
 import importlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ def test_the_op_on_tensorflows_cuda_build(tmp_path):
     if not tf.test.is_built_with_cuda():
         pytest.skip("this TensorFlow is not built for CUDA")
     environment = stand_in_driver.build(tmp_path, Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.so*"))
+    environment["TF_XLA_FLAGS"] = "--tf_xla_always_defer_compilation"  # clusters form, but need no cuDNN
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("stand_in_cases.py")]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
@@ -63,8 +65,6 @@ def test_a_build_is_cached_by_tensorflow_version_and_mended_if_damaged(fake_comp
 
 
 def test_workers_that_start_together_build_once(fake_compiler):
-    from concurrent.futures import ThreadPoolExecutor
-
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: library.build(), range(4)))) == 1
     assert fake_compiler() == 1
