@@ -148,9 +148,9 @@ def assert_same_run(found, wanted, found_folder, wanted_folder, tolerance=2e-5):
         records = [run.records(tag) for run in (found, wanted)]
         assert len(records[0]) == len(records[1]) > 0
         for record, expected in zip(*records, strict=True):
-            assert list(record) == list(expected)
+            assert [key for key in record if "gb_free" not in key] == list(expected)  # stock ran on a CPU
             for key, value in expected.items():
-                if not key.endswith(("wps", "ups", "wall", "gb_free")):
+                if not key.endswith(("wps", "ups", "wall")):
                     assert record[key] == pytest.approx(value, abs=0.0101 if "ppl" in key else 0.00101, rel=2e-5), key
     weights, expected = (load_checkpoint(f / "checkpoint_last.pt")["model"] for f in (found_folder, wanted_folder))
     expected = {name: value for name, value in expected.items() if name.rpartition(".")[2] not in WEIGHT_COPIES}

@@ -350,7 +350,7 @@ def test_a_twins_checkpoint_validates_as_in_training(corpus, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def stock_on_gpu(tmp_path_factory):
+def wide_stock_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
     data = make_corpus(folder, pairs=400, longest=40)
     flags = (*CALM_ADAM, *PRE_NORM, "--encoder-embed-dim", 128, "--decoder-embed-dim", 128, "--label-smoothing", 0.1)
@@ -365,7 +365,7 @@ def stock_on_gpu(tmp_path_factory):
         "--activation-fn",
         "gelu",
     )
-    return data, flags, folder / "stock", train(data, folder / "stock", *flags, gpu=True)
+    return data, flags, folder / "stock", train(data, folder / "stock", *flags)
 
 
 @pytest.mark.gpu
@@ -380,8 +380,8 @@ def stock_on_gpu(tmp_path_factory):
     ],
     ids=["fp32", "fp16", "bf16", "amp", "memory-efficient"],
 )
-def test_training_on_a_gpu_follows_stock(precision, tolerance, stock_on_gpu, tmp_path):
-    data, flags, folder, stock = stock_on_gpu
+def test_training_on_a_gpu_follows_stock(precision, tolerance, wide_stock_run, tmp_path):
+    data, flags, folder, stock = wide_stock_run
     run = train(data, tmp_path, *FUSED, *flags, *TWINS, *precision.split(), arch="ls_transformer", gpu=True)
     assert "running fused CUDA kernels on" in said(run)
     assert ("capturing CUDA graphs" in said(run)) == ("--amp" not in precision)
@@ -391,5 +391,5 @@ def test_training_on_a_gpu_follows_stock(precision, tolerance, stock_on_gpu, tmp
     assert_same_run(run, stock, tmp_path, folder)
     found = generate(data, tmp_path / "checkpoint_last.pt", *FUSED, "--print-alignment", gpu=True)
     assert "model: fused" in said(found)
-    assert_same_output(found, generate(data, folder / "checkpoint_last.pt", "--print-alignment", gpu=True), "HA")
+    assert_same_output(found, generate(data, folder / "checkpoint_last.pt", "--print-alignment"), "HA")
     assert load_checkpoint(tmp_path / "checkpoint_last.pt")["cfg"]["model"].arch == "ls_transformer"
