@@ -36,9 +36,10 @@ class TorchFusedAdam(torch.optim.AdamW):
     """Takes the place of Apex's FusedAdam, and like it unscales the gradients as it goes."""
 
     supports_flat_params = supports_step_with_scale = True
+    grad_scale: torch.Tensor | None = None
 
-    def __init__(self, params: Any, **settings: Any) -> None:
-        super().__init__(params, fused=True, **settings | {"betas": tuple(settings["betas"])})
+    def __init__(self, params: Any, betas: Any, **settings: Any) -> None:
+        super().__init__(params, betas=tuple(betas), fused=True, **settings)
 
     def step(self, closure: Any = None, scale: Any = 1.0) -> Any:  # type: ignore[override]
         if torch.is_tensor(scale):

@@ -204,7 +204,7 @@ class _Cases:
             return Inputs((*tables, *indices), (self.random(rows, width),))
 
         def fused(table: Tensor, sinusoids: Tensor, ids: Tensor, positions: Tensor, d_y: Tensor) -> Pass:
-            def backward() -> Tensor:
+            def backward() -> Tensor | None:
                 parameter = Parameter(table)
                 embedding.add_table_gradient(self.backend, d_y, ids, parameter, scale, dropout=self.mask)
                 return parameter.gradient

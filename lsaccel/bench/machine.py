@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 from importlib import metadata
@@ -23,7 +24,8 @@ def rehearse(_: None) -> None:
 def measure(_: None) -> dict[str, Any]:
     versions = {"lsaccel": lsaccel.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for package in _PACKAGES:
-        versions |= {package: found.version for found in metadata.distributions(name=package)}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
     processor = _processor()
     host = {"processor": processor, "cores": len(os.sched_getaffinity(0)), "versions": versions}
     if not torch.cuda.is_available():

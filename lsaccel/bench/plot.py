@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import EngFormatter, FuncFormatter
 
 from lsaccel.bench.results import Results, Row, by_workload
@@ -57,7 +58,10 @@ def _draw_speeds(axes: Any, sizes: Sizes) -> None:
         handles.append(axes.bar(places, heights, width * 0.92, color=_COLOURS[name], label=SYSTEMS[name]))
         if name == "lsaccel":
             gains = [f"{g[name] / g['stock']:.1f}×" if name in g and "stock" in g else "" for g in speeds]
-            axes.bar_label(handles[-1], gains, padding=2, color=_COLOURS[name], fontsize=11, fontweight="bold")
+            style = {"color": _COLOURS[name], "fontsize": 11, "fontweight": "bold"}
+            axes.bar_label(
+                handles[-1], gains, padding=2, path_effects=[withStroke(linewidth=4, foreground="w")], **style
+            )
             handles[-1].set_label("lsaccel (× stock)" if any(gains) else name)
     if limited := [place for place, group in enumerate(speeds) if "limit" in group]:
         starts, ends = ([place + side * _GROUP_WIDTH / 2 for place in limited] for side in (-1, 1))
@@ -70,7 +74,7 @@ def _draw_speeds(axes: Any, sizes: Sizes) -> None:
     axes.margins(x=0.02, y=0.08)
     axes.set_ylim(bottom=0)
     if len(sizes) > 3 and speeds[0].get("limit", max(speeds[0].values())) < max(speeds[-1].values()) / 2:
-        axes.legend(handles=handles[::-1], frameon=False, loc="upper left", labelcolor=_INK)
+        axes.legend(handles=handles[::-1], edgecolor="none", framealpha=1, loc="upper left", labelcolor=_INK)
     else:  # the corner is not free
         place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16), "ncols": 3}
         axes.legend(handles=handles, frameon=False, labelcolor=_INK, **place)

@@ -55,7 +55,7 @@ def run_cells(
     results = files.new_results(describe_run(command, machine | (sensors.limits() if sensors else {})))
     lanes = max(1, min(machine["cores"] // 2, machine.get("memory_bytes", 0) // _BYTES_FOR_A_LANE))
     tasks = plan_tasks(cells, lanes)
-    remark(f"setting up {len({task.worker for task in tasks})} workers; compiling can take minutes the first time")
+    remark("setting up; compiling can take minutes the first time")
     began = time.monotonic()
     with sensors.watching() if sensors else contextlib.nullcontext(), contextlib.closing(crew.run(tasks)) as outcomes:
         for position, outcome in outcomes:

@@ -111,11 +111,13 @@ def _details(sizes: dict[int, dict[str, Row]]) -> str:
 def _training_notes(rows: Sequence[Row]) -> Iterator[str]:
     done = [row for row in rows if row["status"] == "ok"]
     systems = {row["system"] for row in done}
-    yield "Words are target tokens without padding. A figure is the median of its repeats; spread is their range over it."
+    yield "Words are target tokens without padding. A figure is the repeats' median; spread is their range over it."
     yield (
         "Compiling is a rehearsal with one layer a side, beside the other workers', helped by whatever the caches on "
         "disk held. Warm-up is building the model and the untimed updates, capture included."
     )
+    if systems - {"pytorch"}:
+        yield "A repeat goes round the same few batches, spread over the epoch's lengths, so no shape is new to anyone."
     if "pytorch" in systems:
         modes = " or ".join(sorted({row["compile"] for row in done if "compile" in row}))
         yield (

@@ -71,7 +71,7 @@ print(json.dumps([fairseq_train.measure(cell), seen]))
 
 @pytest.mark.parametrize("system", ["stock", "lsaccel"])
 def test_the_trainer_is_fed_the_counted_batches_and_counts_the_same_words(cell, system):
-    cell = cell._replace(system=system, model=cell.model.shallow(), max_tokens=1000)
+    cell = cell._replace(system=system, model=cell.model.shallow(), max_tokens=3000)
     cell = cell._replace(update_freq=2, timing=Timing(0, 1, 3))
     row, seen = json.loads(run_python(WATCHED_RUN, pickle.dumps(cell).hex()).stdout.splitlines()[-1])
     updates, padded, words = zip(*seen, strict=True)
