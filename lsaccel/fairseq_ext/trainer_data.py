@@ -12,6 +12,8 @@ from fairseq.data import LanguagePairDataset
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 from fairseq.data.iterators import CountingIterator, EpochBatchIterator
 
+from lsaccel.errors import UserError
+
 _MOST_PIPED_BYTES = 1 << 18
 
 
@@ -21,6 +23,8 @@ def speed_up(batches: Any) -> Any:
     if fresh and not isinstance(batches.collate_fn, _Collate):
         dataset = batches.dataset
         if _holds_plain_pairs(dataset) and batches.collate_fn == dataset.collater:
+            _check_whole(dataset.src)
+            _check_whole(dataset.tgt)
             batches.dataset = _WholeBatches.__new__(_WholeBatches)
             batches.dataset.__dict__ = dataset.__dict__
             if batches.num_workers <= 1:
@@ -104,6 +108,14 @@ def _holds_plain_pairs(dataset: Any) -> bool:
     return mapped and dataset.input_feeding and not any(edits) and all(extra is None for extra in extras)
 
 
+def _check_whole(sentences: Any) -> None:
+    """Batches are read with clipped indices, which would hide a truncated file."""
+    index = sentences._index
+    needed = index._pointers[-1:] + index.sizes[-1:] * np.dtype(index.dtype).itemsize  # sentences lie in order
+    if (needed > len(sentences._bin_buffer)).any():
+        raise UserError(f"{sentences._path}.bin is shorter than its index says. Binarise the data again.")
+
+
 class _WholeBatches(LanguagePairDataset):
     """Reads a batch from the memory-mapped files in a few array operations, rather than sentence by sentence."""
 
@@ -111,12 +123,16 @@ class _WholeBatches(LanguagePairDataset):
         if not len(indices):
             return {}
         ids, padding = np.asarray(indices, dtype=np.int64), self.src_dict.pad()
-        source, _ = self._padded(self.src, ids, self.left_pad_source)
+        source, _, _ = self._padded(self.src, ids, self.left_pad_source)
         # PyTorch's own sort, so that sentences of one length come in the order that stock gives them.
         lengths, order = torch.from_numpy((source != padding).sum(axis=1, dtype=np.int64)).sort(descending=True)
-        ids, source = ids[order.numpy()], source[order.numpy()]
-        target, places = self._padded(self.tgt, ids, self.left_pad_target)
-        previous = np.where(places > 0, np.roll(target, 1, axis=1), np.where(places == 0, self.eos, padding))
+        rows = order.numpy()
+        ids, source = ids[rows], source[rows]
+        target, places, outside = self._padded(self.tgt, ids, self.left_pad_target)
+        previous = np.empty_like(target)
+        previous[:, 1:] = target[:, :-1]
+        np.copyto(previous, self.eos, where=places == 0)
+        previous[outside] = padding
         return {
             "id": torch.from_numpy(ids),
             "nsentences": len(ids),
@@ -129,15 +145,14 @@ class _WholeBatches(LanguagePairDataset):
             "target": torch.from_numpy(target),
         }
 
-    def _padded(self, sentences: Any, ids: np.ndarray, on_left: bool) -> tuple[np.ndarray, np.ndarray]:
-        """`[batch, length]` tokens, and each one's place in its sentence, which is negative for padding."""
+    def _padded(self, sentences: Any, ids: np.ndarray, on_left: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`[batch, length]` tokens, each one's place in its sentence, and whether that place is outside it."""
         index = sentences._index
         tokens = np.frombuffer(sentences._bin_buffer, dtype=index.dtype)
-        sizes, starts = index.sizes[ids][:, None], index._pointers[ids][:, None] // tokens.itemsize
+        sizes, starts = index.sizes[ids, None], index._pointers[ids, None] // tokens.itemsize
         width = -(-int(sizes.max()) // self.pad_to_multiple) * self.pad_to_multiple
-        columns = np.arange(width)
-        places = columns - (width - sizes) if on_left else np.where(columns < sizes, columns, -1)
-        real = places >= 0
-        padded = np.full(places.shape, self.src_dict.pad(), dtype=np.int64)
-        padded[real] = tokens[(starts + places)[real]]
-        return padded, places
+        places = np.arange(-width, 0) + sizes if on_left else np.arange(width)
+        outside = places < 0 if on_left else places >= sizes
+        padded = tokens.take(starts + places, mode="clip").astype(np.int64)
+        padded[outside] = self.src_dict.pad()
+        return padded, places, outside

@@ -1,6 +1,7 @@
 """The loop's quicker ways give stock's answers."""
 
 import copy
+import os
 import pickle
 
 import numpy as np
@@ -12,6 +13,7 @@ from fairseq.dataclass.configs import FairseqConfig
 from fairseq.models import BaseFairseqModel
 from omegaconf import DictConfig, OmegaConf
 
+from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.trainer_data import look_ahead, speed_up
 from lsaccel.fairseq_ext.trainer_shortcuts import ModuleWalks, shorten_config_lookups
 
@@ -65,6 +67,15 @@ def test_batches_are_stocks(tmp_path, options, whole, workers):
             got.append(plain(sample))
             look_ahead(ours, 2, lambda sample: sample)
         assert got == list(map(plain, stock.next_epoch_itr()))
+
+
+def test_a_truncated_data_file_is_an_error(tmp_path):
+    pairs(tmp_path)
+    os.truncate(tmp_path / "source.bin", 20)
+    source = indexed_dataset.MMapIndexedDataset(str(tmp_path / "source"))
+    dataset = LanguagePairDataset(source, source.sizes, Dictionary(), source, source.sizes, Dictionary())
+    with pytest.raises(UserError, match=r"source\.bin is shorter than its index"):
+        list(speed_up(epochs(dataset)).next_epoch_itr())
 
 
 def test_a_spawned_loader_can_be_given_the_dataset(tmp_path):
