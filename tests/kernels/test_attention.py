@@ -179,7 +179,7 @@ def test_tiles_that_share_one_copy_beside_tiles_that_do_not(kernel_backend, size
 
 def test_more_tiles_than_are_prefetched_ahead(kernel_backend):
     check(
-        kernel_backend, make_case(sentence_spans([3, 2], [2, 3], gap=110), Heads(70, 16), torch.float16, packed=False)
+        kernel_backend, make_case(sentence_spans([3, 2], [2, 3], filler=780), Heads(2, 16), torch.float16, packed=False)
     )
 
 

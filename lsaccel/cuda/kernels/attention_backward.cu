@@ -35,7 +35,8 @@ struct QueryWindow {
   Range rows;
 
   // Waits for this thread's copies, earlier ones too. Plain loads would be moved below that wait, unlike `__ldcg`.
-  DEVICE void fill(Range wanted, const PairDropout& dropout, float keep_rate) {
+  template <class Work>
+  DEVICE void fill(Range wanted, const PairDropout& dropout, float keep_rate, Work while_waiting) {
     constexpr int PASSES = (WINDOW + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
     rows = wanted;
     start_copy<WINDOW>(d_results, d_out, rows);
@@ -49,6 +50,7 @@ struct QueryWindow {
     const float normalizer = log_sum_exp[min(rows.begin + own_row, rows.end - 1)];
     start_copy<WINDOW>(queries, q, rows);
     const u32 word = dropout.query_word(rows.begin + own_row);
+    while_waiting();
     if (own_row < rows.size()) facts[own_row] = {normalizer * LOG2_E, 0.f, word};
     wait_for_copies();
     float products[ROW_LANES] = {};
@@ -131,13 +133,11 @@ DEVICE void add_key_gradients(Result& d_key, Result& d_value, Range tile, const 
 }
 
 // A block spends only part of its life loading, which alone would leave memory idle. So the heads of a
-// tile share the work of fetching a later tile into the L2 cache, in whole rows.
-DEVICE void prefetch_ahead(Columns<const T> matrix, u32 columns, int rows) {
-  constexpr int BLOCKS_AHEAD = 200;
-  const int offset = blockIdx.x + threadIdx.x * gridDim.x;
-  if (offset >= TILE) return;
-  const int row = (blockIdx.y + 1 + BLOCKS_AHEAD / gridDim.x) * TILE + offset;
-  if (row < rows) prefetch(matrix.at(row, 0), columns * sizeof(T));
+// tile share the work of fetching a later tile into the L2 cache, in whole rows, with a warp for each matrix.
+DEVICE void prefetch_ahead(Columns<const T> matrix, u32 columns, int rows, int warp) {
+  constexpr int TILES_AHEAD = 12;
+  const int offset = blockIdx.x + lane_index() * gridDim.x, row = (blockIdx.y + TILES_AHEAD) * TILE + offset;
+  if (threadIdx.x / WARP == warp && offset < TILE && row < rows) prefetch(matrix.at(row, 0), columns * sizeof(T));
 }
 
 // Adds up the warps' column sums of dQ, dK and dV, and writes the first `parts` of the three.
@@ -164,6 +164,7 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
                    const int2* __restrict__ key_spans, const int2* __restrict__ query_spans, T* d_q, T* d_kv,
                    float* d_q_sums, i64 kv_start, i64 heads, const u64* seed, i64 site, float rate, i64 queries,
                    i64 keys, i64 q_stride, i64 kv_stride, i64 packed) {
+  follow_previous_kernel();
   const u32 head = blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const u32 d_q_stride = packed ? q_stride : width;
   const PairDropout dropout(seed, site, rate, head);
@@ -198,11 +199,12 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
     if (!reach.empty()) {
       key_window.start_filling<WINDOW>(one_copy ? all_keys : reach.part(reach.begin, WINDOW));
       key_window.draw_words(dropout);
-      query_window.fill(one_copy ? all_queries : query_tile, dropout, 1.f - rate);
-      prefetch_ahead({q, u32(q_stride)}, width, queries);
-      prefetch_ahead({d_out, width}, width, queries);
-      prefetch_ahead({out, width}, width, queries);
-      prefetch_ahead({kv + kv_start, u32(kv_stride)}, 2 * width, keys);
+      query_window.fill(one_copy ? all_queries : query_tile, dropout, 1.f - rate, [&] {
+        prefetch_ahead({q, u32(q_stride)}, width, queries, 0);
+        prefetch_ahead({d_out, width}, width, queries, 1);
+        prefetch_ahead({out, width}, width, queries, 2);
+        prefetch_ahead({kv + kv_start, u32(kv_stride)}, 2 * width, keys, 3);
+      });
       while (true) {
         __syncthreads();
         add_query_gradient(d_query, query_tile, of_queries, query_window, key_window, dropout);
@@ -227,7 +229,7 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
     for (int start = reach.begin; start < reach.end; start += WINDOW) {
       if (!one_copy) {
         if (start > reach.begin) __syncthreads();
-        query_window.fill(reach.part(start, WINDOW), dropout, 1.f - rate);
+        query_window.fill(reach.part(start, WINDOW), dropout, 1.f - rate, [] {});
         __syncthreads();
       }
       add_key_gradients(d_key, d_value, key_tile, of_keys, key_window, query_window, dropout);
