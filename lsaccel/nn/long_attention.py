@@ -7,11 +7,8 @@ and their dropout draws from PyTorch's generator.
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-
 import torch
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.attention_launch import TENSOR_CORE_HEAD_SIZES
@@ -20,9 +17,6 @@ from lsaccel.ops.attention_launch import TENSOR_CORE_HEAD_SIZES
 _MOST_KEYS_WITH_DROPOUT = 256
 _MOST_KEYS = 160
 _MOST_KEYS_WITHOUT_TENSOR_CORES = 32
-
-# PyTorch prefers cuDNN on Hopper, but with dropout the flash kernel overtakes it on the longest sequences.
-_FLASH_LENGTH = 8192
 
 
 def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, causal: bool = False) -> bool:
@@ -43,8 +37,5 @@ def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, causal: bool 
 def long_attention(qkv: torch.Tensor, heads: Heads, causal: bool = False, dropout: float = 0.0) -> torch.Tensor:
     """Differentiable self-attention from `qkv [batch, length, 3 * width]` to `[batch, length, width]`."""
     q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(2, (3, heads.count, heads.size)).unbind(2))
-    avoid_cudnn = qkv.is_cuda and dropout and qkv.shape[1] >= _FLASH_LENGTH and torch.backends.cuda.flash_sdp_enabled()
-    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(backends) if avoid_cudnn else nullcontext():
-        out = functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
+    out = functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
     return out.transpose(1, 2).flatten(2)

@@ -143,14 +143,3 @@ def test_only_long_sequences_are_handed_over(dtype):
     assert not is_long(case.q.view(2, 1024, -1), Heads(32, 4))
     out, _, *gradients = forward_and_backward(backend, case)
     assert_close(handed_over(case, 2, True), (out, *gradients), tolerance=1e-5 if dtype == torch.float32 else 2e-3)
-
-
-@pytest.mark.gpu
-def test_the_longest_sequences_with_dropout_avoid_cudnn():
-    qkv = torch.randn(1, 8192, 3 * 64, dtype=torch.float16, device="cuda")
-    qkv[..., 128:] = 1
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        out = long_attention(qkv, Heads(1, 64), dropout=0.5).float()
-    ran = " ".join(event.name for event in profile.events())
-    assert "cudnn" not in ran and ("flash_attention" in ran or "efficient_attention" in ran)
-    assert out.mean().item() == pytest.approx(1, abs=0.01) and out.std() > 0.005
