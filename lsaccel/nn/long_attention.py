@@ -28,10 +28,10 @@ def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, causal: bool 
     modern = torch.cuda.get_device_capability(qkv.device) >= (8, 0)
     if qkv.dtype not in (torch.float32, torch.float16, *([torch.bfloat16] if modern else [])):
         return False
-    keys = qkv.shape[1] / 2 if causal else qkv.shape[1]
     if modern and qkv.dtype != torch.float32 and heads.size in TENSOR_CORE_HEAD_SIZES:
+        keys = qkv.shape[1] / 2 if causal else qkv.shape[1]
         return keys > (_MOST_KEYS_WITH_DROPOUT if dropout else _MOST_KEYS)
-    return keys > _MOST_KEYS_WITHOUT_TENSOR_CORES
+    return qkv.shape[1] > _MOST_KEYS_WITHOUT_TENSOR_CORES
 
 
 def long_attention(qkv: torch.Tensor, heads: Heads, causal: bool = False, dropout: float = 0.0) -> torch.Tensor:
