@@ -40,7 +40,7 @@ class _Graphs:
     def __init__(self, exchange: Exchange, like: torch.Tensor) -> None:
         self.exchange = exchange
         exchange.gradient_of_memory()
-        self.backend = CapturingBackend(backend_for(like), like)
+        self.backend = CapturingBackend(like)
         self.sets = [GraphSet(self.backend), GraphSet(self.backend)]
         self.idle_bytes: int | None = None
         self.user: Callable[[], _Run | None] = lambda: None

@@ -30,12 +30,10 @@ struct Mask {
 
   // One byte an element, non-zero where it is hidden.
   DEVICE u64 hidden(int column) const {
-    if (column >= visible) return ~0ull;
-    u64 bytes = column + CHUNK > visible ? ~0ull << 8 * (visible - column) : 0;
-    if (!padding) return bytes;
+    u64 bytes = column >= visible ? ~0ull : column + CHUNK > visible ? ~0ull << 8 * (visible - column) : 0;
     if constexpr (WHOLE) {
-      bytes |= *reinterpret_cast<const u64*>(padding + column);
-    } else {
+      bytes |= padding && column < visible ? *reinterpret_cast<const u64*>(padding + column) : 0;
+    } else if (padding) {
       UNROLL for (int i = 0; i < CHUNK; ++i) {
         if (column + i < visible) bytes |= u64(padding[column + i]) << 8 * i;
       }
@@ -73,9 +71,11 @@ DEVICE void forward(const T* x, const unsigned char* padding, T* y, i64 rows, i6
   Packed<T> loaded[ITEMS];
   UNROLL for (int item = 0; item < ITEMS; ++item) loaded[item] = row.read(x, item);
   const Mask mask(padding, row.index, row.keys, batch_rows, queries);
+  u64 hidden[ITEMS];
+  UNROLL for (int item = 0; item < ITEMS; ++item) hidden[item] = mask.hidden(row.column(item));
   Chunk values[ITEMS];
   float largest = LOWEST, sum = 0.f;
-  UNROLL for (int item = 0; item < ITEMS; ++item) values[item] = masked(loaded[item], mask.hidden(row.column(item)), largest);
+  UNROLL for (int item = 0; item < ITEMS; ++item) values[item] = masked(loaded[item], hidden[item], largest);
   largest = warp_reduce<LANES>(largest, Max());
   UNROLL for (int item = 0; item < ITEMS; ++item) sum += exponentiate(values[item], largest);
   sum = warp_reduce<LANES>(sum, Sum());
@@ -109,9 +109,11 @@ DEVICE void backward(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {
 #define SIZE_CLASS(MOST, LANES)                                                                                    \
   KERNEL(THREADS) softmax_forward_##MOST(const T* x, const unsigned char* padding, T* y, i64 rows, i64 keys,       \
                                          i64 batch_rows, i64 queries) {                                            \
+    follow_previous_kernel();                                                                                      \
     forward<LANES, MOST / LANES / CHUNK>(x, padding, y, rows, keys, batch_rows, queries);                          \
   }                                                                                                                \
   KERNEL(THREADS) softmax_backward_##MOST(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {                  \
+    follow_previous_kernel();                                                                                      \
     backward<LANES, MOST / LANES / CHUNK>(d_y, y, d_x, rows, keys);                                                \
   }
 
@@ -128,6 +130,7 @@ SIZE_CLASS(1024, 32)
 
 KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T* y, i64 rows, i64 keys, i64 batch_rows,
                                      i64 queries) {
+  follow_previous_kernel();
   const Row<WARP> row(rows, keys);
   const Mask mask(padding, row.index, row.keys, batch_rows, queries);
   float largest = LOWEST, sum = 0.f;
@@ -146,6 +149,7 @@ KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T
 }
 
 KERNEL(THREADS) softmax_backward_long(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {
+  follow_previous_kernel();
   const Row<WARP> row(rows, keys);
   float mean = 0.f;
   for (int item = 0; row.column(item) < row.keys; ++item) mean += dot(row.read(d_y, item).widen(), row.read(y, item).widen());
