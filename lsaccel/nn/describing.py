@@ -52,7 +52,8 @@ def check_layer(layer: Any) -> None:
 
 
 def describe_stack(layers: Sequence[Any], final_norm: nn.Module | None, bind: Bind) -> Stack:
-    described, key_values = [], []
+    described = []
+    key_values: list[tuple[Any, Any]] = []
     for layer in layers:
         check_layer(layer)
         own = layer.self_attn
