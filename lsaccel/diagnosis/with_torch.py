@@ -69,5 +69,5 @@ def _check_fairseq() -> Finding:
     if result.returncode == 0:
         return Finding(Status.OK, "fairseq", result.stdout.split()[-1])
     reason = result.stderr.strip().rpartition("\n")[2]
-    fix = "unset LSACCEL_NO_STARTUP_HOOK; failing that, uv pip install --reinstall-package lsaccel 'lsaccel[fairseq]'"
+    fix = "unset LSACCEL_NO_STARTUP_HOOK, or else, in a clone: uv pip install --reinstall-package lsaccel '.[fairseq]'"
     return Finding(Status.PROBLEM, "fairseq", f"installed, but it does not import: {reason}", fix)

@@ -142,6 +142,14 @@ def test_gradients_reported_ready_are_final(tied):
     assert all(torch.equal(front, flat.gradients[: len(front)]) for front in seen)
 
 
+def test_the_summed_loss_of_15000_tokens_is_finite_in_fp16():
+    model, batch = PlainModel(width=8, depth=1, vocabulary=200), sentences([2] * 500, [30] * 500, vocabulary=200)
+    expected = model(*batch).item()
+    loss, _ = model.half().step()(packed(batch))
+    assert expected > torch.finfo(torch.float16).max
+    assert loss.item() == pytest.approx(expected, rel=1e-3)
+
+
 def test_second_backward_is_refused():
     loss, _ = PlainModel().step()(packed(BATCH))
     loss.backward(retain_graph=True)
