@@ -11,7 +11,7 @@ from fairseq import optim
 from lsaccel.errors import UserError
 from lsaccel.nn.flat import FlatParameters, flatten
 from lsaccel.ops.adam import Settings
-from lsaccel.optim.state import LEFT_OUT, AdamState, total_norm, upload
+from lsaccel.optim.state import LEFT_OUT, AdamState
 
 _CLIP_EPSILON = 1e-6  # stock adds this to the norm, except where it scales the loss
 
@@ -65,6 +65,12 @@ class FusedOptimizer(optim.FairseqOptimizer):
         on_gpu = self._device.type == "cuda"
         self._host_norm = torch.zeros(1, dtype=torch.float64, device="cpu", pin_memory=on_gpu)
         self._norm_arrived = torch.cuda.Event() if on_gpu else None
+        self._host_settings = torch.zeros(
+            1, len(Settings._fields), dtype=torch.float64, device="cpu", pin_memory=on_gpu
+        )
+        self._settings_sent = torch.cuda.Event() if on_gpu else None
+        self._settings = self._host_settings.to(self._device)
+        self._norm_array, self._settings_array = self._host_norm.numpy(), self._host_settings.numpy()
         self._forget_factors()
 
     @property
@@ -173,7 +179,8 @@ class FusedOptimizer(optim.FairseqOptimizer):
 
     def _launch_norm(self) -> torch.Tensor:
         self._gather()
-        norm = total_norm([owner.state.square_sums(owner.flat.gradients) for owner in self._owners])
+        sums = [owner.state.square_sums(owner.flat.gradients) for owner in self._owners]
+        norm = self._owners[0].state.total_norm(sums)
         self._host_norm.copy_(norm if self._divisor is None else norm / self._divisor, non_blocking=True)
         if self._norm_arrived is not None:
             self._norm_arrived.record()
@@ -182,7 +189,7 @@ class FusedOptimizer(optim.FairseqOptimizer):
     def _await_norm(self) -> torch.Tensor:
         if self._norm_arrived is not None:
             self._norm_arrived.synchronize()
-        norm = (self._host_norm[0] * self._factor).abs().float()
+        norm = torch.scalar_tensor(abs(self._norm_array.item() * self._factor), dtype=torch.float64).float()
         if self.scaler is not None:
             self.scaler.check_overflow(float(norm))
         return norm
@@ -199,6 +206,11 @@ class FusedOptimizer(optim.FairseqOptimizer):
             max_norm=max_norm,
             clip_epsilon=self._clip_epsilon(),
         )
-        settings = upload([row], torch.float64, self._device)
+        if self._settings_sent is not None:
+            self._settings_sent.synchronize()  # the previous row may not have left yet
+        self._settings_array[0] = row
+        if self._settings_sent is not None:
+            self._settings.copy_(self._host_settings, non_blocking=True)
+            self._settings_sent.record()
         for owner in self._owners:
-            owner.state.update(owner.flat.gradients, settings, norm=norm, loss_scale=self._divisor)
+            owner.state.update(owner.flat.gradients, self._settings, norm=norm, loss_scale=self._divisor)

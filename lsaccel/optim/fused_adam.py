@@ -11,7 +11,8 @@ import torch
 
 from lsaccel.ops.adam import Settings
 from lsaccel.optim.buffers import Buffer, find_buffers, share_storage
-from lsaccel.optim.state import is_capturing, total_norm, upload
+from lsaccel.optim.launches import is_capturing
+from lsaccel.optim.state import upload
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -107,7 +108,7 @@ class FusedAdam(torch.optim.Optimizer):
         loss_scale, skip = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
         norm = None
         if self._max_grad_norm is not None:
-            norm = total_norm([state.square_sums(gradients) for state, gradients in work])
+            norm = work[0][0].total_norm([state.square_sums(gradients) for state, gradients in work])
             self.grad_norm = (norm[0] if loss_scale is None else norm[0] / loss_scale.to(norm).reshape(())).float()
         for state, gradients in work:
             device = gradients.device

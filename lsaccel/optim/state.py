@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from lsaccel.nn.backend import backend_for
+from lsaccel.nn.backend import TorchBackend, backend_for
 from lsaccel.ops.adam import Moments, adam_coefficients, adam_update
 from lsaccel.ops.flat_tiles import cut_into_tiles
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
+from lsaccel.optim.launches import Repeated, is_capturing
 
 LEFT_OUT = -1  # the group of a parameter that an update must not touch
 
@@ -19,10 +21,6 @@ def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> t
     """Sends a few numbers to the device without waiting for the work that is queued there."""
     tensor = torch.tensor(values, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class AdamState:
@@ -47,10 +45,12 @@ class AdamState:
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad, *["master"] * has_masters]
         dtype = torch.float32 if has_masters else values.dtype
         self._vectors = {name: values.new_zeros(tiling.state_size, dtype=dtype) for name in names}
-        self._copy = values if has_masters else None
-        self._moments = Moments(
+        moments = Moments(
             self._vectors.get("master", values), *map(self._vectors.get, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
         )
+        backend, copy = backend_for(values), values if has_masters else None
+        self._square_sums, self._gradient_norm = Repeated(backend, square_sums), Repeated(backend, gradient_norm)
+        self._update = Repeated(backend, functools.partial(_update, self._steps, moments, copy, self._tiles))
         if has_masters:
             for slot, parameter in enumerate(self.parameters):
                 self.entry(slot)["master"].copy_(parameter.detach())
@@ -87,7 +87,7 @@ class AdamState:
     def square_sums(self, gradients: torch.Tensor) -> torch.Tensor:
         """`gradients` is laid out like `values`. Only the slots that have a group are read."""
         assert self._groups is not None
-        return square_sums(backend_for(self.values), gradients, self._tiles, self._groups[1])
+        return self._square_sums(gradients, self._tiles, self._groups[1])
 
     def update(
         self,
@@ -101,16 +101,24 @@ class AdamState:
     ) -> None:
         """One step of Adam; `lsaccel.ops.adam` describes the arguments."""
         assert self._groups is not None
-        backend = backend_for(self.values)
-        coefficients, _ = adam_coefficients(
-            backend, settings, self._steps, groups=self._groups[1], norm=norm, loss_scale=loss_scale, skip=skip
-        )
-        adam_update(
-            backend, coefficients, gradients, self._moments, self._copy, tiles=self._tiles, follow_copy=follow_copy
-        )
+        self._update(gradients, settings, self._groups[1], norm, loss_scale, skip, follow_copy)
+
+    def total_norm(self, sums: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The norm over the `square_sums` of several states, as float64 `[1]` on this one's device."""
+        sums = [part.to(self.values.device) for part in sums]
+        return self._gradient_norm(sums[0] if len(sums) == 1 else torch.cat(sums))
 
 
-def total_norm(sums: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The norm, as float64 `[1]`, over the `square_sums` of several states."""
-    joined = sums[0] if len(sums) == 1 else torch.cat([part.to(sums[0].device) for part in sums])
-    return gradient_norm(backend_for(joined), joined)
+def _update(
+    steps: torch.Tensor,
+    moments: Moments,
+    copy: torch.Tensor | None,
+    tiles: torch.Tensor,
+    backend: TorchBackend,
+    *inputs: Any,
+) -> None:
+    gradients, settings, groups, norm, loss_scale, skip, follow_copy = inputs
+    coefficients, _ = adam_coefficients(
+        backend, settings, steps, groups=groups, norm=norm, loss_scale=loss_scale, skip=skip
+    )
+    adam_update(backend, coefficients, gradients, moments, copy, tiles=tiles, follow_copy=follow_copy)

@@ -151,11 +151,23 @@ def test_format_1_still_resumes(tmp_path):
     assert {entry["step"] for entry in state.values()} == {6}
 
 
+# Three runs in one interpreter, because starting one on a GPU takes far longer than they do.
+STOCK_THEN_WHOLE_THEN_RESUMED = """
+import glob
+common = list(sys.argv)
+sys.argv = [*common, "--save-dir", "start", "--max-update", "2"]
+main()
+common += ["--user-dir", "lsaccel", "--dropout", "0.2", "--max-update", "8"]
+sys.argv = [*common, "--save-dir", "whole", "--restore-file", "start/checkpoint_last.pt"]
+sys.argv += ["--save-interval-updates", "4"]
+main()
+sys.argv = [*common, "--restore-file", *glob.glob("whole/checkpoint_*_4.pt")]
+"""
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_stock_fp16_is_continued_and_resuming_is_exact(corpus, tmp_path):
-    train(corpus, tmp_path / "start", *FP16, "--max-update", 2, gpu=True)
-    flags = (*LSACCEL, *FP16, "--dropout", 0.2, "--restore-file", last(tmp_path / "start"), "--max-update", 8)
-    train(corpus, tmp_path / "whole", *flags, "--save-interval-updates", 4, gpu=True)
-    (middle,) = (tmp_path / "whole").glob("checkpoint_*_4.pt")
-    train(corpus, tmp_path / "parts", *flags, "--restore-file", middle, gpu=True)
+    flags = (*FP16, "--disable-validation")
+    run = train(corpus, "parts", *flags, prelude=STOCK_THEN_WHOLE_THEN_RESUMED, cwd=tmp_path, gpu=True)
+    assert column(run, "num_updates") == [*range(1, 9), *range(5, 9)]
     assert torch.equal(weights(last(tmp_path / "parts")), weights(last(tmp_path / "whole")))
