@@ -105,7 +105,7 @@ def _draw_kernels(rows: list[Row], device: str) -> Figure:
                 axes.plot(*zip(*points, strict=True), "o-", markersize=4, color=colour, label=f"over {baseline}")
         axes.axhline(1, color=_INK, linestyle="dashed", linewidth=0.8)
         axes.set_xscale("log")
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.minorticks_off()
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
         axes.set_xlabel("length" if by_length else "rows" if len(own[0]["sizes"]) > 1 else "elements", color=_FAINT)

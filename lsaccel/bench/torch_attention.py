@@ -26,9 +26,16 @@ def attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, dropout: float, causal: bool, backend: str
 ) -> torch.Tensor:
     q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in (q, k, v))
+    return _attention_on(q, k, v, dropout, causal, backend).transpose(1, 2).flatten(2)
+
+
+def _attention_on(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: float, causal: bool, backend: str) -> Any:
     with sdpa_kernel(_BACKENDS[backend]):
-        out = functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
-    return out.transpose(1, 2).flatten(2)
+        return functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
+
+
+if torch.__version__ < "2.6":  # whose compiler cannot look inside `sdpa_kernel`
+    torch.compiler.allow_in_graph(_attention_on)
 
 
 def usable_backends(work: Callable[[str], Any]) -> list[str]:
