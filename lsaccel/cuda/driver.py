@@ -1,4 +1,4 @@
-"""The few driver calls that CuPy does not bind: finding cards, sharing a framework's context, early launches."""
+"""The few driver calls that CuPy does not bind: finding cards and sharing a framework's context."""
 
 from __future__ import annotations
 
@@ -16,18 +16,6 @@ _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _CAPTURE_MODE_RELAXED = 2
-
-# One CUlaunchAttribute, 72 bytes: PROGRAMMATIC_STREAM_SERIALIZATION (6), with its value of 1 at byte 8.
-_EARLY_LAUNCH = (ctypes.c_uint64 * 9)(6, 1)
-
-
-class _LaunchConfig(ctypes.Structure):
-    _fields_ = [
-        ("grid_block_and_shared_memory", ctypes.c_uint * 7),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    ]
 
 
 class DriverError(UserError):
@@ -90,12 +78,6 @@ class Driver:
             yield
         finally:
             self._call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-
-    def launch_early(self, function: int, geometry: tuple[int, ...], stream: int, arguments: int) -> None:
-        """Launches without waiting for the stream's previous kernel, which the function must then do itself."""
-        config = _LaunchConfig(geometry, stream, ctypes.addressof(_EARLY_LAUNCH), 1)
-        pointers = ctypes.c_void_p(function), ctypes.c_void_p(arguments)
-        self._call("cuLaunchKernelEx", ctypes.byref(config), *pointers, None)
 
     def _get(self, function: str, *args: Any, kind: Any = ctypes.c_int) -> int:
         result = kind()

@@ -47,8 +47,7 @@ class Gpu:
         self._driver = Driver()
         check_driver(self._driver.version(), self._compiler.toolchain.nvrtc_version)
         self.device = self._driver.device(index)
-        # Graphs can hold early launches from CUDA 12.3 on.
-        self._launches_early = self._compiler.target(self.device.arch) >= 90 and self._driver.version() >= (12, 3)
+        self._compiler.target(self.device.arch)
         self._context = self._driver.primary_context(index)
         self._arguments = _Arguments()
         self._modules: dict[Kernel, int] = {}
@@ -63,16 +62,12 @@ class Gpu:
         shared_memory: int,
         words: Sequence[int | float],
         stream: int,
-        early: bool = False,
     ) -> None:
-        """Queues the kernel on the raw `stream`. In `words` an int is a pointer or `i64`, a float a `float`.
-
-        With `early`, cards that can do so overlap its launch with the previous kernel.
-        """
+        """Queues the kernel on the raw `stream`. In `words` an int is a pointer or `i64`, a float a `float`."""
         api = self._api
         if api.ctxGetCurrent() != self._context:
             with self._driver.using(self._context):
-                return self.launch(kernel, grid, block, shared_memory, words, stream, early)
+                return self.launch(kernel, grid, block, shared_memory, words, stream)
         function = self._functions.get(kernel) or self._load(kernel, words)
         slots, table = self._arguments.slots_and_table
         function.pack_into(slots, 0, *words)
@@ -80,11 +75,7 @@ class Gpu:
         try:
             if shared_memory > function.shared_memory_limit:
                 self._allow_all_shared_memory(function)
-            geometry = (x, y, z, block, 1, 1, shared_memory)
-            if early and self._launches_early:
-                self._driver.launch_early(function.handle, geometry, stream, table)
-            else:
-                api.launchKernel(function.handle, *geometry, stream, table, 0)
+            api.launchKernel(function.handle, x, y, z, block, 1, 1, shared_memory, stream, table, 0)
         except api.CUDADriverError as error:
             raise RuntimeError(
                 f"cannot launch {kernel.entry} of {describe(kernel)} with grid {tuple(grid)}, {block} threads "

@@ -130,14 +130,11 @@ class CudaBackend(TorchBackend):
         super().__init__(torch.device("cuda", index), self._gpu.device)
 
     def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
-        self.launch(call, args)
-
-    def launch(self, call: Call, args: Sequence[Any], early: bool = False) -> None:
         if ("T", "double") in call.kernel.defines:
             raise TypeError("the fused kernels take float32, float16 or bfloat16, not float64")
         words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else 0 if arg is None else arg for arg in args]
         stream = torch._C._cuda_getCurrentRawStream(self.torch_device.index)
-        self._gpu.launch(call.kernel, call.grid, call.block, call.shared_memory, words, stream, early)
+        self._gpu.launch(call.kernel, call.grid, call.block, call.shared_memory, words, stream)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from lsaccel.nn.backend import CudaBackend, TorchBackend, backend_for
+from lsaccel.nn.backend import TorchBackend
 from lsaccel.ops.contract import Call
 
 _MOST_ASIDE = 3  # pieces of work in flight on the second branch; each keeps its inputs alive
@@ -39,16 +39,14 @@ class CapturingBackend(TorchBackend):
     They then fill the multiprocessors that the chain of activation gradients leaves idle.
     """
 
-    def __init__(self, like: torch.Tensor) -> None:
-        backend = backend_for(like)
-        assert isinstance(backend, CudaBackend)
+    def __init__(self, backend: TorchBackend, like: torch.Tensor) -> None:
         super().__init__(backend.torch_device, backend.device)
         self._backend = backend
         self.stream, self._second = _warm_stream(like, priority=-1), _warm_stream(like, priority=0)
         self._in_flight: collections.deque[tuple[torch.cuda.Event, Any]] = collections.deque()
 
     def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
-        self._backend.launch(call, args, early=True)
+        self._backend.execute(call, args, outputs)
 
     @contextlib.contextmanager
     def aside(self, *inputs: torch.Tensor) -> Iterator[None]:

@@ -37,11 +37,10 @@ _HOST = torch.device("cpu")
 class _Graphs:
     """Graphs for batches of up to `limits` rows. They stand and fall together with their exchange."""
 
-    def __init__(self, exchange: Exchange, like: torch.Tensor) -> None:
+    def __init__(self, exchange: Exchange, backend: CapturingBackend) -> None:
         self.exchange = exchange
         exchange.gradient_of_memory()
-        self.backend = CapturingBackend(like)
-        self.sets = [GraphSet(self.backend), GraphSet(self.backend)]
+        self.sets = [GraphSet(backend), GraphSet(backend)]
         self.idle_bytes: int | None = None
         self.user: Callable[[], _Run | None] = lambda: None
 
@@ -99,7 +98,7 @@ class _Loss(torch.autograd.Function):
 class TrainingStep:
     """The summed loss of `module`, which `describe` presents to the blocks.
 
-    `max_tokens`, if known, keeps the graphs' memory from being sized for larger batches than will come.
+    `max_tokens`, if known, lets the graphs' memory be sized once, for the largest batch that will come.
     `on_gradients_ready(end)` is called during the backward pass whenever the first `end` elements of
     the flat gradients have become final.
     """
@@ -120,10 +119,11 @@ class TrainingStep:
         self._anchor = torch.zeros((), requires_grad=True)
         self._bound: FlatModel | None = None
         self._graphs: _Graphs | None = None
+        self._capturer: CapturingBackend | None = None  # outlives the graphs: each new stream costs a cuBLAS workspace
 
     def reset(self) -> None:
         """Forgets the description and the graphs."""
-        self._bound = self._graphs = None
+        self._bound = self._graphs = self._capturer = None
 
     def graph_memory(self) -> int:
         """The bytes that graph pools hold beyond `torch.cuda.memory_allocated`."""
@@ -193,24 +193,25 @@ class TrainingStep:
             torch.cuda.empty_cache()
         # A failure leaves no graphs, rather than a pool in an unknown state.
         graphs, self._graphs = self._graphs, None
+        backend = self._capturer = self._capturer or CapturingBackend(backend_for(bound.flat.values), bound.flat.values)
         if graphs is None:
-            graphs = _Graphs(Exchange(backend_for(bound.flat.values), bound.model, limits, True), bound.flat.values)
+            graphs = _Graphs(Exchange(backend, bound.model, limits, True), backend)
         for side, count in _sides(counts):
             graph_set = graphs.sets[side]
             # The largest comes first and sizes the pool; the others then fit in its blocks.
             for rows in (count,) if graph_set.captured else (limits[side], count):
                 if (rows, kind) not in graph_set.captured:
                     bound.expect_gradients(kind[0], after_decoder=side == _SOURCE)
-                    start = functools.partial(self._start, graphs.backend, graphs.exchange, side, rows, True)
+                    start = functools.partial(self._start, backend, graphs.exchange, side, rows, True)
                     graph_set.capture((rows, kind), start, segmented=kind[1])
         graphs.idle_bytes, self._graphs = None, graphs
         self.capture_seconds += time.perf_counter() - began
         return graphs
 
     def _limit_for(self, count: int) -> int:
-        roomy = capacity_for(int(count * _HEADROOM))
-        most = roomy if self._max_tokens is None else capacity_for(self._max_tokens)
-        return min(roomy, most) if count <= most else roomy
+        most = 0 if self._max_tokens is None else capacity_for(self._max_tokens)
+        # Batches far below `max_tokens` are limited by something else, such as a number of sentences.
+        return most if count <= most <= 2 * count else capacity_for(int(count * _HEADROOM))
 
 
 def _sides(counts: tuple[int, int]) -> Iterator[tuple[int, int]]:

@@ -53,7 +53,6 @@ DEVICE Chunk load_bias(const T* bias, i64 column) { return bias ? load<WHOLE>(bi
 
 KERNEL(TILE_THREADS) activation_forward(const T* x, const T* bias, T* y, unsigned char* gates, i64 rows,
                                         const u64* seed, i64 site, float rate) {
-  follow_previous_kernel();
   const Tile tile;
   if (tile.column >= WIDTH) return;
   const Dropout dropout(seed, site, rate);
@@ -82,7 +81,6 @@ KERNEL(TILE_THREADS) activation_forward(const T* x, const T* bias, T* y, unsigne
 
 KERNEL(TILE_THREADS, 4) activation_backward(const T* d_y, const T* x, const unsigned char* gates, const T* bias, T* d_x,
                                             float* partials, i64 rows, const u64* seed, i64 site, float rate) {
-  follow_previous_kernel();
   const Tile tile;
   const Dropout dropout(seed, site, rate);
   const Chunk offset = GATED ? Chunk{} : load_bias(bias, tile.column);

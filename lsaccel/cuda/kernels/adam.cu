@@ -23,7 +23,6 @@ struct alignas(16) Coefficients {
 KERNEL(THREADS) adam_coefficients(const Settings* settings, const int* groups, const double* norm,
                                   const float* loss_scale, const float* skip, i64 slots, i64* steps,
                                   Coefficients<double>* coefficients) {
-  follow_previous_kernel();
   const i64 slot = i64(blockIdx.x) * THREADS + threadIdx.x;
   if (slot >= slots) return;
   coefficients[slot] = {};
@@ -104,7 +103,6 @@ struct Elements {
 
 KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* gradients, const Tile* tiles, i64 size,
                             float* weights, float* first, float* second, float* largest, T* copy) {
-  follow_previous_kernel();
   constexpr int STRIDE = THREADS * QUAD, PART = STRIDE * QUADS, PARTS = TILE / PART;
   static_assert(TILE % PART == 0, "blocks must divide a tile");
   const Tile tile = find_tile(tiles, blockIdx.x / PARTS, size);

@@ -164,7 +164,6 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
                    const int2* __restrict__ key_spans, const int2* __restrict__ query_spans, T* d_q, T* d_kv,
                    float* d_q_sums, i64 kv_start, i64 heads, const u64* seed, i64 site, float rate, i64 queries,
                    i64 keys, i64 q_stride, i64 kv_stride, i64 packed) {
-  follow_previous_kernel();
   const u32 head = blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const u32 d_q_stride = packed ? q_stride : width;
   const PairDropout dropout(seed, site, rate, head);

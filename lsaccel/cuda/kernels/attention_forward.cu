@@ -10,7 +10,6 @@ KERNEL(THREADS, MIN_BLOCKS)
 attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                   T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
                   i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
-  follow_previous_kernel();
   const u32 head = blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const PairDropout dropout(seed, site, rate, head);
   const Range tile = tile_rows(blockIdx.y, queries);

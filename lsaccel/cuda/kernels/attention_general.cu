@@ -80,7 +80,6 @@ KERNEL(THREADS)
 attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                   T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
                   i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
-  follow_previous_kernel();
   constexpr int SPLITS = DECODING ? WARP / TEAM : 1, BATCH = PARTS == 1 ? 4 : 1;
   const int head = blockIdx.y, split = threadIdx.x / TEAM % SPLITS;
   const i64 query = (i64(blockIdx.x) * TEAMS + threadIdx.x / TEAM) / SPLITS;
@@ -140,7 +139,6 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
                    const int2* __restrict__ key_spans, const int2* __restrict__ query_spans, T* d_q, T* d_kv,
                    float* /* column sums are left to the caller */, i64 kv_start, i64 heads, const u64* seed,
                    i64 site, float rate, i64 queries, i64 keys, i64 q_stride, i64 kv_stride, i64 packed) {
-  follow_previous_kernel();
   constexpr int BATCH = PARTS == 1 ? 4 : 1;
   const int head = blockIdx.y;
   const i64 width = heads * HEAD_SIZE, column = i64(head) * HEAD_SIZE, query_blocks = (queries + TEAMS - 1) / TEAMS;

@@ -20,7 +20,6 @@ DEVICE Chunk sum_rows(const T* x, const Tile& tile, i64 rows, i64 width) {
 }
 
 KERNEL(TILE_THREADS, 4) column_partials(const T* x, float* partials, i64 rows, i64 width) {
-  follow_previous_kernel();
   const Tile tile;
   const Chunk sums = width % CHUNK == 0 ? sum_rows<true>(x, tile, rows, width) : sum_rows<false>(x, tile, rows, width);
   tile.write_partials(sums, partials, width);
@@ -32,7 +31,6 @@ constexpr int COLUMNS = 16, LANES = 32;
 // in `filled` says to add to it rather than overwrite it.
 KERNEL(COLUMNS * LANES) add_partials(const float* partials, T* first, T* second, T* third, i64 parts, i64 width,
                                      i64 filled) {
-  follow_previous_kernel();
   T* gradient = blockIdx.y == 0 ? first : blockIdx.y == 1 ? second : third;
   if (!gradient) return;
   __shared__ float by_lane[LANES][COLUMNS];

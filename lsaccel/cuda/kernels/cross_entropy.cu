@@ -9,7 +9,6 @@ constexpr int STEP = THREADS * CHUNK;
 
 KERNEL(THREADS) cross_entropy_forward(const T* logits, const int* targets, float* results, i64 vocabulary,
                                       i64 ignore_index, float on_target, float uniform) {
-  follow_previous_kernel();
   const i64 row = blockIdx.x, rows = gridDim.x, target = targets[row];
   if (target == ignore_index) {
     if (threadIdx.x < RESULTS) results[threadIdx.x * rows + row] = 0.f;
@@ -67,7 +66,6 @@ KERNEL(THREADS) cross_entropy_forward(const T* logits, const int* targets, float
 KERNEL(THREADS) cross_entropy_backward(const float* d_loss, const T* logits, const int* targets, const float* results,
                                        T* d_logits, i64 per_row, i64 vocabulary, i64 ignore_index, float on_target,
                                        float uniform) {
-  follow_previous_kernel();
   // Last rows first: the forward pass left those in the cache.
   const i64 rows = gridDim.x, row = rows - 1 - blockIdx.x;
   const int target = targets[row];

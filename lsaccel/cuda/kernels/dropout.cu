@@ -2,7 +2,6 @@
 #include <random.cuh>
 
 KERNEL(THREADS) dropout(const T* x, T* y, i64 count, const u64* seed, i64 site, float rate) {
-  follow_previous_kernel();
   const Dropout dropout(seed, site, rate);
   const i64 first = i64(blockIdx.x) * THREADS * ITEMS + threadIdx.x, whole = count / CHUNK * CHUNK;
   Packed<T> loaded[ITEMS];

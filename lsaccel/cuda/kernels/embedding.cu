@@ -15,7 +15,6 @@ DEVICE Chunk look_up(const T* table, i64 size, i64 index, int column) {
 KERNEL(THREADS) embedding_forward(const int* ids, const T* table, const int* positions, const T* position_table, T* y,
                                   i64 rows, i64 vocabulary, i64 position_count, float scale, const u64* seed, i64 site,
                                   float rate) {
-  follow_previous_kernel();
   const i64 chunk_index = i64(blockIdx.x) * THREADS + threadIdx.x, row = chunk_index / CHUNKS;
   if (row >= rows) return;
   const int column = chunk_index % CHUNKS * CHUNK, id = ids[row];
@@ -43,7 +42,6 @@ DEVICE i64 end_of_run(const int* ids, const i64* order, i64 begin, i64 rows, int
 // with its warps taking turns; the other blocks leave. So no two blocks write the same place.
 KERNEL(THREADS) add_table_gradient(const T* d_y, const int* ids, const i64* order, T* gradient, i64 rows, i64 vocabulary,
                                    i64 padding_index, float scale, const u64* seed, i64 site, float rate) {
-  follow_previous_kernel();
   constexpr int WARPS = THREADS / WARP, ITEMS = WHOLE ? 4 : 1;
   const i64 begin = blockIdx.x;
   const int id = ids[order[begin]];

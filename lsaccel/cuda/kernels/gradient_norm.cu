@@ -25,7 +25,6 @@ DEVICE Packed<T> load_chunk(const T* gradients, const Tile& tile, i64 index) {
 }
 
 KERNEL(THREADS) square_sums(const T* gradients, const Tile* tiles, const int* groups, i64 size, double* sums) {
-  follow_previous_kernel();
   constexpr int CHUNKS = (TILE + THREADS * CHUNK - 1) / (THREADS * CHUNK);
   const Tile tile = find_tile(tiles, blockIdx.x, size);
   double sum = 0.0;
@@ -54,7 +53,6 @@ KERNEL(THREADS) square_sums(const T* gradients, const Tile* tiles, const int* gr
 }
 
 KERNEL(THREADS) gradient_norm(const double* sums, i64 count, double* norm) {
-  follow_previous_kernel();
   constexpr int IN_FLIGHT = 16;
   double sum = 0.0;
   for (i64 first = threadIdx.x; first < count; first += IN_FLIGHT * THREADS) {

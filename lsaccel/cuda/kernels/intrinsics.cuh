@@ -33,11 +33,3 @@ DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 
 // One 16-byte store to global memory. The compiler sometimes splits a plain assignment into four.
 DEVICE void store_vector(uint4* address, uint4 value) { __stwb(address, value); }
-
-// Opens every kernel. In a graph on sm_90 and later, a kernel is launched while the one before it still
-// runs. It waits here for that one's results, then lets the next be launched in the same way.
-DEVICE void follow_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}

@@ -29,7 +29,6 @@ constexpr int FORWARD_THREADS = FORWARD_ROWS * FORWARD_ROW_THREADS;
 KERNEL(FORWARD_THREADS) layer_norm_forward(const T* x, const T* bias, const T* residual, const T* gamma, const T* beta,
                                            T* total, T* normed, float* statistics, i64 rows, float epsilon,
                                            const u64* seed, i64 site, float rate) {
-  follow_previous_kernel();
   using Row = RowGroup<FORWARD_ROW_THREADS>;
   __shared__ float scratch[2][FORWARD_THREADS / WARP];
   const i64 row = i64(blockIdx.x) * FORWARD_ROWS + Row::index();
@@ -108,7 +107,6 @@ KERNEL(BACKWARD_THREADS, BACKWARD_RESIDENT)
 layer_norm_backward(const T* d_output, const T* d_stream, const T* total, const float* statistics, const T* gamma,
                     T* d_x, T* d_total, float* partials, i64 rows, i64 stream_is_normed, const u64* seed, i64 site,
                     float rate) {
-  follow_previous_kernel();
   using Row = BackwardRow;
   __shared__ float scratch[2][2 * BACKWARD_THREADS / WARP];
   const auto read_row = [&](i64 row) {

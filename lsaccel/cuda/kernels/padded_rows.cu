@@ -6,14 +6,12 @@ DEVICE i64 clamp(i64 value, i64 most) { return value < 0 ? 0 : value > most ? mo
 
 // An id that int32 cannot hold becomes one that no vocabulary has, instead of wrapping into it.
 KERNEL(THREADS) narrow_ids(const i64* ids, int* narrowed, i64 rows) {
-  follow_previous_kernel();
   const i64 row = i64(blockIdx.x) * THREADS + threadIdx.x;
   if (row < rows) narrowed[row] = ids[row] == int(ids[row]) ? int(ids[row]) : 0x7FFFFFFF;
 }
 
 // positions[row] = row % length
 KERNEL(THREADS) padded_positions(int* positions, i64 rows, i64 length) {
-  follow_previous_kernel();
   const i64 row = i64(blockIdx.x) * THREADS + threadIdx.x;
   if (row < rows) positions[row] = int(row % length);
 }
@@ -22,7 +20,6 @@ KERNEL(THREADS) padded_positions(int* positions, i64 rows, i64 length) {
 // real. With `causal`, the queries stand at the last positions of the keys, and none sees a later one.
 KERNEL(THREADS) padded_spans(const i64* lengths, int* key_spans, int* query_spans, i64 batch, i64 queries, i64 keys,
                              i64 causal) {
-  follow_previous_kernel();
   const i64 row = i64(blockIdx.x) * THREADS + threadIdx.x, past = keys - queries;
   if (row < batch * queries) {
     const i64 sentence = row / queries, real = lengths ? clamp(lengths[sentence], keys) : keys;

@@ -109,11 +109,9 @@ DEVICE void backward(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {
 #define SIZE_CLASS(MOST, LANES)                                                                                    \
   KERNEL(THREADS) softmax_forward_##MOST(const T* x, const unsigned char* padding, T* y, i64 rows, i64 keys,       \
                                          i64 batch_rows, i64 queries) {                                            \
-    follow_previous_kernel();                                                                                      \
     forward<LANES, MOST / LANES / CHUNK>(x, padding, y, rows, keys, batch_rows, queries);                          \
   }                                                                                                                \
   KERNEL(THREADS) softmax_backward_##MOST(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {                  \
-    follow_previous_kernel();                                                                                      \
     backward<LANES, MOST / LANES / CHUNK>(d_y, y, d_x, rows, keys);                                                \
   }
 
@@ -130,7 +128,6 @@ SIZE_CLASS(1024, 32)
 
 KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T* y, i64 rows, i64 keys, i64 batch_rows,
                                      i64 queries) {
-  follow_previous_kernel();
   const Row<WARP> row(rows, keys);
   const Mask mask(padding, row.index, row.keys, batch_rows, queries);
   float largest = LOWEST, sum = 0.f;
@@ -149,7 +146,6 @@ KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T
 }
 
 KERNEL(THREADS) softmax_backward_long(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {
-  follow_previous_kernel();
   const Row<WARP> row(rows, keys);
   float mean = 0.f;
   for (int item = 0; row.column(item) < row.keys; ++item) mean += dot(row.read(d_y, item).widen(), row.read(y, item).widen());

@@ -18,5 +18,3 @@ DEVICE float fast_divide(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0.
 DEVICE float fast_reciprocal(float x) { return fast_divide(1.f, x); }
 
 DEVICE void store_vector(uint4* address, uint4 value) { *address = value; }
-
-DEVICE void follow_previous_kernel() {}
