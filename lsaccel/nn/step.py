@@ -117,6 +117,7 @@ class TrainingStep:
         self.replays = 0
         self._module, self._describe, self._smoothing, self._max_tokens = module, describe, smoothing, max_tokens
         self._anchor = torch.zeros((), requires_grad=True)
+        self._short_of_memory = False
         self._bound: FlatModel | None = None
         self._graphs: _Graphs | None = None
         self._capturer: CapturingBackend | None = None  # outlives the graphs: each new stream costs a cuBLAS workspace
@@ -172,7 +173,11 @@ class TrainingStep:
         graphs = self._graphs
         if graphs is None or any((count, kind) not in graphs.sets[side].captured for side, count in _sides(counts)):
             del graphs  # so that old pools can be freed before new ones are made
-            graphs = self._capture_missing(bound, counts, kind)
+            try:
+                graphs = self._capture_missing(bound, counts, kind)
+            except torch.cuda.OutOfMemoryError:
+                self._short_of_memory = True
+                raise
         run = _Run(bound, graphs.exchange, self.on_gradients_ready)
         run.graphs_accumulate, graphs.user = kind[0], weakref.ref(run)
         _load(graphs.exchange, batch, bound.model)
@@ -209,6 +214,8 @@ class TrainingStep:
         return graphs
 
     def _limit_for(self, count: int) -> int:
+        if self._short_of_memory:  # room for larger batches must not cost the ones that fit
+            return count
         most = 0 if self._max_tokens is None else capacity_for(self._max_tokens)
         # Batches far below `max_tokens` are limited by something else, such as a number of sentences.
         return most if count <= most <= 2 * count else capacity_for(int(count * _HEADROOM))

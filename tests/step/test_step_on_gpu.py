@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 
-from lsaccel.nn.batch import pack_batch
+from lsaccel.nn import passes
+from lsaccel.nn.batch import capacity_for, pack_batch
 from lsaccel.nn.flat import flatten
 from tests.support.backends import relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences
@@ -103,3 +104,22 @@ def test_graphs_follow_parameters_that_move():
     twin(*(ids.cuda() for ids in batch)).backward()
     backward(step, batch)
     assert relative_error(gradients(model), gradients(twin)) < TOLERANCES[torch.float32]
+
+
+def test_batches_that_fit_still_train_when_the_largest_allowed_would_not(monkeypatch):
+    batch, loss = batch_of(20), passes.cross_entropy_forward
+    fits = capacity_for(max(int((ids != PAD).sum()) for ids in batch))
+
+    def run_out_above_what_fits(backend, logits, *args):
+        if len(logits) > fits:
+            torch.empty(1 << 50, device="cuda")
+        return loss(backend, logits, *args)
+
+    monkeypatch.setattr(passes, "cross_entropy_forward", run_out_above_what_fits)
+    step = PlainModel(**SIZE).to("cuda", torch.float16).step(max_tokens=fits + 100)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        backward(step, batch)
+    replayed = backward(step, batch)
+    assert step.replays == 1
+    step.graphs = False
+    assert backward(step, batch) == replayed
