@@ -173,6 +173,21 @@ def test_a_users_own_parts_mix_with_fused_ones(flags, note, corpus, tmp_path):
     assert "model: fused (4 of 4 layers)" in log and note in log and "some calls" not in log
 
 
+AMP_ON_A_CPU = """
+import functools, torch
+torch.cuda.amp.autocast = lambda enabled=True: torch.autocast("cpu", torch.float16, enabled=enabled)
+torch.cuda.amp.GradScaler = functools.partial(torch.amp.GradScaler, "cpu")
+"""
+
+
+def test_amp_follows_stocks_amp(corpus, tmp_path):
+    flags = (*CALM_ADAM, "--amp", "--fp16-init-scale", 4)
+    wanted = train(corpus, tmp_path / "stock", *flags, prelude=AMP_ON_A_CPU)
+    found = train(corpus, tmp_path / "fused", *FUSED, *flags, prelude=AMP_ON_A_CPU)
+    assert found.losses == pytest.approx(wanted.losses, abs=0.005)
+    assert "layer by layer, without CUDA graphs (--amp needs autograd)" in said(found)
+
+
 def test_the_fused_criterion_and_optimizer_train_an_lstm(corpus, tmp_path):
     sizes = ("--encoder-embed-dim", 12, "--decoder-embed-dim", 12, "--decoder-out-embed-dim", 12)
     log = said(compare_training(corpus, tmp_path, ours=TWINS, arch="lstm", model=sizes))
@@ -375,7 +390,7 @@ def wide_stock_run(tmp_path_factory):
         ("", None),
         ("--fp16 --fp16-init-scale 4", 0.01),
         ("--bf16", 0.05),
-        ("--amp --amp-init-scale 4", 0.01),
+        ("--amp --fp16-init-scale 1", 0.01),  # stock unscales twice, so only a scale of 1 follows fp32
         ("--memory-efficient-fp16 --fp16-init-scale 4", 0.03),
     ],
     ids=["fp32", "fp16", "bf16", "amp", "memory-efficient"],
