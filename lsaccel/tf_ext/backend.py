@@ -154,7 +154,8 @@ class CudaBackend(TensorFlowBackend):
     def __init__(self, device: Device) -> None:
         self.device = device
         self._library = library.load()
-        self._compiler = Compiler(cuda_version=tf.sysconfig.get_build_info()["cuda_version"])
+        # The wheels of 2.22 are for CUDA 12 too, but do not say so.
+        self._compiler = Compiler(cuda_version=tf.sysconfig.get_build_info().get("cuda_version", "12"))
         self._images: set[str] = set()
 
     def execute(self, launch: Launch) -> Sequence[tf.Tensor]:

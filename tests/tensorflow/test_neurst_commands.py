@@ -39,7 +39,7 @@ def predict(task, folder, output, *arguments, **options):
 
 def weights(folder):
     reader = tf.train.load_checkpoint(str(folder))
-    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map() if "VARIABLE" in name}
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map() if name.startswith("Seq")}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +66,7 @@ def test_resuming_from_stock_gives_stocks_next_ten_updates(task, stock, tmp_path
     assert result.fused and len(result.losses) == 10
     np.testing.assert_allclose(result.losses, stock[2].losses, rtol=1e-4)
     assert tf.train.latest_checkpoint(folder).endswith("ckpt-20")
+    assert tf.train.list_variables(str(folder)) == tf.train.list_variables(str(stock[1]))
     assert_close(weights(folder), weights(stock[1]), 1e-3)
     assert (folder / "model_configs.yml").read_text() == (stock[1] / "model_configs.yml").read_text()
 
@@ -103,7 +104,9 @@ def test_float16_training_validation_averaging_and_search(task, tmp_path):
     assert result.fused and result.output.count("validation set: NLL") == 3
     average = ("--checkpoints", model, "--output_path", tmp_path / "average")
     run(*average, module="neurst.cli.avg_checkpoint")
-    assert_close(weights(tmp_path / "average"), weights(model / "best_avg"), 1e-6)
+    mean = tf.nest.map_structure(lambda *each: np.mean(each, 0), *(weights(model / f"ckpt-{n}") for n in (30, 60, 90)))
+    (averaged_by_validator,) = (model / "best_avg").glob("ckpt-90-*.index")
+    assert_close([weights(tmp_path / "average"), weights(averaged_by_validator.with_suffix(""))], [mean, mean])
 
     translations, bleu = predict(task, model, tmp_path / "stock", "--stock", "--dtype", "float32")
     assert bleu > 80

@@ -126,9 +126,10 @@ def test_searches_find_stocks_hypotheses(method, options):
 
     stock, fused = stock_and_fused({"modality.share_embedding_and_softmax_weights": False})
     expected, actual = search(stock), search(fused)
-    assert len(np.unique(expected[0])) > 3 and models.META["eos_id"] in expected[0].numpy()[:, :-1]
+    assert len(np.unique(expected[0])) > 3
     np.testing.assert_array_equal(actual[0], expected[0])
     if method == "beam_search":
+        assert models.META["eos_id"] in expected[0].numpy()[:, :-1]  # some beams finished early
         assert_close(actual[1], expected[1])
 
 

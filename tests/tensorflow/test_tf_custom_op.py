@@ -25,8 +25,8 @@ def test_the_op_on_tensorflows_cuda_build(tmp_path):
         pytest.skip("this TensorFlow is not built for CUDA")
     environment = stand_in_driver.build(tmp_path, Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.so*"))
     environment["TF_XLA_FLAGS"] = "--tf_xla_always_defer_compilation"  # clusters form, but need no cuDNN
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("stand_in_cases.py")]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", Path(__file__).with_name("stand_in_cases.py")]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
 
 

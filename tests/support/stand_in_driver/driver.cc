@@ -56,7 +56,7 @@ int attribute(int code) {
   static const std::map<int, int> values = {
       {1, 1024}, {2, 1024}, {3, 1024}, {4, 64}, {5, INT32_MAX}, {6, 65535}, {7, 65535}, {8, 48 * 1024}, {10, 32},
       {12, 65536}, {13, 1400000}, {16, 2}, {36, 1200000}, {37, 5120}, {38, 40 << 20}, {39, 2048}, {75, 8}, {76, 0},
-      {81, 164 * 1024}, {97, 163 * 1024}};
+      {81, 164 * 1024}, {97, 163 * 1024}, {102, 1}};
   return values.count(code) ? values.at(code) : 0;
 }
 
@@ -109,6 +109,10 @@ int cuMemFree_v2(char* address) {
   if (allocations.erase(address)) free(address);
   return 0;
 }
+int cuMemGetAllocationGranularity(size_t* bytes, void*, int) { return give(bytes, 256); }
+int cuMemCreate(size_t* handle, size_t, void*, uint64_t) { return give(handle, 1); }
+int cuMemAddressReserve(void** address, size_t bytes, size_t, void*, uint64_t) { return cuMemAlloc_v2(address, bytes); }
+int cuMemAddressFree(char* address, size_t) { return cuMemFree_v2(address); }
 int cuPointerGetAttribute(void* value, int code, char* address) {
   int card = 0;
   if (stand_in_extent(address, &card) < 0) return INVALID_VALUE;
