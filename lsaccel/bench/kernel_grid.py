@@ -18,6 +18,9 @@ _ATTENTION_SHAPES = (
     *((32, 1024), (16, 2048), (8, 4096), (4, 8192), (2, 16384)),
 )
 _ROWS = (392, 3904, 14720)  # the mean batches of news text at --max-tokens 512, 4,096 and 15,000
+# Inputs so large that a launch's fixed few microseconds no longer hide the kernel's bandwidth.
+_LARGE_ROWS = 65536
+_LARGE_SOFTMAX = (100, 320)
 
 
 class KernelCell(NamedTuple):
@@ -46,25 +49,26 @@ def kernel_cells(groups: Sequence[str], precisions: Sequence[str] | None, small:
 
 def _shapes(group: str, small: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
     rows, width, heads, vocabulary = ((56,), 128, 2, 512) if small else (_ROWS, 1024, 16, 32768)
+    with_large = rows if small else (*rows, _LARGE_ROWS)
     parameters = 1 << (16 if small else 26)
     if group == "dropout":
         yield from (("dropout", (int(count * 1e6),)) for count in _DROPOUT_MILLIONS[: 1 if small else None])
     elif group == "softmax":
-        for batch, length in ((4, 32),) if small else _SOFTMAX_SHAPES:
+        for batch, length in ((4, 32),) if small else (*_SOFTMAX_SHAPES, _LARGE_SOFTMAX):
             yield "masked softmax", (batch, heads, length, length)
     elif group == "attention":
         for name in ("attention", "causal attention"):
             yield from ((name, (*shape, heads, 64)) for shape in (((4, 28),) if small else _ATTENTION_SHAPES))
     elif group == "layer-norm":
         for name in ("LayerNorm", "bias + dropout + residual + LayerNorm"):
-            yield from ((name, (count, width)) for count in rows)
+            yield from ((name, (count, width)) for count in with_large)
     elif group == "activation":
         for name in ("bias + ReLU + dropout", "bias + GELU + dropout"):
-            yield from ((name, (count, 4 * width)) for count in rows)
+            yield from ((name, (count, 4 * width)) for count in with_large)
     elif group == "loss":
         yield from (("label-smoothed cross-entropy", (count, vocabulary)) for count in rows)
     elif group == "embedding":
-        yield from (("embedding + positions + dropout", (count, vocabulary, width)) for count in rows)
+        yield from (("embedding + positions + dropout", (count, vocabulary, width)) for count in with_large)
     elif group == "sums":
         yield from (("bias gradient", (count, 4 * width)) for count in rows)
         yield "gradient norm", (2 * parameters,)

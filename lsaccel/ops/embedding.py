@@ -28,7 +28,11 @@ from lsaccel.ops.contract import (
 )
 from lsaccel.ops.random import dropout_factors
 
-_THREADS = 128
+_FORWARD_THREADS = 128
+_FORWARD_CHUNKS = 2  # for each thread
+_BACKWARD_THREADS = 256
+_WINDOW = 64  # the sorted rows of one block
+_SLAB_CHUNKS = 8  # and its chunks of columns
 
 
 def embedding_forward(
@@ -52,8 +56,8 @@ def embedding_forward(
     (y,) = backend.run(
         Call(
             _kernel("embedding_forward", dtype, width),
-            (ceil_div(rows * ceil_div(width, CHUNK), _THREADS),),
-            _THREADS,
+            (ceil_div(rows * ceil_div(width, CHUNK), _FORWARD_THREADS * _FORWARD_CHUNKS),),
+            _FORWARD_THREADS,
             (
                 *(ids, table, positions, position_table, Out((rows, width), dtype)),
                 *(Int(rows), Int(vocabulary), Int(position_count), float(scale), *dropout.args()),
@@ -73,7 +77,7 @@ def add_table_gradient(
     padding_index: int = -1,
     dropout: Dropout = NO_DROPOUT,
 ) -> None:
-    """Adds each row of `d_y` to row `ids[row]` of the table's gradient, in row order.
+    """Adds each row of `d_y` to row `ids[row]` of the table's gradient, in a fixed order.
 
     Row `padding_index` gets nothing.
     """
@@ -87,8 +91,8 @@ def add_table_gradient(
     (table.gradient,) = backend.run(
         Call(
             _kernel("add_table_gradient", dtype, width),
-            (rows, ceil_div(width, 32 * CHUNK)),
-            _THREADS,
+            (ceil_div(rows, _WINDOW), ceil_div(width, _SLAB_CHUNKS * CHUNK)),
+            _BACKWARD_THREADS,
             (
                 *(d_y, ids, backend.argsort(ids), InOut(gradient)),
                 *(Int(rows), Int(vocabulary), Int(padding_index), float(scale), *dropout.args()),
@@ -100,7 +104,17 @@ def add_table_gradient(
 
 
 def _kernel(entry: str, dtype: str, width: int) -> Kernel:
-    return kernel("embedding.cu", entry, dtype, WIDTH=width, THREADS=_THREADS)
+    return kernel(
+        "embedding.cu",
+        entry,
+        dtype,
+        WIDTH=width,
+        FORWARD_THREADS=_FORWARD_THREADS,
+        FORWARD_ITEMS=_FORWARD_CHUNKS,
+        BACKWARD_THREADS=_BACKWARD_THREADS,
+        WINDOW=_WINDOW,
+        SLAB_CHUNKS=_SLAB_CHUNKS,
+    )
 
 
 def _look_up(table: Any, indices: Any) -> Any:

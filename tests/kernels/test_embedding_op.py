@@ -70,6 +70,14 @@ def test_a_frequent_token_is_summed_in_fp32(kernel_backend):
     assert_close(gradient, torch.tensor([0, 0, 600 * SCALE])[:, None].expand(3, 37))
 
 
+@pytest.mark.parametrize("runs", [(63, 1, 64, 2), (64, 65, 1), (1, 127, 129, 31), (30, 0, 600, 35, 64)], ids=str)
+def test_runs_of_one_id_across_blocks(kernel_backend, runs):
+    case = make(torch.float32, sum(runs), 72, len(runs) + 2)
+    ids = torch.arange(2, len(runs) + 2).repeat_interleave(torch.tensor(runs))
+    case["ids"] = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].int()
+    compare_with_reference(kernel_backend, both_ways, **case)
+
+
 def test_a_tied_table_keeps_the_gradient_that_it_has(kernel_backend):
     case = make(torch.float32, 50, 37, 7)
     _, alone = compare_with_reference(kernel_backend, both_ways, **case)

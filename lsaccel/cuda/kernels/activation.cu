@@ -14,23 +14,24 @@ struct Activated { float value, slope; };
 
 DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-LOG2_E * x)); }
 
-// The normal distribution function, given bell = exp(-x * x / 2). In 16 bits erff would cost more than
-// the memory traffic, so they take Abramowitz and Stegun's 26.2.17, which is within 7.5e-8.
-DEVICE float normal_below(float x, float bell) {
+// In 16 bits erff would cost more than the memory traffic, so the normal distribution's tail comes from
+// Abramowitz and Stegun's 26.2.17, which is within 7.5e-8.
+DEVICE Activated gelu(float x) {
+  const float bell = fast_exp2(-0.5f * LOG2_E * x * x), bend = x * 0.3989422804014327f * bell;
   if constexpr (sizeof(T) == 4) {
-    return 0.5f + 0.5f * erff(x * 0.7071067811865476f);
+    const float below = 0.5f + 0.5f * erff(x * 0.7071067811865476f);
+    return {x * below, below + bend};
   } else {
     const float t = fast_reciprocal(1.f + 0.2316419f * fabsf(x));
     const float series = 0.12741480f + t * (-0.14224837f + t * (0.71070687f + t * (-0.72657601f + t * 0.53070271f)));
     const float tail = bell * t * series;
-    return x < 0.f ? tail : 1.f - tail;
+    return {fmaxf(x, 0.f) - fabsf(x) * tail, (x < 0.f ? tail : 1.f - tail) + bend};
   }
 }
 
 DEVICE Activated activate(float x) {
   if constexpr (ACTIVATION == GELU) {
-    const float bell = fast_exp2(-0.5f * LOG2_E * x * x), below = normal_below(x, bell);
-    return {x * below, below + x * 0.3989422804014327f * bell};
+    return gelu(x);
   } else if constexpr (ACTIVATION == GELU_TANH) {
     constexpr float A = 2 * 0.7978845608028654f, B = 0.044715f;  // (1 + tanh(u)) / 2 = sigmoid(2u)
     const float s = sigmoid(A * x * (1.f + B * x * x));

@@ -197,7 +197,9 @@ struct Rounded {
         u32 quad[4];
         UNROLL for (int i = 0; i < 4; ++i) quad[i] = words[row][min(first + i, 2 * STEPS - 1)];
         transpose_in_quad(quad);
-        if (offset < tile.size() && first + lane_index() % 4 < 2 * STEPS) store_words(to + first * CHUNK, quad);
+        if (offset < tile.size() && first + lane_index() % 4 < 2 * STEPS) {
+          store_vector(reinterpret_cast<uint4*>(to + first * CHUNK), {quad[0], quad[1], quad[2], quad[3]});
+        }
       }
     }
   }

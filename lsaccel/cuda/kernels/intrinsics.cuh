@@ -33,3 +33,10 @@ DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 
 // One 16-byte store to global memory. The compiler sometimes splits a plain assignment into four.
 DEVICE void store_vector(uint4* address, uint4 value) { __stwb(address, value); }
+
+// Asks for whole 16-byte units to be brought into the L2 cache, on cards that can do it in bulk.
+DEVICE void prefetch(const void* global, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}

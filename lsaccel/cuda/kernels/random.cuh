@@ -36,9 +36,10 @@ struct Dropout {
   DEVICE void apply(Chunk& chunk, i64 chunk_index) const {
     if (!active) return;
     const RandomWords random = philox(seed, site, chunk_index);
+    const float kept = threshold >> 16 ? 0.f : scale;
     UNROLL for (int i = 0; i < CHUNK; ++i) {
-      const u32 bits = i % 2 ? random.words[i / 2] >> 16 : random.words[i / 2] & 0xffffu;
-      chunk[i] *= bits >= threshold ? scale : 0.f;
+      const u32 in_high_half = i % 2 ? random.words[i / 2] : random.words[i / 2] << 16;
+      chunk[i] *= in_high_half >= threshold << 16 ? kept : 0.f;
     }
   }
 };

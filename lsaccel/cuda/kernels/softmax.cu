@@ -46,10 +46,12 @@ struct Mask {
 DEVICE Chunk masked(const Packed<T>& packed, u64 hidden, float& largest) {
   Chunk chunk = packed.widen();
   const u32 halves[2] = {u32(hidden), u32(hidden >> 32)};
-  UNROLL for (int i = 0; i < CHUNK; ++i) {
-    if (halves[i / 4] & 0xffu << 8 * (i % 4)) chunk[i] = minus_infinity();
-    largest = fmaxf(largest, chunk[i]);
+  if (hidden) {
+    UNROLL for (int i = 0; i < CHUNK; ++i) {
+      if (halves[i / 4] & 0xffu << 8 * (i % 4)) chunk[i] = minus_infinity();
+    }
   }
+  UNROLL for (int i = 0; i < CHUNK; ++i) largest = fmaxf(largest, chunk[i]);
   return chunk;
 }
 

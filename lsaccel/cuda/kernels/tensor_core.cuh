@@ -58,19 +58,6 @@ DEVICE void copy_async(void* shared, const void* global, bool wanted) {
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Asks for whole 16-byte units to be brought into the L2 cache, on cards that can do it in bulk.
-DEVICE void prefetch(const void* global, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
-
-// One 16-byte store. Left to itself, the compiler splits some of these into four.
-DEVICE void store_words(void* global, const u32 (&words)[4]) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]),
-               "r"(words[3]));
-}
-
 DEVICE int warp_min(int value) { return __reduce_min_sync(0xffffffffu, value); }
 DEVICE int warp_max(int value) { return __reduce_max_sync(0xffffffffu, value); }
 DEVICE u32 warp_or(u32 value) { return __reduce_or_sync(0xffffffffu, value); }

@@ -18,3 +18,8 @@ DEVICE float fast_divide(float a, float b) { return fabsf(b) > 0x1p126f ? a * 0.
 DEVICE float fast_reciprocal(float x) { return fast_divide(1.f, x); }
 
 DEVICE void store_vector(uint4* address, uint4 value) { *address = value; }
+
+DEVICE void prefetch(const void* global, unsigned bytes) {
+  if ((reinterpret_cast<size_t>(global) | bytes) % 16) emulator::fail("misaligned prefetch");
+  static_cast<const volatile char*>(global)[0], static_cast<const volatile char*>(global)[bytes - 1];
+}

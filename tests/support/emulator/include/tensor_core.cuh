@@ -99,15 +99,6 @@ DEVICE void wait_for_copies() {
   }
 }
 
-DEVICE void prefetch(const void* global, u32 bytes) {
-  if ((reinterpret_cast<size_t>(global) | bytes) % 16) emulator::fail("misaligned prefetch");
-  static_cast<const volatile char*>(global)[0], static_cast<const volatile char*>(global)[bytes - 1];
-}
-
-DEVICE void store_words(void* global, const u32 (&words)[4]) {
-  *static_cast<uint4*>(global) = {words[0], words[1], words[2], words[3]};
-}
-
 #define EMULATOR_WARP_FOLD(name, type, step)          \
   DEVICE type name(type value) {                      \
     const type* all = emulator::warp_exchange(value); \
