@@ -93,8 +93,8 @@ class ReferenceBackend(TensorFlowBackend):
 
     def execute(self, launch: Launch) -> Sequence[tf.Tensor]:
         written = [Role(role) for role in launch.signature if role in (Role.OUT, Role.IN_OUT, Role.VARIABLE)]
-        specs, variables = iter(launch.outputs), iter(launch.variables)
-        dtypes = [next(variables if role is Role.VARIABLE else specs).dtype for role in written]
+        outputs, variables = iter(launch.outputs), iter(launch.variables)
+        dtypes = [next(variables).dtype if role is Role.VARIABLE else next(outputs).dtype for role in written]
         reference = Reference(launch, dtypes)
         tensors = [*launch.program.shapes, *(vector.read() for vector in launch.variables), *launch.inputs]
         results = tf.numpy_function(lambda *arrays: self.compute(reference, arrays), tensors, dtypes)

@@ -19,6 +19,8 @@ serializable = tf.keras.utils.register_keras_serializable(package="lsaccel")
 class FusedLayer(tf.keras.layers.Layer):
     """Keeps the constructor's `settings` as attributes, and returns them from `get_config`."""
 
+    built: bool
+
     def __init__(self, settings: dict[str, Any], **keras_arguments: Any) -> None:
         super().__init__(**keras_arguments)
         self.supports_jit = False  # Keras 3 would otherwise choose jit_compile=True on a GPU

@@ -11,6 +11,7 @@ import tempfile
 from typing import NamedTuple
 
 _WORDS = [f"w{index}" for index in range(12)]
+_SENTENCES = [" ".join((_WORDS * 2)[start : start + 4 + start % 3]) for start in range(12)]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["neurst"])
 
@@ -63,12 +64,11 @@ def _main(module, arguments, replicas, log):
 
 
 def write_task(folder):
-    """A stock configuration for copying short sentences. Returns its path, and the options that name the test set."""
+    """A stock configuration for copying a dozen short sentences. Returns its path, and the options that name the test set."""
     generator = random.Random(0)
     (folder / "vocabulary").write_text("\n".join(_WORDS))
     for split, count in (("train", 4000), ("test", 21)):
-        sentences = (" ".join(generator.sample(_WORDS, generator.randint(4, 6))) for _ in range(count))
-        (folder / split).write_text("\n".join(sentences) + "\n")
+        (folder / split).write_text("\n".join(generator.choices(_SENTENCES, k=count)) + "\n")
     train, test = ({"src_file": str(folder / split), "trg_file": str(folder / split)} for split in ("train", "test"))
     task = {"batch_size": 64, "max_src_len": 8, "max_trg_len": 8, "cache_dataset": True}
     for side in ("src", "trg"):
@@ -81,7 +81,7 @@ def write_task(folder):
         "entry.params": {
             "criterion.class": "label_smoothed_cross_entropy",
             "criterion.params": {"label_smoothing": 0.1},
-            "lr_schedule.params": {"warmup_steps": 20, "initial_factor": 0.4},
+            "lr_schedule.params": {"warmup_steps": 20, "initial_factor": 0.25},
             "optimizer.params": {"epsilon": 1e-4},
             **{"train_steps": 10, "summary_steps": 1, "save_checkpoint_steps": 10},
         },

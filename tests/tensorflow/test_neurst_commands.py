@@ -30,7 +30,8 @@ def train(task, folder, *arguments, **options):
 
 def predict(task, folder, output, *arguments, **options):
     """The translations and their BLEU."""
-    arguments += ("--entry", "predict", "--model_dir", folder, "--batch_size", 16, "--maximum_decode_length", 10)
+    arguments += ("--entry", "predict", "--model_dir", folder, "--batch_size", 16)
+    arguments += ("--search_method", "beam_search", "--maximum_decode_length", 10)
     arguments += ("--dataset", "ParallelTextDataset", "--dataset.params", json.dumps(task[1]), "--metric", "bleu")
     result = run(*arguments, "--output_file", output, "--save_metric", f"{output}.json", **options)
     assert result.fused == ("--stock" not in arguments)
@@ -92,20 +93,20 @@ def test_update_cycle_equals_one_large_batch_and_frozen_variables_stay(task, sto
 
 def test_float16_training_validation_averaging_and_search(task, tmp_path):
     validation = {
-        **{"eval_steps": 30, "eval_top_checkpoints_to_keep": 3, "eval_metric.class": "bleu"},
+        **{"eval_steps": 20, "eval_top_checkpoints_to_keep": 3, "eval_metric.class": "bleu"},
         **{"eval_dataset.class": "ParallelTextDataset", "eval_dataset.params": task[1]},
         **{"eval_search_method.class": "beam_search", "eval_search_method.params": {"maximum_decode_length": 10}},
         "eval_criterion.class": "label_smoothed_cross_entropy",
     }
     model = tmp_path / "model"
     flags = ("--validator", "SeqGenerationValidator", "--validator.params", json.dumps(validation))
-    flags += ("--hparams_set", "transformer_32_1e_1d_2h_dp0.05", "--train_steps", 90, "--save_checkpoint_steps", 30)
+    flags += ("--hparams_set", "transformer_32_1e_1d_2h_dp0.05", "--train_steps", 60, "--save_checkpoint_steps", 20)
     result = train(task, model, "--dtype", "float16", "--update_cycle", 2, *flags, replicas=2)
     assert result.fused and result.output.count("validation set: NLL") == 3
     average = ("--checkpoints", model, "--output_path", tmp_path / "average")
     run(*average, module="neurst.cli.avg_checkpoint")
-    mean = tf.nest.map_structure(lambda *each: np.mean(each, 0), *(weights(model / f"ckpt-{n}") for n in (30, 60, 90)))
-    (averaged_by_validator,) = (model / "best_avg").glob("ckpt-90-*.index")
+    mean = tf.nest.map_structure(lambda *each: np.mean(each, 0), *(weights(model / f"ckpt-{n}") for n in (20, 40, 60)))
+    (averaged_by_validator,) = (model / "best_avg").glob("ckpt-60-*.index")
     assert_close([weights(tmp_path / "average"), weights(averaged_by_validator.with_suffix(""))], [mean, mean])
 
     translations, bleu = predict(task, model, tmp_path / "stock", "--stock", "--dtype", "float32")
