@@ -37,7 +37,6 @@ _FORWARD_CHUNKS = 2  # for each thread
 _FORWARD_THREADS = 128
 _BACKWARD_THREADS = 256
 _BACKWARD_RESIDENT = 2  # blocks on a multiprocessor
-_BACKWARD_LOOKAHEAD = 3  # turns by which rows are called into the L2 cache
 _MOST_ROW_THREADS = 512
 
 
@@ -161,7 +160,6 @@ def _geometry(dtype: str, width: int) -> _Geometry:
         FORWARD_ROWS=forward_rows,
         BACKWARD_ROW_THREADS=backward_row,
         BACKWARD_ROWS=backward_rows,
-        LOOKAHEAD=_BACKWARD_LOOKAHEAD,
         BACKWARD_RESIDENT=_BACKWARD_RESIDENT if backward_row <= _BACKWARD_THREADS else 1,
     )
     backward = forward._replace(entry="layer_norm_backward")

@@ -18,9 +18,6 @@ struct RowGroup {
   static DEVICE Packed<T> read(const T* matrix, i64 row, int item) {
     return matrix ? load<WHOLE>(matrix + row * WIDTH, chunk(item) * CHUNK, WIDTH) : Packed<T>{};
   }
-  static DEVICE void call_for(const T* matrix, i64 row) {
-    if (WHOLE && matrix && chunk(0) == 0) prefetch(matrix + row * WIDTH, WIDTH * sizeof(T));
-  }
   template <class E>
   static DEVICE void write(E* matrix, i64 row, int item, const Chunk& values) {
     store<WHOLE>(matrix + row * WIDTH, chunk(item) * CHUNK, WIDTH, values);
@@ -136,10 +133,6 @@ layer_norm_backward(const T* d_output, const T* d_stream, const T* total, const 
     const i64 row = first + Row::index();
     const RowInputs inputs = next;
     next = read_row(row + stride);  // in flight while this row is reduced
-    if (LOOKAHEAD && row + LOOKAHEAD * stride < rows) {
-      const i64 ahead = row + LOOKAHEAD * stride;
-      Row::call_for(d_output, ahead), Row::call_for(d_stream, ahead), Row::call_for(total, ahead);
-    }
 
     Chunk gradient[Row::ITEMS], standard[Row::ITEMS];
     UNROLL for (int item = 0; item < Row::ITEMS; ++item) {
