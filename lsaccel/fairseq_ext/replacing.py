@@ -35,7 +35,7 @@ def install() -> None:
     def prepare_for_inference_(model: Any, cfg: Any) -> None:
         device = next(model.parameters(), torch.empty(0)).device
         if device.type == "cpu" and not fused_layers(model) and not parts.were_chosen(cfg):
-            parts.report("model", False, "on a CPU stock's layers decode faster; --lsaccel-parts model overrules this")
+            parts.report("model", False, "on a CPU stock's layers decode faster")
         elif _replace_model(cfg, model):
             report_path(device)
         stock_prepare(model, cfg)

@@ -110,7 +110,7 @@ def test_search_options_act_as_in_fairseq_generate(stock_run, raw_corpus):
     for flags in (["--beam", 1], ["--beam", 3, "--lenpen", 2]):
         stock = generate(stock_run / "data/bin", checkpoint, "--max-len-a", 2, "--max-len-b", 30, *flags).hypotheses
         result = translate(checkpoint, raw_corpus / "test.en", *flags)
-        assert "model: fused" in result.stderr
+        assert "model: left as stock (on a CPU" in result.stderr
         outputs.append(result.stdout.splitlines())
         expected = (pieces.decode_pieces(stock[index][1].split()) for index in range(5))
         assert outputs[-1] == [" ".join(line.split()) for line in expected]
