@@ -38,7 +38,7 @@ test-torch: .venv/installed-$(TEST_EXTRAS)
 
 # TensorFlow's CUDA libraries collide with torch's, so it has an environment of its own.
 test-tensorflow: .venv-tensorflow/installed
-	OMP_NUM_THREADS=1 .venv-tensorflow/bin/python -m pytest -q tests/tensorflow
+	OMP_NUM_THREADS=1 .venv-tensorflow/bin/python -m pytest -q -n $(WORKERS) --dist worksteal tests/tensorflow
 
 lint: .venv/installed-$(TEST_EXTRAS)
 	.venv/bin/ruff check .
@@ -62,5 +62,5 @@ clean:
 
 .venv-tensorflow/installed: pyproject.toml setup.py lsaccel_startup.pth | .venv-tensorflow/created
 	@echo "Installing lsaccel[neurst] in .venv-tensorflow. The first time takes a few minutes."
-	.venv-tensorflow/bin/python -m pip install --quiet --editable '.[neurst]' pytest
+	.venv-tensorflow/bin/python -m pip install --quiet --editable '.[neurst]' pytest pytest-xdist
 	touch $@

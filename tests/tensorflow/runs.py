@@ -64,7 +64,7 @@ def _main(module, arguments, replicas, log):
 
 
 def write_task(folder):
-    """A stock configuration for copying a dozen short sentences. Returns its path, and the options that name the test set."""
+    """A stock configuration for copying a dozen sentences. Returns its path, and the options of the test set."""
     generator = random.Random(0)
     (folder / "vocabulary").write_text("\n".join(_WORDS))
     for split, count in (("train", 4000), ("test", 21)):
