@@ -23,7 +23,7 @@ from lsaccel.fairseq_ext.distributed import DataParallel
 from lsaccel.fairseq_ext.optimizer import FusedOptimizer
 from lsaccel.fairseq_ext.trainer_shortcuts import PLAIN_TORCH, ModuleWalks
 from lsaccel.fairseq_ext.trainer_statistics import Log, Sums, scalar_keys, sum_over_batches
-from lsaccel.fairseq_ext.watching import has_own_hooks
+from lsaccel.nn.describing import has_own_hooks
 from lsaccel.nn.step import TrainingStep
 
 _PACKED = "lsaccel_batch"

@@ -69,12 +69,6 @@ def transient(module: torch.nn.Module, name: str) -> Transient:
     return attributes[name] if name in attributes else attributes.setdefault(name, Transient())
 
 
-def has_own_hooks(module: torch.nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
 def gradient_hooks(parameter: torch.Tensor) -> list[Any]:
     """The dictionaries that will hold the parameter's hooks, which PyTorch only makes for the first one."""
     if not parameter.is_floating_point():

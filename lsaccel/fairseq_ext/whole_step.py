@@ -16,8 +16,9 @@ from lsaccel.fairseq_ext.checks import check_length
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.coders import FusedDecoder, FusedEncoder, has_causal_mask, layers_of, stack_obstacle
 from lsaccel.fairseq_ext.layers import FusedDecoderLayer, FusedEncoderLayer
-from lsaccel.fairseq_ext.watching import Verdict, gradient_hooks, has_own_hooks, transient, verdict
+from lsaccel.fairseq_ext.watching import Verdict, gradient_hooks, transient, verdict
 from lsaccel.nn.batch import PackedBatch
+from lsaccel.nn.describing import has_own_hooks
 from lsaccel.nn.flat import flatten
 from lsaccel.nn.step import Model, Side, TrainingStep, parameter_groups
 from lsaccel.nn.weights import Bind, linear

@@ -26,14 +26,14 @@ _MODULES = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Tanh: "tanh"}
 _PARTS = {"linear": nn.Linear, "norm": nn.LayerNorm, "dropout": nn.Dropout, "attn": nn.MultiheadAttention}
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_own_hooks(module: nn.Module) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return any(hooks)
 
 
 def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling `module` does just what `kind.forward` does."""
-    return getattr(module.forward, "__func__", None) is kind.forward and not has_hooks(module)
+    return getattr(module.forward, "__func__", None) is kind.forward and not has_own_hooks(module)
 
 
 def check_layer(layer: Any) -> None:

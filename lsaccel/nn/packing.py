@@ -11,12 +11,9 @@ class Packing:
     """Moves the real tokens to the front, in order. `padding` is true at the others, in any pattern.
 
     The padded positions become filler rows of zeros at the end, so nothing is read on the host.
-    `trim` leaves them out instead, at the price of one synchronisation.
     """
 
-    def __init__(
-        self, batch: int, length: int, device: torch.device, padding: torch.Tensor | None = None, trim: bool = False
-    ) -> None:
+    def __init__(self, batch: int, length: int, device: torch.device, padding: torch.Tensor | None = None) -> None:
         if padding is not None and (padding.dtype != torch.bool or padding.shape != (batch, length)):
             raise ValueError(
                 f"the padding mask must be bool of shape {(batch, length)}, "
@@ -30,8 +27,7 @@ class Packing:
         else:
             padded, self._sources = padding.reshape(-1).to(torch.uint8).sort(stable=True)
             lengths = length - padding.sum(dim=1)
-            rows = max(int(lengths.sum()), 1) if trim else batch * length
-            self._sources, self._real = self._sources[:rows], padded[:rows] == 0
+            self._real = padded == 0
         ends = lengths.cumsum(dim=0)
         self.bounds = torch.stack([ends - lengths, ends], dim=1).int()  # each sentence's rows
         self._sentences = self._sources // max(length, 1)

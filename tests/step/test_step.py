@@ -41,9 +41,9 @@ def by_autograd(model, *batches):
     return loss.item(), gradients(twin)
 
 
-def general_path(model, source, previous, target, trim):
+def general_path(model, source, previous, target):
     def run(half, ids, causal, memory=None, source_packing=None):
-        packing = Packing(*ids.shape, ids.device, ids == PAD, trim)
+        packing = Packing(*ids.shape, ids.device, ids == PAD)
         positions = packing.pack((ids != PAD).cumsum(1) - 1, -1)
         x = run_embedding(
             functools.partial(model.describe_embedding, half), packing.pack(ids, -1), positions, training=True
@@ -62,7 +62,7 @@ def general_path(model, source, previous, target, trim):
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("path", ["step", "general", "trimmed"])
+@pytest.mark.parametrize("path", ["step", "general"])
 def test_loss_and_gradients_equal_autograd(shape, path):
     model = PlainModel(**shape).double()
     expected_loss, expected = by_autograd(model, BATCH)
@@ -70,7 +70,7 @@ def test_loss_and_gradients_equal_autograd(shape, path):
         flatten(model).gradients.fill_(torch.nan)
         loss, _ = model.step()(packed(BATCH, model))
     else:
-        loss = general_path(model, *BATCH, trim=path == "trimmed")
+        loss = general_path(model, *BATCH)
     (3 * loss).backward()
     assert loss.item() == pytest.approx(expected_loss, rel=EXACT)
     assert relative_error(gradients(model), 3 * expected) < EXACT
