@@ -30,6 +30,8 @@ def install() -> None:
         stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
         if any(fused):
             report_path(trainer.device)
+            if trainer.device.type == "cpu" and cfg.common.fp16:
+                parts.logger.warning("--fp16 is many times slower than fp32 on most CPUs: drop it without a GPU")
 
     @functools.wraps(stock_prepare)
     def prepare_for_inference_(model: Any, cfg: Any) -> None:
