@@ -30,7 +30,7 @@ def install() -> None:
         return
     Trainer._lsaccel_trainer = True
     _free_bf16_from_tpu()
-    _refuse_full_sharding_early()
+    _refuse_sharding_early()
     optimizer.install()  # first, so that its choice is seen below
     stock_init, stock_build = Trainer.__init__, Trainer._build_optimizer
 
@@ -64,13 +64,15 @@ def _adopt(trainer: Any) -> None:
     shorten_config_lookups()
 
 
-def _refuse_full_sharding_early() -> None:
-    """Stock shards the model as it builds it, before there is a trainer."""
+def _refuse_sharding_early() -> None:
+    """Stock acts on these flags as it starts the workers and builds the model, before there is a trainer."""
     stock_call = distributed_utils.call_main
 
     @functools.wraps(stock_call)
     def call_main(cfg: Any, *args: Any, **kwargs: Any) -> Any:
-        if cfg.distributed_training.ddp_backend == "fully_sharded" and parts.wanted(cfg, "model"):
+        sharded = cfg.distributed_training.ddp_backend == "fully_sharded"
+        split = cfg.distributed_training.pipeline_model_parallel or cfg.common.model_parallel_size > 1
+        if ((sharded or split) and parts.wanted(cfg, "model")) or (split and parts.wanted(cfg, "criterion")):
             distributed.refuse_sharding(cfg)
         return stock_call(cfg, *args, **kwargs)
 

@@ -249,8 +249,11 @@ def test_the_heartbeat_stops_a_job_that_hangs(corpus, tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [("--zero-sharding", "os"), ("--ddp-backend", "slowmo"), ("--ddp-backend", "fully_sharded")],
-    ids=lambda flags: flags[1],
+    [
+        *[("--zero-sharding", "os"), ("--ddp-backend", "slowmo"), ("--ddp-backend", "fully_sharded")],
+        *[("--pipeline-model-parallel",), ("--model-parallel-size", "2")],
+    ],
+    ids=" ".join,
 )
 def test_sharding_is_refused_by_name(corpus, tmp_path, flags):
     run = train(corpus, tmp_path, *LSACCEL, *flags, check=False)
