@@ -6,11 +6,13 @@ import argparse
 import codecs
 import contextlib
 import importlib
+import io
 import os
 import pickle
 import re
 import tarfile
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,7 @@ def repair() -> None:
     checkpoint_utils.torch = overlay(torch, load=load_safely)
     _broadcast_any_object()
     _copy_atomically()
+    _write_atomically_in_background()
 
 
 def load_safely(file: Any, map_location: Any = "cpu", **options: Any) -> Any:
@@ -137,3 +140,38 @@ def _copy_atomically() -> None:
                 os.remove(partial)
 
     PathManager.copy = staticmethod(copy)
+
+
+def _write_atomically_in_background() -> None:
+    """With --write-checkpoints-asynchronously, fairseq empties the file first and fills it later."""
+    from fairseq import checkpoint_utils
+    from fairseq.file_io import PathManager
+
+    stock_save, stock_close = checkpoint_utils.torch_persistent_save, PathManager.async_close
+    pending: list[Future[None]] = []
+
+    def finish() -> None:
+        while pending:
+            pending.pop().result()  # raises if the write failed
+
+    def save(obj: Any, filename: str, async_write: bool = False) -> None:
+        if not (async_write and PathManager.supports_rename(os.fspath(filename))):
+            return stock_save(obj, filename, async_write)
+        finish()
+        snapshot = io.BytesIO()  # training goes on changing the tensors
+        torch.save(obj, snapshot)
+        writer = ThreadPoolExecutor(1)
+        pending.append(writer.submit(_write_and_rename, snapshot, filename))
+        writer.shutdown(wait=False)
+
+    def async_close() -> bool:
+        finish()
+        return stock_close()
+
+    checkpoint_utils.torch_persistent_save, PathManager.async_close = save, staticmethod(async_close)
+
+
+def _write_and_rename(content: io.BytesIO, path: str) -> None:
+    with open(f"{path}.tmp", "wb") as file:
+        file.write(content.getbuffer())
+    os.replace(f"{path}.tmp", path)

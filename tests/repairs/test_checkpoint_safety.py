@@ -148,6 +148,24 @@ def test_a_kill_during_a_save_leaves_the_last_checkpoint(corpus, good, tmp_path,
     assert not list(tmp_path.glob("*.tmp"))
 
 
+# fairseq insists on iopath for this flag, although local files do not pass through it.
+WITH_IOPATH = "import types; sys.modules['iopath'] = types.ModuleType('iopath')\n"
+DIE_BEFORE_RENAMING = "import os, signal; os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)"
+
+
+def test_a_background_save_replaces_the_last_checkpoint_only_when_whole(corpus, good, tmp_path):
+    last = tmp_path / "checkpoint_last.pt"
+    last.write_bytes(good.read_bytes())
+    flags = ("--write-checkpoints-asynchronously", "--disable-validation", "--max-update", 2)
+    killed = train(corpus, tmp_path, *flags, prelude=WITH_IOPATH + DIE_BEFORE_RENAMING, check=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert last.read_bytes() == good.read_bytes()
+
+    train(corpus, tmp_path, *flags, prelude=WITH_IOPATH)
+    assert load_checkpoint(last)["optimizer_history"][-1]["num_updates"] == 2
+    assert list(tmp_path.iterdir()) == [last]
+
+
 def test_a_multilingual_run_resumes_from_its_own_checkpoint(corpus, tmp_path):
     """Its configuration holds more kinds of value than any other task's."""
     task = ("--task", "translation_multi_simple_epoch", "--lang-pairs", "src-tgt", "--encoder-langtok", "src")
