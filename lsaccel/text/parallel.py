@@ -32,6 +32,8 @@ class ParallelText:
             missing = target_lang if source else source_lang
             raise UserError(f"found {source or target} but not its other side, {prefix}.{missing}")
         table = _find_file(f"{prefix}.tsv") or _find_file(str(prefix))
+        if table is not None and (stem := _prefix_of_side(prefix, languages)):
+            raise UserError(f"{prefix} is one side of a pair of files. Give their prefix, {stem}")
         if table is None:
             raise UserError(
                 f"found neither {prefix}.{source_lang} with {prefix}.{target_lang}, nor {prefix}.tsv, "
@@ -68,6 +70,16 @@ def align(sources: Iterable[str], targets: Iterable[str], names: Pair) -> Iterat
 def _find_file(name: str) -> Path | None:
     candidates = (Path(name + suffix) for suffix in ("", *COMPRESSED_SUFFIXES))
     return next((path for path in candidates if path.is_file()), None)
+
+
+def _prefix_of_side(path: Path, languages: Pair) -> str | None:
+    """The prefix, if `path` is `PREFIX.<language>`, plain or compressed, and both languages' files exist."""
+    name = Path(path)
+    name = name.with_suffix("") if name.suffix in COMPRESSED_SUFFIXES else name
+    if name.suffix[1:] not in languages:
+        return None
+    stem = str(name.with_suffix(""))
+    return stem if all(_find_file(f"{stem}.{language}") for language in languages) else None
 
 
 def _without_blank_end(pairs: Iterable[Pair]) -> Iterator[Pair]:

@@ -155,3 +155,7 @@ def test_missing_files_are_named(tmp_path):
     (tmp_path / "text.en").touch()
     with pytest.raises(UserError, match=r"not its other side, .*text\.de"):
         ParallelText.find(tmp_path / "text", "en", "de")
+    (tmp_path / "text.de.gz").touch()
+    for side in ("text.en", "text.de.gz"):
+        with pytest.raises(UserError, match=r"Give their prefix, .*text$"):
+            ParallelText.find(tmp_path / side, "en", "de")
