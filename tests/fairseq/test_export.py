@@ -63,6 +63,16 @@ def test_a_partly_frozen_run_goes_from_stock_to_lsaccel_and_back(corpus, tmp_pat
     assert drift(last(tmp_path / "back"), last(tmp_path / "stock"), start) < 0.05
 
 
+def test_stock_resumes_from_an_exported_bart(corpus, tmp_path):
+    flags, exported = (*STEADY, "--attention-dropout", 0, "--relu-dropout", 0), tmp_path / "stock.pt"
+    train(corpus, tmp_path / "ours", *LSACCEL, *flags, "--max-update", 2, arch="ls_bart_base")
+    run("lsaccel", "export", last(tmp_path / "ours"), exported)
+    stock = train(corpus, tmp_path / "stock", *flags, "--restore-file", exported, arch="bart_base")
+    train(corpus, tmp_path / "ours", *LSACCEL, *flags, arch="ls_bart_base")
+    assert column(stock, "num_updates") == [3, 4]
+    assert drift(last(tmp_path / "stock"), last(tmp_path / "ours"), exported) < 1e-3
+
+
 def test_a_language_model_trained_through_hydra_is_exported(corpus, tmp_path):
     data, text = tmp_path / "data", corpus.parent / "train.tgt"
     run("preprocess", "--only-source", "--trainpref", text, "--validpref", text, "--testpref", text, "--destdir", data)

@@ -45,6 +45,8 @@ def both(corpus, folder, *flags, prelude="", **options):
         "--lr-scheduler tri_stage --warmup-steps 2 --hold-steps 1 --decay-steps 3",
         "--lr-scheduler triangular --max-lr 0.004 --lr-period-updates 4",
         "--lr-scheduler reduce_lr_on_plateau --lr-threshold 0.9 --lr-shrink 0.5 --max-tokens 500",
+        "--lr-scheduler step --lr-deacy-period 2 --lr-decay 0.5",
+        "--lr-scheduler manual --update2lr {'1':0.001,'3':0.004}",
         "--lr 0.002,0.001 --max-tokens 500",
     ],
 )
