@@ -40,7 +40,7 @@ def test_the_kernel_and_pytorch_compute_the_same(cell):
 
 def test_the_grids_are_whole():
     cells = kernel_cells(GROUPS, None, small=False)
-    for group, count in (("dropout", 9), ("softmax", 10)):
+    for group, count in (("dropout", 9), ("softmax", 10 + 1)):  # LightSeq's grids, and one large softmax
         assert sorted(cell.precision for cell in cells if cell.group == group) == ["fp16"] * count + ["fp32"] * count
     for name in ("attention", "causal attention"):
         lengths = {cell.sizes[1] for cell in cells if cell.kernel == name}
