@@ -1,6 +1,7 @@
 """The loop's quicker ways give stock's answers."""
 
 import copy
+import inspect
 import os
 import pickle
 
@@ -67,6 +68,8 @@ def test_batches_are_stocks(tmp_path, options, whole, workers):
             got.append(plain(sample))
             look_ahead(ours, 2, lambda sample: sample)
         assert got == list(map(plain, stock.next_epoch_itr()))
+    if ours.num_workers:  # left to the garbage collector, each of stock's workers takes five seconds to stop
+        ours.dataloader._iterator._shutdown_workers()
 
 
 def test_a_truncated_data_file_is_an_error(tmp_path):
@@ -107,7 +110,8 @@ def test_config_lookups_give_omegaconfs_answers(monkeypatch):
         except Exception as error:
             return type(error)
 
-    slow = DictConfig.__getattr__
+    # An earlier test may have installed the shortcut already.
+    slow = inspect.getclosurevars(DictConfig.__getattr__).nonlocals.get("stock_getattr", DictConfig.__getattr__)
     monkeypatch.setattr(DictConfig, "__getattr__", slow)
     shorten_config_lookups()
     odd = OmegaConf.create({"n": 1, "link": "${n}", "text": "a${n}", "later": "???", "none": None, "list": [1]})
