@@ -68,7 +68,8 @@ def test_batches_are_stocks(tmp_path, options, whole, workers):
             got.append(plain(sample))
             look_ahead(ours, 2, lambda sample: sample)
         assert got == list(map(plain, stock.next_epoch_itr()))
-    if ours.num_workers:  # left to the garbage collector, each of stock's workers takes five seconds to stop
+    # fairseq 0.12.2 keeps its workers, and each takes five seconds to stop if left to the garbage collector.
+    if ours.dataloader.persistent_workers:
         ours.dataloader._iterator._shutdown_workers()
 
 
