@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterionConfig
 from fairseq.dataclass import configs
 from fairseq.dataclass.utils import gen_parser_from_dataclass
@@ -97,6 +98,8 @@ def assert_path(run, note):
 @pytest.mark.parametrize("name", CASES)
 def test_translation_flags_act_as_in_stock(name, corpus, tmp_path):
     flags, note = CASES[name]
+    if "--left-pad-target" in flags and torch.__version__ < "2.5":
+        pytest.skip("there is no stock run to compare with: torch 2.4's attention gives NaN for left-padded targets")
     vectors = tmp_path / "vectors.txt"
     vectors.write_text("2 24\n" + "".join(f"{word} {' '.join(['0.5'] * 24)}\n" for word in ("s1", "t1")))
     run = compare_training(corpus, tmp_path, *(vectors if flag == "VECTORS" else flag for flag in flags.split()))
