@@ -28,7 +28,7 @@ from lsaccel.ops.cross_entropy import CORRECT, NLL, Smoothing
 
 logger = logging.getLogger("lsaccel")
 
-_BATCH = "lsaccel_batch"
+PACKED_BATCH = "lsaccel_batch"
 _PAIR_INPUTS = {"src_tokens", "src_lengths", "prev_output_tokens"}
 _LANGUAGE_MODEL_INPUTS = {"src_tokens", "src_lengths"}
 _LOSS_METHODS = ("compute_loss", "get_lprobs_and_target", "compute_accuracy")
@@ -69,21 +69,21 @@ class FusedCriterion:
     def pack(self, model: Any, sample: dict[str, Any]) -> None:
         """Packs a sample that is still on the host. `forward` then needs none of its tensors on the device."""
         own_forward = getattr(self.forward, "__func__", None) is FusedCriterion.forward
-        if not own_forward or _BATCH in sample or self.training_step(model) is None:
+        if not own_forward or PACKED_BATCH in sample or self.training_step(model) is None:
             return
         if (batch := self._packed(model, sample)) is not None:
-            sample[_BATCH] = batch
+            sample[PACKED_BATCH] = batch
 
     def forward(self, model: Any, sample: dict[str, Any], reduce: bool = True) -> Result:
         autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         step = self.training_step(model) if reduce and not autocast else None
-        batch = None if step is None else sample.get(_BATCH) or self._packed(model, sample)
+        batch = None if step is None else sample.get(PACKED_BATCH) or self._packed(model, sample)
         if step is not None and batch is not None:
             model.parameter_groups.admit(batch, step)
             loss, totals = step(batch)
             scored = int(np.count_nonzero(batch.target.targets != FILLER)) if self.report_accuracy else 0
             return self._result(sample, loss, totals[NLL], totals[CORRECT], scored)
-        if _BATCH in sample:  # hooks came after it was packed, as in the search for a NaN
+        if PACKED_BATCH in sample:  # hooks came after it was packed, as in the search for a NaN
             device = next(model.parameters()).device
             sample = utils.apply_to_sample(lambda tensor: tensor.to(device), sample)
         if self._override() or not _has_plain_softmax(model):

@@ -18,7 +18,7 @@ from fairseq.tasks import FairseqTask, fairseq_task
 from fairseq.trainer import Trainer
 
 from lsaccel.fairseq_ext import trainer_data
-from lsaccel.fairseq_ext.criterion import FusedCriterion
+from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.distributed import DataParallel
 from lsaccel.fairseq_ext.optimizer import FusedOptimizer
 from lsaccel.fairseq_ext.trainer_shortcuts import PLAIN_TORCH, ModuleWalks
@@ -26,7 +26,6 @@ from lsaccel.fairseq_ext.trainer_statistics import Log, Sums, scalar_keys, sum_o
 from lsaccel.nn.describing import has_own_hooks
 from lsaccel.nn.step import TrainingStep
 
-_PACKED = "lsaccel_batch"
 _PLAIN_VALIDATION = ("fairseq.tasks.fairseq_task", "fairseq.tasks.translation")
 _RECHECK_UPDATES = 64  # how long batches may go on being packed ahead for a step that has ceased to apply
 _ABSENT = object()
@@ -131,9 +130,9 @@ class FusedTrainer(Trainer):
             if self.task.valid_step.__module__ in _PLAIN_VALIDATION:
                 sample = self._packed(sample)
         elif isinstance(sample, dict):
-            if _PACKED not in sample or self._step is None or self.get_num_updates() % _RECHECK_UPDATES == 0:
+            if PACKED_BATCH not in sample or self._step is None or self.get_num_updates() % _RECHECK_UPDATES == 0:
                 self._step = self._lone_step()
-            if self._step is not None and _PACKED in (sample := self._packed(sample)):
+            if self._step is not None and PACKED_BATCH in (sample := self._packed(sample)):
                 self._announce(self._step)
                 if isinstance(self._dummy_batch, str):
                     self._dummy_batch = sample
@@ -147,7 +146,7 @@ class FusedTrainer(Trainer):
         return self._any_step() if alone else None
 
     def _packed(self, sample: dict[str, Any]) -> dict[str, Any]:
-        if _PACKED not in sample and _has_fused_forward(self._criterion):
+        if PACKED_BATCH not in sample and _has_fused_forward(self._criterion):
             sample = dict(sample)
             self._criterion.pack(self.model, sample)
         return sample
@@ -157,7 +156,7 @@ class FusedTrainer(Trainer):
         if self._step is None or not isinstance(sample, dict) or not sample:
             return sample
         batch = self._criterion._packed(self.model, sample)
-        return sample if batch is None else {**sample, _PACKED: batch}
+        return sample if batch is None else {**sample, PACKED_BATCH: batch}
 
     def _announce(self, step: TrainingStep | None) -> None:
         """A batch is about to run, through `step` if that is given."""
