@@ -17,7 +17,7 @@ SIZES = Sizes(512, 2048, 8)
 # For ‖out − ref‖ / ‖ref‖ after a forward and a backward pass: two units in the last place of 16 bits.
 _TOLERANCES = {"float32": 2e-5, "float16": 2**-9, "bfloat16": 2**-6}
 _LABELS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-REPORT_A_BUG = "upgrade with `pip install --upgrade lsaccel`; if it stays, report it with this output"
+REPORT_A_BUG = "in a clone, run `git pull && pip install .`; if it stays, report it with this output"
 
 
 class Runner(NamedTuple):
