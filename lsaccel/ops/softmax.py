@@ -10,8 +10,11 @@ from lsaccel.cuda.kernel import Kernel
 from lsaccel.ops.contract import CHUNK, Backend, Call, Int, Out, Size, Tensor, ceil_div, expect, kernel
 
 _THREADS = 128
-# The entries of softmax.cu: the longest row that each holds in registers, and its lanes for a row.
-_SIZE_CLASSES = ((32, 2), (64, 4), (96, 4), (128, 8), (192, 8), (256, 8), (320, 8), (512, 16), (768, 32), (1024, 32))
+# The entries of softmax.cu: the longest row that each holds in registers, and its lanes for a row of 16 and 32 bits.
+_SIZE_CLASSES = (
+    *((32, 2, 4), (64, 4, 8), (96, 4, 8), (128, 16, 16), (192, 8, 32)),
+    *((256, 16, 32), (320, 32, 16), (512, 16, 32), (768, 32, 32), (1024, 32, 32)),
+)
 
 
 def softmax_forward(backend: Backend, x: Tensor, padding: Tensor | None = None, causal: bool = False) -> Tensor:
@@ -47,10 +50,10 @@ def _product(sizes: tuple[Size, ...]) -> Size:
 
 def _geometry(direction: str, dtype: str, rows: Size, keys: Size) -> tuple[Kernel, tuple[Size]]:
     known = isinstance(keys, int)
-    name, lanes = next(((str(most), lanes) for most, lanes in _SIZE_CLASSES if known and keys <= most), ("long", 32))
+    name, *lanes = next((each for each in _SIZE_CLASSES if known and keys <= each[0]), ("long", 32, 32))
     whole = int(known and keys % CHUNK == 0)
     variant = kernel("softmax.cu", f"softmax_{direction}_{name}", dtype, THREADS=_THREADS, WHOLE=whole)
-    return variant, (ceil_div(rows, _THREADS // lanes),)
+    return variant, (ceil_div(rows, _THREADS // lanes[dtype == "float32"]),)
 
 
 def _forward_reference(x: Any, padding: Any, y: Any, rows: int, keys: int, batch_rows: int, queries: int) -> None:

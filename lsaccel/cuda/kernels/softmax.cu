@@ -1,7 +1,10 @@
 // y = softmax(x) over rows of `keys`, without padded keys and, if `queries` is not 0, without future
-// ones. LANES lanes hold a row in registers, ITEMS chunks each; one entry serves each size class.
+// ones. LANES lanes hold a row in registers, ITEMS chunks each; one entry serves rows of up to MOST.
 // Rows of more than 1,024 keys take a warp each and are read twice.
 #include <common.cuh>
+
+// In fp32 a chunk's halves lie LANES vectors apart, so that each access of a row's lanes is contiguous.
+constexpr bool SPLIT = WHOLE && sizeof(T) == 4;
 
 template <int LANES>
 struct Row {
@@ -14,9 +17,30 @@ struct Row {
       : index(i64(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES),
         keys(index < rows ? all_keys : 0),
         start(index * keys) {}
-  DEVICE int column(int item) const { return (item * LANES + threadIdx.x % LANES) * CHUNK; }
-  DEVICE Packed<T> read(const T* matrix, int item) const { return load<WHOLE>(matrix + start, column(item), keys); }
-  DEVICE void write(T* matrix, int item, const Chunk& chunk) const { store<WHOLE>(matrix + start, column(item), keys, chunk); }
+
+  DEVICE int column(int item, int half = 0) const {
+    const int lane = threadIdx.x % LANES;
+    return (SPLIT ? (2 * item + half) * LANES + lane : 2 * (item * LANES + lane) + half) * (CHUNK / 2);
+  }
+
+  DEVICE Packed<T> read(const T* matrix, int item) const {
+    if constexpr (!SPLIT) return load<WHOLE>(matrix + start, column(item), keys);
+    Packed<T> packed = {};
+    UNROLL for (int half = 0; half < Packed<T>::WORDS; ++half) {
+      const int first = column(item, half);
+      if (first < keys) packed.words[half] = *reinterpret_cast<const uint4*>(matrix + start + first);
+    }
+    return packed;
+  }
+
+  DEVICE void write(T* matrix, int item, const Chunk& chunk) const {
+    if constexpr (!SPLIT) return store<WHOLE>(matrix + start, column(item), keys, chunk);
+    const Packed<T> packed = narrow<T>(chunk);
+    UNROLL for (int half = 0; half < Packed<T>::WORDS; ++half) {
+      const int first = column(item, half);
+      if (first < keys) store_vector(reinterpret_cast<uint4*>(matrix + start + first), packed.words[half]);
+    }
+  }
 };
 
 struct Mask {
@@ -29,13 +53,22 @@ struct Mask {
   }
 
   // One byte an element, non-zero where it is hidden.
-  DEVICE u64 hidden(int column) const {
-    u64 bytes = column >= visible ? ~0ull : column + CHUNK > visible ? ~0ull << 8 * (visible - column) : 0;
+  template <int LANES>
+  DEVICE u64 hidden(const Row<LANES>& row, int item) const {
+    if constexpr (!SPLIT) return hidden_from<u64>(row.column(item));
+    return hidden_from<u32>(row.column(item, 0)) | u64(hidden_from<u32>(row.column(item, 1))) << 32;
+  }
+
+  template <class Bytes>
+  DEVICE Bytes hidden_from(int column) const {
+    constexpr int COUNT = sizeof(Bytes);
+    constexpr Bytes ALL = ~Bytes(0);
+    Bytes bytes = column >= visible ? ALL : column + COUNT > visible ? ALL << 8 * (visible - column) : 0;
     if constexpr (WHOLE) {
-      bytes |= padding && column < visible ? *reinterpret_cast<const u64*>(padding + column) : 0;
+      bytes |= padding && column < visible ? *reinterpret_cast<const Bytes*>(padding + column) : 0;
     } else if (padding) {
-      UNROLL for (int i = 0; i < CHUNK; ++i) {
-        if (column + i < visible) bytes |= u64(padding[column + i]) << 8 * i;
+      UNROLL for (int i = 0; i < COUNT; ++i) {
+        if (column + i < visible) bytes |= Bytes(padding[column + i]) << 8 * i;
       }
     }
     return bytes;
@@ -67,14 +100,14 @@ DEVICE Chunk normalized(Chunk chunk, float sum) {
   return chunk;
 }
 
-template <int LANES, int ITEMS>
+template <int MOST, int LANES, int ITEMS = (MOST - 1) / (LANES * CHUNK) + 1>
 DEVICE void forward(const T* x, const unsigned char* padding, T* y, i64 rows, i64 keys, i64 batch_rows, i64 queries) {
   const Row<LANES> row(rows, keys);
   Packed<T> loaded[ITEMS];
   UNROLL for (int item = 0; item < ITEMS; ++item) loaded[item] = row.read(x, item);
   const Mask mask(padding, row.index, row.keys, batch_rows, queries);
   u64 hidden[ITEMS];
-  UNROLL for (int item = 0; item < ITEMS; ++item) hidden[item] = mask.hidden(row.column(item));
+  UNROLL for (int item = 0; item < ITEMS; ++item) hidden[item] = mask.hidden(row, item);
   Chunk values[ITEMS];
   float largest = LOWEST, sum = 0.f;
   UNROLL for (int item = 0; item < ITEMS; ++item) values[item] = masked(loaded[item], hidden[item], largest);
@@ -95,7 +128,7 @@ DEVICE Chunk input_gradient(Chunk d_y, const Chunk& y, float mean) {
   return d_y;
 }
 
-template <int LANES, int ITEMS>
+template <int MOST, int LANES, int ITEMS = (MOST - 1) / (LANES * CHUNK) + 1>
 DEVICE void backward(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {
   const Row<LANES> row(rows, keys);
   Packed<T> upstream[ITEMS], outputs[ITEMS];
@@ -108,25 +141,26 @@ DEVICE void backward(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {
   }
 }
 
-#define SIZE_CLASS(MOST, LANES)                                                                                    \
+#define SIZE_CLASS(MOST, LANES_16, LANES_32)                                                                       \
+  constexpr int LANES_FOR_##MOST = sizeof(T) == 2 ? LANES_16 : LANES_32;                                           \
   KERNEL(THREADS) softmax_forward_##MOST(const T* x, const unsigned char* padding, T* y, i64 rows, i64 keys,       \
                                          i64 batch_rows, i64 queries) {                                            \
-    forward<LANES, MOST / LANES / CHUNK>(x, padding, y, rows, keys, batch_rows, queries);                          \
+    forward<MOST, LANES_FOR_##MOST>(x, padding, y, rows, keys, batch_rows, queries);                               \
   }                                                                                                                \
   KERNEL(THREADS) softmax_backward_##MOST(const T* d_y, const T* y, T* d_x, i64 rows, i64 keys) {                  \
-    backward<LANES, MOST / LANES / CHUNK>(d_y, y, d_x, rows, keys);                                                \
+    backward<MOST, LANES_FOR_##MOST>(d_y, y, d_x, rows, keys);                                                     \
   }
 
-SIZE_CLASS(32, 2)
-SIZE_CLASS(64, 4)
-SIZE_CLASS(96, 4)
-SIZE_CLASS(128, 8)
-SIZE_CLASS(192, 8)
-SIZE_CLASS(256, 8)
-SIZE_CLASS(320, 8)
-SIZE_CLASS(512, 16)
-SIZE_CLASS(768, 32)
-SIZE_CLASS(1024, 32)
+SIZE_CLASS(32, 2, 4)
+SIZE_CLASS(64, 4, 8)
+SIZE_CLASS(96, 4, 8)
+SIZE_CLASS(128, 16, 16)
+SIZE_CLASS(192, 8, 32)
+SIZE_CLASS(256, 16, 32)
+SIZE_CLASS(320, 32, 16)
+SIZE_CLASS(512, 16, 32)
+SIZE_CLASS(768, 32, 32)
+SIZE_CLASS(1024, 32, 32)
 
 KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T* y, i64 rows, i64 keys, i64 batch_rows,
                                      i64 queries) {
@@ -135,13 +169,13 @@ KERNEL(THREADS) softmax_forward_long(const T* x, const unsigned char* padding, T
   float largest = LOWEST, sum = 0.f;
   for (int item = 0; row.column(item) < row.keys; ++item) {
     const float before = largest;
-    Chunk chunk = masked(row.read(x, item), mask.hidden(row.column(item)), largest);
+    Chunk chunk = masked(row.read(x, item), mask.hidden(row, item), largest);
     sum = sum * fast_exp2((before - largest) * LOG2_E) + exponentiate(chunk, largest);
   }
   float top = warp_reduce(largest, Max());
   sum = warp_reduce(sum * fast_exp2((largest - top) * LOG2_E), Sum());
   for (int item = 0; row.column(item) < row.keys; ++item) {
-    Chunk chunk = masked(row.read(x, item), mask.hidden(row.column(item)), top);
+    Chunk chunk = masked(row.read(x, item), mask.hidden(row, item), top);
     exponentiate(chunk, top);
     row.write(y, item, normalized(chunk, sum));
   }
