@@ -27,7 +27,7 @@ struct PairDropout {
     scale = rate < 1.f ? fast_divide(1.f, 1.f - rate) : 0.f;
   }
 
-  DEVICE u32 query_word(u32 row) const { return active ? philox(seed, site, head_counter | row).words[0] | 1 : 1; }
-  DEVICE u32 key_word(u32 row) const { return active ? philox(seed, site, head_counter | row).words[1] | 1 : 1; }
+  DEVICE u32 query_word(u32 row) const { return active ? philox<true>(seed, site, head_counter | row).words[0] | 1 : 1; }
+  DEVICE u32 key_word(u32 row) const { return active ? philox<true>(seed, site, head_counter | row).words[1] | 1 : 1; }
   DEVICE bool keeps(u32 word, u32 other_word) const { return word * other_word > limit; }
 };
