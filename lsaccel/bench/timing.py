@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from lsaccel.bench.workload import Timing
+from lsaccel.nn.graphs import recording
 
 MOST_WARM_UP_PASSES = 24
 
@@ -145,15 +146,8 @@ def recorded(*stages: Callable[[], Any]) -> list[Callable[[], Any]]:
     torch.cuda.synchronize()
     pool, replays = torch.cuda.graph_pool_handle(), []
     for stage in stages:
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(pool, capture_error_mode="relaxed")
-        try:
+        with recording(_stream(), pool) as graph:
             stage()
-        except BaseException:
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
-            raise
-        graph.capture_end()
         replays.append(graph.replay)
     return replays  # type: ignore[return-value]
 
