@@ -11,16 +11,17 @@ import torch
 from torch.nn import functional
 
 from lsaccel.bench import timing
-from lsaccel.bench.kernel_grid import KernelCell
+from lsaccel.bench.kernel_grid import IN_A_LAYER, NO_DROPOUT, ZIPF, KernelCell
 from lsaccel.bench.torch_attention import attend
 from lsaccel.bench.workload import DTYPES, SMOOTHING
 from lsaccel.nn.backend import backend_for
-from lsaccel.nn.long_attention import is_long, long_attention
+from lsaccel.nn.handover import hand_over, should_hand_over
 from lsaccel.ops import activation, adam, attention, cross_entropy, embedding, gradient_norm, layer_norm, softmax
 from lsaccel.ops.column_sum import add_column_sums
 from lsaccel.ops.contract import Dropout, Parameter
 from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.padded_rows import padded_positions, padded_spans
+from lsaccel.ops.table_gradient import add_table_gradient
 
 Tensor = torch.Tensor
 Pass = tuple[Any, Callable[[], Any] | None]  # the output, and what gives the gradient of the first input
@@ -72,6 +73,11 @@ class _Cases:
     def ids(self, end: int, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.randint(end, (count,), dtype=dtype, device=self.device)
 
+    def zipf_ids(self, end: int, count: int) -> Tensor:
+        """As skewed as subwords of news, where the commonest is a twentieth of all, and in no order."""
+        weights = 1 / torch.arange(2, end + 2, device=self.device)
+        return torch.randperm(end, device=self.device)[weights.multinomial(count, replacement=True)].int()
+
     def dropout(self, count: int) -> Case:
         rate = self.rate
         return Case(
@@ -99,18 +105,21 @@ class _Cases:
         return Case(make, fused, pytorch, (2 * each, 3 * each))
 
     def attention(self, batch: int, length: int, count: int, size: int) -> Case:
-        heads, causal, rate = attention.Heads(count, size), self.name.startswith("causal"), self.rate
+        heads, causal = attention.Heads(count, size), self.name.startswith("causal")
+        mask = self.mask._replace(rate=0.0) if NO_DROPOUT in self.name else self.mask
+        rate, long = mask.rate, attention.are_long(length, length, causal)
         row = torch.arange(batch * length, dtype=torch.int32, device=self.device)
         start = row - row % length
         keys, queries = (start, row + 1 if causal else start + length), (row if causal else start, start + length)
-        spans = attention.Spans(torch.stack(keys, dim=1), torch.stack(queries, dim=1))
-        long = is_long(self.random(1, 1, 1).expand(batch, length, 3 * heads.width), heads, rate, causal)
+        spans = attention.Spans(torch.stack(keys, dim=1), torch.stack(queries, dim=1), long=long)
+        outline = self.random(1, 1, 1).expand(batch, length, 3 * heads.width)
+        handed_over = IN_A_LAYER not in self.name and should_hand_over(outline, heads, rate, causal)
 
         def fused(qkv: Tensor, d_out: Tensor) -> Pass:
-            if long:
-                function = functools.partial(long_attention, heads=heads, causal=causal, dropout=rate)
+            if handed_over:
+                function = functools.partial(hand_over, heads=heads, causal=causal, dropout=rate)
                 return through_autograd(function, Inputs((qkv.requires_grad_(),), (d_out,)))
-            qkv, d_out, options = qkv.flatten(0, 1), d_out.flatten(0, 1), (spans, heads, self.mask)
+            qkv, d_out, options = qkv.flatten(0, 1), d_out.flatten(0, 1), (spans, heads, mask)
             out, saved = attention.attention_forward(self.backend, qkv, None, *options)
             return out, lambda: attention.attention_backward(self.backend, d_out, qkv, None, out, saved, *options)[0]
 
@@ -125,7 +134,7 @@ class _Cases:
             pytorch,
             (4 * each, 8 * each),
             operations=14 * batch * length**2 * heads.width / (2 if causal else 1),  # two products, then five
-            handed_over=long,
+            handed_over=handed_over,
         )
 
     def layer_norm(self, rows: int, width: int) -> Case:
@@ -199,14 +208,15 @@ class _Cases:
         rate, scale, each = self.rate, math.sqrt(width), rows * width * self.size
 
         def make() -> Inputs:
-            indices = (self.ids(vocabulary, rows, torch.int32), self.ids(_POSITIONS, rows, torch.int32))
+            ids = self.zipf_ids(vocabulary, rows) if ZIPF in self.name else self.ids(vocabulary, rows, torch.int32)
+            indices = (ids, self.ids(_POSITIONS, rows, torch.int32))
             tables = (self.leaf(vocabulary, width), self.random(_POSITIONS, width))
             return Inputs((*tables, *indices), (self.random(rows, width),))
 
         def fused(table: Tensor, sinusoids: Tensor, ids: Tensor, positions: Tensor, d_y: Tensor) -> Pass:
             def backward() -> Tensor | None:
                 parameter = Parameter(table)
-                embedding.add_table_gradient(self.backend, d_y, ids, parameter, scale, dropout=self.mask)
+                add_table_gradient(self.backend, d_y, ids, parameter, scale, dropout=self.mask)
                 return parameter.gradient
 
             return embedding.embedding_forward(

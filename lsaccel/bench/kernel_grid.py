@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 GROUPS = ("dropout", "softmax", "attention", "layer-norm", "activation", "loss", "embedding", "sums", "adam", "spans")
+# Parts of a kernel's name that select a variant. Layers never hand attention over to PyTorch.
+IN_A_LAYER, NO_DROPOUT, ZIPF = " in a layer", ", no dropout", ", Zipf ids"
 
 # LightSeq's grids.
 _DROPOUT_MILLIONS = (0.1, 0.5, 1, 2, 5, 10, 20, 50, 100)
@@ -17,6 +19,7 @@ _ATTENTION_SHAPES = (
     *((512, 16), (140, 28), (526, 28), (256, 32), (128, 64), (64, 128), (64, 256), (32, 512)),
     *((32, 1024), (16, 2048), (8, 4096), (4, 8192), (2, 16384)),
 )
+_DOCUMENTS = ((32, 1024), (8, 4096))
 _ROWS = (392, 3904, 14720)  # the mean batches of news text at --max-tokens 512, 4,096 and 15,000
 # Inputs so large that a launch's fixed few microseconds no longer hide the kernel's bandwidth.
 _LARGE_ROWS = 65536
@@ -59,6 +62,8 @@ def _shapes(group: str, small: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
     elif group == "attention":
         for name in ("attention", "causal attention"):
             yield from ((name, (*shape, heads, 64)) for shape in (((4, 28),) if small else _ATTENTION_SHAPES))
+            for variant, shapes in ((IN_A_LAYER, _ATTENTION_SHAPES[-4:]), (IN_A_LAYER + NO_DROPOUT, _DOCUMENTS)):
+                yield from ((name + variant, (*shape, heads, 64)) for shape in (() if small else shapes))
     elif group == "layer-norm":
         for name in ("LayerNorm", "bias + dropout + residual + LayerNorm"):
             yield from ((name, (count, width)) for count in with_large)
@@ -68,7 +73,9 @@ def _shapes(group: str, small: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
     elif group == "loss":
         yield from (("label-smoothed cross-entropy", (count, vocabulary)) for count in rows)
     elif group == "embedding":
-        yield from (("embedding + positions + dropout", (count, vocabulary, width)) for count in with_large)
+        for variant in ("", ZIPF):
+            name = "embedding + positions + dropout" + variant
+            yield from ((name, (count, vocabulary, width)) for count in with_large)
     elif group == "sums":
         yield from (("bias gradient", (count, 4 * width)) for count in rows)
         yield "gradient norm", (2 * parameters,)

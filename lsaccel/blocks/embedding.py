@@ -7,8 +7,9 @@ from typing import NamedTuple
 from lsaccel.blocks.sublayers import Context, Saved
 from lsaccel.ops.contract import Backend, Parameter, Tensor, value_of
 from lsaccel.ops.dropout import apply_dropout
-from lsaccel.ops.embedding import add_table_gradient, embedding_forward
+from lsaccel.ops.embedding import embedding_forward
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
+from lsaccel.ops.table_gradient import add_table_gradient
 
 _SITE = 0
 

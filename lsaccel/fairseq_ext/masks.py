@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lsaccel.ops.attention import Spans
+from lsaccel.ops.attention import Spans, are_long
 
 _NOTES = "_lsaccel_notes"
 
@@ -51,7 +51,7 @@ def _spans(real: torch.Tensor, length: int, causal: bool) -> Spans:
         end, first = (rows + 1).clamp(begin, end), rows
     keys = torch.stack([begin.expand_as(rows), end.expand_as(rows)], dim=2)
     queries = torch.stack([first * real, last * real], dim=2)
-    return Spans(keys.view(-1, 2).int(), queries.view(-1, 2).int())
+    return Spans(keys.view(-1, 2).int(), queries.view(-1, 2).int(), long=are_long(length, real.shape[1], causal))
 
 
 def mark_causal(mask: torch.Tensor) -> torch.Tensor:

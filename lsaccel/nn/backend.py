@@ -75,14 +75,8 @@ class TorchBackend:
     def minimum(self, a: int, b: int) -> int:
         return min(a, b)
 
-    def zeros(self, shape: tuple[int, ...], dtype: str, into: torch.Tensor | None = None) -> torch.Tensor:
-        return (self.empty(shape, DTYPES[dtype]) if into is None else into).zero_()
-
     def aside(self, *inputs: torch.Tensor) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
-
-    def argsort(self, values: torch.Tensor) -> torch.Tensor:
-        return torch.argsort(values, stable=True)
 
     def matmul(
         self,

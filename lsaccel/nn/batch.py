@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lsaccel.ops.attention import Spans
+from lsaccel.ops.attention import are_long
 
 FILLER = -1  # the id, position and target of a row past the last token
+SOURCE, TARGET = 0, 1
 
 _FIELD_WORDS = (1, 1, 1, 2, 2, 2)  # the int32 values that one row has in each field of `Rows`
 _ROW_WORDS = sum(_FIELD_WORDS)
@@ -31,6 +32,7 @@ class PackedSide:
         self.tokens = len(self.ids)
         self.lengths = real.sum(axis=1)
         self.longest = int(self.lengths.max(initial=0))
+        self.typical = int(self.lengths @ self.lengths) / max(self.tokens, 1)  # the mean token's sentence length
         self.id_range = (int(self.ids.min(initial=0)), int(self.ids.max(initial=0)))
         ends = self.lengths.cumsum(dtype=np.int32)
         self.bounds = np.stack([ends - self.lengths.astype(np.int32), ends], axis=1)
@@ -44,11 +46,30 @@ class PackedSide:
         self.targets: np.ndarray | None = None
 
 
+class Shape(NamedTuple):
+    """All that one side's launches depend on."""
+
+    rows: int
+    long: bool  # as in `Spans`, for self-attention
+    long_cross: bool = False
+
+
 class PackedBatch:
     """Not a tuple, so that code that walks a sample for tensors passes it by."""
 
     def __init__(self, source: PackedSide | None, target: PackedSide, target_range: tuple[int, int]) -> None:
         self.source, self.target, self.target_range = source, target, target_range
+
+    def shapes(self) -> dict[int, Shape]:
+        """Of each side that the batch has, in the order of the forward pass."""
+        source, target = self.source, self.target
+        shape = Shape(capacity_for(target.tokens), are_long(target.typical, target.typical, causal=True))
+        if source is None:
+            return {TARGET: shape}
+        return {
+            SOURCE: Shape(capacity_for(source.tokens), are_long(source.typical, source.typical)),
+            TARGET: shape._replace(long_cross=are_long(target.typical, source.typical)),
+        }
 
 
 def pack_batch(
@@ -82,10 +103,6 @@ class Rows(NamedTuple):
     queries: torch.Tensor
     cross: torch.Tensor
 
-    @property
-    def spans(self) -> Spans:
-        return Spans(self.keys, self.queries)
-
 
 class DeviceBatch:
     """Room for a batch at fixed addresses, filled by one copy. `limits` are source and target rows."""
@@ -113,7 +130,7 @@ class DeviceBatch:
             stage.copied.record(torch.cuda.current_stream(self._words.device))
 
     def rows(self, index: int, count: int) -> Rows:
-        """The first `count` rows of the source (0) or the target (1)."""
+        """The first `count` rows of `SOURCE` or `TARGET`."""
         return self._rows_in(self._words, index, count)
 
     def _rows_in(self, words: Any, index: int, count: int) -> Rows:

@@ -10,7 +10,7 @@ import torch
 from lsaccel.nn import autograd
 from lsaccel.nn.autograd import Weights, run_block
 from lsaccel.nn.backend import backend_for, draw_seed
-from lsaccel.nn.long_attention import is_long, long_attention
+from lsaccel.nn.handover import hand_over, should_hand_over
 from lsaccel.nn.masks import hidden_by, require_indices
 from lsaccel.nn.packing import Packing
 from lsaccel.nn.weights import compute_dtype
@@ -100,8 +100,8 @@ def attention(
     padding, dtype = hidden_by(key_padding_mask, "key_padding_mask"), compute_dtype(query)
     query = query.flatten(2).to(dtype)
     if key_value is None:
-        if padding is None and is_long(query, heads, dropout_p, is_causal):
-            return long_attention(query, heads, is_causal, dropout_p).unflatten(2, heads)
+        if padding is None and should_hand_over(query, heads, dropout_p, is_causal):
+            return hand_over(query, heads, is_causal, dropout_p).unflatten(2, heads)
         packing = Packing(batch, length, query.device, padding)
         spans, inputs = packing.self_spans(is_causal), [packing.pack(query)]
     else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lsaccel.ops.attention import Spans
+from lsaccel.ops.attention import Spans, are_long
 
 
 class Packing:
@@ -44,17 +44,17 @@ class Packing:
         return rows.view(self.batch, self.length, *rows.shape[1:])
 
     def self_spans(self, causal: bool) -> Spans:
-        whole = self._rows_of(self)
+        whole, long = self._rows_of(self), are_long(self.length, self.length, causal)
         if not causal:
-            return Spans(whole, whole)
+            return Spans(whole, whole, long=long)
         row = torch.arange(len(whole), dtype=torch.int32, device=whole.device)
         keys, queries = torch.stack([whole[:, 0], row + 1], dim=1), torch.stack([row, whole[:, 1]], dim=1)
-        return Spans(self._fill(keys, 0), self._fill(queries, 0))
+        return Spans(self._fill(keys, 0), self._fill(queries, 0), long=long)
 
     def cross_spans(self, source: Packing) -> Spans:
         if source.batch != self.batch:
             raise ValueError(f"the source has {source.batch} sentences, but the target has {self.batch}")
-        return Spans(self._rows_of(source), source._rows_of(self))
+        return Spans(self._rows_of(source), source._rows_of(self), long=are_long(self.length, source.length))
 
     def _rows_of(self, other: Packing) -> torch.Tensor:
         """For each row here, the rows of its sentence in `other`."""

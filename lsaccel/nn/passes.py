@@ -1,6 +1,6 @@
 """The two halves of a training step, forward and backward, with no autograd and no host reads.
 
-Each half's work depends on one row count only, so that their graphs add up rather than multiply. They
+Each half's work depends on its own `Shape` only, so that their graphs add up rather than multiply. They
 meet in `Exchange`, which holds the cross-attention keys and values of every decoder layer.
 """
 
@@ -16,7 +16,7 @@ from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayers import Context
 from lsaccel.nn.backend import TorchBackend
-from lsaccel.nn.batch import FILLER, DeviceBatch
+from lsaccel.nn.batch import FILLER, SOURCE, TARGET, DeviceBatch, Shape
 from lsaccel.ops.attention import Spans
 from lsaccel.ops.contract import wide
 from lsaccel.ops.cross_entropy import LOG_SUM_EXP, Smoothing, cross_entropy_backward, cross_entropy_forward
@@ -61,15 +61,15 @@ class Exchange:
 class EncoderPass:
     """From source ids to the decoder's keys and values. Making one runs the forward pass."""
 
-    def __init__(self, backend: TorchBackend, model: Model, exchange: Exchange, count: int, keep: bool) -> None:
+    def __init__(self, backend: TorchBackend, model: Model, exchange: Exchange, shape: Shape, keep: bool) -> None:
         assert model.encoder is not None and model.decoder.stack.memory is not None
         self._backend, self._exchange = backend, exchange
         self._side, self._memory = model.encoder, model.decoder.stack.memory
-        self._rows = rows = exchange.batch.rows(0, count)
-        self._context = Context(rows.spans, exchange.seed)
+        self._rows = rows = exchange.batch.rows(SOURCE, shape.rows)
+        self._context = Context(Spans(rows.keys, rows.queries, long=shape.long), exchange.seed)
         x, self._embedded = self._side.embedding.forward(backend, rows.ids, rows.positions, self._context)
         self._output, self._tape = self._side.stack.forward(backend, x, self._context, keep=keep)
-        self._memory.forward(backend, self._output, into=exchange.memory_kv[:count])
+        self._memory.forward(backend, self._output, into=exchange.memory_kv[: shape.rows])
 
     def backward(self) -> Iterator[object]:
         """Pauses after each part whose weight matrices' gradients are done, and yields that part."""
@@ -85,19 +85,20 @@ class DecoderPass:
     """From target ids to the summed loss. Making one runs the forward pass."""
 
     def __init__(
-        self, backend: TorchBackend, model: Model, exchange: Exchange, count: int, keep: bool, smoothing: Smoothing
+        self, backend: TorchBackend, model: Model, exchange: Exchange, shape: Shape, keep: bool, smoothing: Smoothing
     ) -> None:
         self._backend, self._exchange, self._smoothing = backend, exchange, smoothing
         self._side, self._projection = model.decoder, model.projection
-        self._rows = rows = exchange.batch.rows(1, count)
-        self._context = Context(rows.spans, exchange.seed, _DECODER_SITES)
+        self._rows = rows = exchange.batch.rows(TARGET, shape.rows)
+        self._context = Context(Spans(rows.keys, rows.queries, long=shape.long), exchange.seed, _DECODER_SITES)
         if model.encoder is not None:
-            source = exchange.batch.rows(0, len(exchange.memory_kv))
-            self._context.cross_spans, self._context.memory_kv = Spans(rows.cross, source.cross), exchange.memory_kv
+            source = exchange.batch.rows(SOURCE, len(exchange.memory_kv))
+            self._context.cross_spans = Spans(rows.cross, source.cross, long=shape.long_cross)
+            self._context.memory_kv = exchange.memory_kv
         x, self._embedded = self._side.embedding.forward(backend, rows.ids, rows.positions, self._context)
         self._features, self._tape = self._side.stack.forward(backend, x, self._context, keep=keep)
 
-        vocabulary = len(self._projection.weight.value)
+        count, vocabulary = shape.rows, len(self._projection.weight.value)
         step = count if count * vocabulary <= MOST_KEPT_LOGITS else max(MOST_KEPT_LOGITS // 2 // vocabulary // 8, 1) * 8
         self._slices = [slice(start, start + step) for start in range(0, count, step)]
         self._logits = self._projection.forward(backend, self._features) if step == count else None

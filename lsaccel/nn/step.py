@@ -10,7 +10,7 @@ import functools
 import logging
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from lsaccel.errors import UserError
 from lsaccel.nn.backend import TorchBackend, backend_for, draw_seed
-from lsaccel.nn.batch import PackedBatch, PackedSide, capacity_for
+from lsaccel.nn.batch import SOURCE, TARGET, PackedBatch, PackedSide, Shape, capacity_for
 from lsaccel.nn.flat import flatten
 from lsaccel.nn.graphs import CapturingBackend, GraphSet, Pass, idle_pool_bytes
 from lsaccel.nn.layout import Describe, FlatModel, parameter_groups
@@ -29,7 +29,6 @@ __all__ = ["Model", "Side", "TrainingStep", "parameter_groups"]
 
 logger = logging.getLogger("lsaccel")
 
-_SOURCE, _TARGET = 0, 1
 _HEADROOM = 1.25  # over the largest batch so far, so that graphs are rarely captured again
 _HOST = torch.device("cpu")
 
@@ -73,7 +72,7 @@ class _Run:
             bound.flat.gradients.zero_()
         for side in sorted(passes, reverse=True):
             if self.graphs_accumulate is None:
-                bound.expect_gradients(accumulate, after_decoder=side == _SOURCE)
+                bound.expect_gradients(accumulate, after_decoder=side == SOURCE)
             for part in passes.pop(side).backward():
                 if self.on_ready is not None and earlier is None:
                     self.on_ready(bound.final_after(part))
@@ -149,50 +148,50 @@ class TrainingStep:
         bound, training = self._bound, self._module.training
         assert bound is not None
         _check(batch, bound.model)
-        counts = (0 if batch.source is None else capacity_for(batch.source.tokens), capacity_for(batch.target.tokens))
+        shapes = batch.shapes()
         keep = torch.is_grad_enabled() and bound.any_trainable()
         replay = self.graphs and training and keep and bound.flat.values.is_cuda
         with torch.no_grad():
             if replay and not (self._graphs and self._graphs.busy()):
-                return self._replay(bound, batch, counts)
+                return self._replay(bound, batch, shapes)
             backend = backend_for(bound.flat.values)
-            run = _Run(bound, Exchange(backend, bound.model, counts, training), self.on_gradients_ready)
+            run = _Run(bound, Exchange(backend, bound.model, _counts(shapes), training), self.on_gradients_ready)
             _load(run.exchange, batch, bound.model)
-            passes = {side: self._start(backend, run.exchange, side, count, keep) for side, count in _sides(counts)}
+            passes = {side: self._start(backend, run.exchange, side, shape, keep) for side, shape in shapes.items()}
         run.passes = passes if keep else {}
         return run
 
-    def _start(self, backend: TorchBackend, exchange: Exchange, side: int, count: int, keep: bool) -> Pass:
+    def _start(self, backend: TorchBackend, exchange: Exchange, side: int, shape: Shape, keep: bool) -> Pass:
         assert self._bound is not None
-        if side == _SOURCE:
-            return EncoderPass(backend, self._bound.model, exchange, count, keep)
-        return DecoderPass(backend, self._bound.model, exchange, count, keep, self._smoothing)
+        if side == SOURCE:
+            return EncoderPass(backend, self._bound.model, exchange, shape, keep)
+        return DecoderPass(backend, self._bound.model, exchange, shape, keep, self._smoothing)
 
-    def _replay(self, bound: FlatModel, batch: PackedBatch, counts: tuple[int, int]) -> _Run:
+    def _replay(self, bound: FlatModel, batch: PackedBatch, shapes: dict[int, Shape]) -> _Run:
         kind = (bound.holds_gradients(), self.on_gradients_ready is not None)
         graphs = self._graphs
-        if graphs is None or any((count, kind) not in graphs.sets[side].captured for side, count in _sides(counts)):
+        if graphs is None or any((shape, kind) not in graphs.sets[side].captured for side, shape in shapes.items()):
             del graphs  # so that old pools can be freed before new ones are made
             try:
-                graphs = self._capture_missing(bound, counts, kind)
+                graphs = self._capture_missing(bound, shapes, kind)
             except torch.cuda.OutOfMemoryError:
                 self._short_of_memory = True
                 raise
         run = _Run(bound, graphs.exchange, self.on_gradients_ready)
         run.graphs_accumulate, graphs.user = kind[0], weakref.ref(run)
         _load(graphs.exchange, batch, bound.model)
-        for side, count in _sides(counts):
-            run.passes[side] = captured = graphs.sets[side].captured[count, kind]
+        for side, shape in shapes.items():
+            run.passes[side] = captured = graphs.sets[side].captured[shape, kind]
             captured.forward.replay()
         self.replays += 1
         return run
 
-    def _capture_missing(self, bound: FlatModel, counts: tuple[int, int], kind: tuple[bool, bool]) -> _Graphs:
-        began = time.perf_counter()
+    def _capture_missing(self, bound: FlatModel, shapes: dict[int, Shape], kind: tuple[bool, bool]) -> _Graphs:
+        began, counts = time.perf_counter(), _counts(shapes)
         limits = (0, 0) if self._graphs is None else self._graphs.exchange.batch.limits
-        if counts[_SOURCE] > limits[_SOURCE] or counts[_TARGET] > limits[_TARGET]:
+        if counts[SOURCE] > limits[SOURCE] or counts[TARGET] > limits[TARGET]:
             limit = max(*limits, self._limit_for(max(counts)))
-            limits, self._graphs = (limit if counts[_SOURCE] else 0, limit), None
+            limits, self._graphs = (limit if counts[SOURCE] else 0, limit), None
             logger.info("capturing CUDA graphs for up to %d tokens, and later one for each new batch size", limit)
             torch.cuda.synchronize(bound.flat.values.device)
             torch.cuda.empty_cache()
@@ -201,14 +200,14 @@ class TrainingStep:
         backend = self._capturer = self._capturer or CapturingBackend(backend_for(bound.flat.values), bound.flat.values)
         if graphs is None:
             graphs = _Graphs(Exchange(backend, bound.model, limits, True), backend)
-        for side, count in _sides(counts):
+        for side, shape in shapes.items():
             graph_set = graphs.sets[side]
             # The largest comes first and sizes the pool; the others then fit in its blocks.
-            for rows in (count,) if graph_set.captured else (limits[side], count):
-                if (rows, kind) not in graph_set.captured:
-                    bound.expect_gradients(kind[0], after_decoder=side == _SOURCE)
-                    start = functools.partial(self._start, backend, graphs.exchange, side, rows, True)
-                    graph_set.capture((rows, kind), start, segmented=kind[1])
+            for each in (shape,) if graph_set.captured else (shape._replace(rows=limits[side]), shape):
+                if (each, kind) not in graph_set.captured:
+                    bound.expect_gradients(kind[0], after_decoder=side == SOURCE)
+                    start = functools.partial(self._start, backend, graphs.exchange, side, each, True)
+                    graph_set.capture((each, kind), start, segmented=kind[1])
         graphs.idle_bytes, self._graphs = None, graphs
         self.capture_seconds += time.perf_counter() - began
         return graphs
@@ -221,8 +220,8 @@ class TrainingStep:
         return most if count <= most <= 2 * count else capacity_for(int(count * _HEADROOM))
 
 
-def _sides(counts: tuple[int, int]) -> Iterator[tuple[int, int]]:
-    return ((side, count) for side, count in enumerate(counts) if count)
+def _counts(shapes: dict[int, Shape]) -> tuple[int, int]:
+    return shapes[SOURCE].rows if SOURCE in shapes else 0, shapes[TARGET].rows
 
 
 def _load(exchange: Exchange, batch: PackedBatch, model: Model) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lsaccel.ops import attention_reference as reference
-from lsaccel.ops.attention_launch import Problem, backward_launch, forward_launch
+from lsaccel.ops.attention_launch import Launch, Problem, backward_launch, forward_launch
 from lsaccel.ops.column_sum import add_column_sums, add_partials
 from lsaccel.ops.contract import (
     CHUNK,
@@ -22,10 +22,13 @@ from lsaccel.ops.contract import (
     Int,
     Out,
     Parameter,
+    Size,
     Tensor,
     expect,
     wide,
 )
+
+_LONG_KEYS = 256  # that a query sees
 
 
 class Spans(NamedTuple):
@@ -37,6 +40,13 @@ class Spans(NamedTuple):
     keys: Tensor  # int32 [queries, 2]: the rows [begin, end) of keys that each query attends to
     queries: Tensor | None  # int32 [keys, 2]: the query rows that attend to each key; None for inference only
     decoding: bool = False  # about one query a sentence, over a cache
+    long: bool = False  # `are_long` holds; like `decoding`, it only picks the faster kernel
+
+
+def are_long(queries: Size | float, keys: Size | float, causal: bool = False) -> bool:
+    """Whether the kernels for long sequences win on sentences of about these lengths. Symbolic ones count as short."""
+    least = _LONG_KEYS * (2 if causal else 1)
+    return all(isinstance(length, int | float) and length >= least for length in (queries, keys))
 
 
 class Heads(NamedTuple):
@@ -64,7 +74,7 @@ def attention_forward(
     """
     kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
     dtype, (queries, q_stride), kv_stride = backend.dtype(q), backend.shape(q), backend.shape(kv)[1]
-    launch = forward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start))
+    launch = forward_launch(backend, _problem(backend, q, kv, spans, heads, dropout, kv_start))
     args = (
         *(q, kv, spans.keys, Out((queries, heads.width), dtype), Out((heads.count, queries), wide(dtype))),
         *(Int(kv_start), Int(heads.count), *dropout.args()),
@@ -118,7 +128,7 @@ def attention_backward(
     else:
         raise ValueError("kv has columns besides K and V, so d_kv must be given")
 
-    launch = backward_launch(backend, _problem(backend, q, kv, spans, heads, kv_start))
+    launch = backward_launch(backend, _problem(backend, q, kv, spans, heads, dropout, kv_start))
     d_q_width = q_stride if packed else heads.width
     summed = q_bias is not None and q_bias.trainable and launch.query_tiles is not None
     args = [
@@ -127,6 +137,8 @@ def attention_backward(
         *(Int(kv_start), Int(heads.count), *dropout.args()),
         *map(Int, (queries, keys, q_stride, kv_stride, packed)),
     ]
+    if launch.preparation is not None:
+        args.append(_query_facts(backend, launch.preparation, d_out, out, log_sum_exp, dropout))
     d_q, *others = backend.run(
         Call(launch.kernel, launch.grid, launch.block, args, reference.backward, launch.shared_memory)
     )
@@ -135,6 +147,14 @@ def attention_backward(
     else:
         add_column_sums(backend, d_q, q_bias)
     return d_q, None if packed else others[0]
+
+
+def _query_facts(
+    backend: Backend, launch: Launch, d_out: Tensor, out: Tensor, log_sum_exp: Tensor, dropout: Dropout
+) -> Tensor:
+    heads, queries = backend.shape(log_sum_exp)
+    args = (d_out, out, log_sum_exp, Out((queries, heads, 4), "float32"), Int(heads), *dropout.args(), Int(queries))
+    return backend.run(Call(launch.kernel, launch.grid, launch.block, args, reference.query_facts))[0]
 
 
 def _checked_keys(
@@ -160,7 +180,11 @@ def _checked_keys(
     return kv, kv_start
 
 
-def _problem(backend: Backend, q: Tensor, kv: Tensor, spans: Spans, heads: Heads, kv_start: int) -> Problem:
+def _problem(
+    backend: Backend, q: Tensor, kv: Tensor, spans: Spans, heads: Heads, dropout: Dropout, kv_start: int
+) -> Problem:
     (queries, q_stride), (keys, kv_stride) = backend.shape(q), backend.shape(kv)
     aligned = all(columns % CHUNK == 0 for columns in (heads.size, q_stride, kv_stride, kv_start))
-    return Problem(backend.dtype(q), heads.count, heads.size, aligned, queries, keys, spans.decoding)
+    return Problem(
+        backend.dtype(q), heads.count, heads.size, aligned, queries, keys, spans.decoding, spans.long, dropout.rate > 0
+    )

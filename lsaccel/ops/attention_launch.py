@@ -21,6 +21,8 @@ class Problem(NamedTuple):
     queries: Size
     keys: Size
     decoding: bool
+    long: bool
+    dropout: bool
 
 
 class Launch(NamedTuple):
@@ -29,6 +31,7 @@ class Launch(NamedTuple):
     block: int
     shared_memory: int = 0
     query_tiles: Size | None = None  # rows of partial column sums, where the kernel offers them
+    preparation: Launch | None = None  # of the queries' facts, where the kernel takes those as its last argument
 
 
 class Tiling(NamedTuple):
@@ -48,9 +51,28 @@ _FORWARD_TILINGS = (Tiling(4, 5, 112), Tiling(4, 3, 96))
 _BACKWARD_TILINGS = ([Tiling(4, 3, 128)], [Tiling(8, 1, 192), Tiling(8, 1, 144), Tiling(4, 1, 88)])
 
 
+class Sweep(NamedTuple):
+    """The choices that attention_sweep.cuh leaves open."""
+
+    tile_warps: int
+    min_blocks: int
+    window: int  # rows
+    query_strips: int  # that a warp owns
+    query_pieces: int  # that it takes at once
+    key_strips: int = 0
+    key_pieces: int = 0
+
+
+# For heads of up to 64 elements, and for larger ones.
+_FORWARD_SWEEPS = (Sweep(4, 3, 64, 2, 1), Sweep(4, 2, 64, 2, 1))
+_BACKWARD_SWEEPS = (Sweep(4, 2, 64, 2, 1, 2, 1), Sweep(4, 2, 64, 1, 2, 1, 1))
+
+
 def forward_launch(backend: Backend, problem: Problem) -> Launch:
     if not _fits_tensor_cores(backend.device, problem):
         return _general_launch("attention_forward", problem, problem.queries)
+    if problem.long:
+        return _sweep_launch("long_attention_forward", problem, _FORWARD_SWEEPS[problem.head_size > 64])
     tiling = _FORWARD_TILINGS[problem.head_size > 64]
     shared_memory = 4 * (tiling.window + _STRIP) + _row_bytes(problem) * (tiling.tile + 2 * tiling.window)
     grid = (problem.heads, ceil_div(problem.queries, tiling.tile))
@@ -62,12 +84,18 @@ def backward_launch(backend: Backend, problem: Problem) -> Launch:
     queries, keys = problem.queries, problem.keys
     if not _fits_tensor_cores(backend.device, problem):
         return _general_launch("attention_backward", problem, queries, keys)
+    if problem.long:
+        launch = _sweep_launch("long_attention_backward", problem, _BACKWARD_SWEEPS[problem.head_size > 64])
+        grid = (ceil_div(queries * problem.heads, launch.block),)
+        return launch._replace(preparation=Launch(launch.kernel._replace(entry="query_facts"), grid, launch.block))
     row_bytes = 4 * _row_bytes(problem) + 20  # Q, dO, K and V; a query's facts and a key's word
     tilings = _BACKWARD_TILINGS[problem.head_size > 64]
     tiling = next((each for each in tilings if each.window * row_bytes <= backend.device.shared_memory), tilings[-1])
-    grid = (problem.heads, ceil_div(queries + keys - backend.minimum(queries, keys), tiling.tile))
+    tiles = ceil_div(queries + keys - backend.minimum(queries, keys), tiling.tile)
     variant = _tiled_kernel("attention_backward", problem, tiling)
-    return Launch(variant, grid, 32 * tiling.warps, tiling.window * row_bytes, ceil_div(queries, tiling.tile))
+    return Launch(
+        variant, (problem.heads, tiles), 32 * tiling.warps, tiling.window * row_bytes, ceil_div(queries, tiling.tile)
+    )
 
 
 def _fits_tensor_cores(device: Device, problem: Problem) -> bool:
@@ -94,6 +122,17 @@ def _tiled_kernel(entry: str, problem: Problem, tiling: Tiling) -> Kernel:
         MIN_BLOCKS=tiling.blocks,
         WINDOW=tiling.window,
     )
+
+
+def _sweep_launch(entry: str, problem: Problem, sweep: Sweep) -> Launch:
+    defines = {name.upper(): value for name, value in sweep._asdict().items()}
+    variant = kernel(
+        f"{entry}.cu", entry, problem.dtype, HEAD_SIZE=problem.head_size, DROPS=int(problem.dropout), **defines
+    )
+    owners = ((problem.queries, sweep.query_strips), (problem.keys, sweep.key_strips))
+    tiles = sum(ceil_div(rows, sweep.tile_warps * strips * _STRIP) for rows, strips in owners if strips)
+    shared_memory = 2 * sweep.window * (2 * _row_bytes(problem) + 16)
+    return Launch(variant, (problem.heads, tiles), 32 * sweep.tile_warps, shared_memory)
 
 
 def _general_launch(entry: str, problem: Problem, *row_counts: Size) -> Launch:

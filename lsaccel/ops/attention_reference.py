@@ -61,15 +61,15 @@ def _batches(spans: np.ndarray, heads: int) -> Iterator[tuple[_Batch, _Batch, np
             yield queries, keys, attends[:, None]
 
 
+def _words(seed: np.ndarray, site: int, heads: int, rows: np.ndarray, which: int) -> np.ndarray:
+    counters = (np.arange(heads, dtype=np.int64)[:, None] << 32) | rows[:, None]
+    return philox(seed, site, counters.ravel())[:, which].reshape(counters.shape) | np.uint32(1)
+
+
 def kept(seed: np.ndarray, site: int, rate: float, heads: int, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """The dropout mask `[sentences, heads, queries, keys]` of attention.cuh, for rows `[sentences, length]`."""
-
-    def words(rows: np.ndarray, which: int) -> np.ndarray:
-        counters = (np.arange(heads, dtype=np.int64)[:, None] << 32) | rows[:, None]
-        return philox(seed, site, counters.ravel())[:, which].reshape(counters.shape) | np.uint32(1)
-
     limit = np.uint32(min(drop_threshold(rate) << 16, 0xFFFFFFFF))
-    return words(queries, 0)[..., None] * words(keys, 1)[..., None, :] > limit
+    return _words(seed, site, heads, queries, 0)[..., None] * _words(seed, site, heads, keys, 1)[..., None, :] > limit
 
 
 def _factors(seed: np.ndarray | None, site: int, rate: float, like: np.ndarray, queries: _Batch, keys: _Batch) -> Any:
@@ -156,3 +156,22 @@ def backward(
         keys.scatter(d_kv, kv_start + width, weights.swapaxes(2, 3) @ d_result)
     if d_q_sums is not None:
         write_partials(d_q_sums, d_q)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def query_facts(
+    d_out: np.ndarray,
+    out: np.ndarray,
+    log_sum_exp: np.ndarray,
+    facts: np.ndarray,
+    heads: int,
+    seed: np.ndarray | None,
+    site: int,
+    rate: float,
+    queries: int,
+) -> None:
+    """`QueryFacts` of attention_strips.cuh, as `[queries, heads, 4]`."""
+    facts[...] = 0
+    facts[..., 0] = log_sum_exp.T / np.log(2)
+    facts[..., 1] = (d_out * out).reshape(queries, heads, out.shape[1] // heads).sum(axis=2) * (1 - rate)
+    facts.view(np.uint32)[..., 2] = 1 if seed is None else _words(seed, site, heads, np.arange(queries)[None], 0)[0].T

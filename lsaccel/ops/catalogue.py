@@ -17,14 +17,15 @@ from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.adam import Moments, Settings, adam_coefficients, adam_update
 from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
 from lsaccel.ops.column_sum import add_column_sums
-from lsaccel.ops.contract import Backend, Call, Dropout, InOut, Out, Parameter, Tensor, wide
+from lsaccel.ops.contract import NO_DROPOUT, Backend, Call, Dropout, InOut, Out, Parameter, Tensor, wide
 from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_backward, cross_entropy_forward
 from lsaccel.ops.dropout import apply_dropout
-from lsaccel.ops.embedding import add_table_gradient, embedding_forward
+from lsaccel.ops.embedding import embedding_forward
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
+from lsaccel.ops.table_gradient import add_table_gradient
 
 DTYPES = ("float32", "float16", "bfloat16")
 _LENGTHS = (1, 37, 12, 25)
@@ -129,10 +130,15 @@ def _attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     )
     q, kv, packed = (inputs.normal(_ROWS, parts * heads.width) for parts in (1, 2, 3))
     results = [attention_forward(backend, q, kv, Spans(earlier, None, decoding=True), heads)[0]]
-    for queries, keys, spans in ((packed, None, Spans(earlier, later)), (q, kv, Spans(all_rows, all_rows))):
-        out, log_sum_exp = attention_forward(backend, queries, keys, spans, heads, dropout)
+    for queries, keys, spans, mask in (
+        (packed, None, Spans(earlier, later), dropout),
+        (q, kv, Spans(all_rows, all_rows), dropout),
+        (packed, None, Spans(earlier, later, long=True), dropout),
+        (q, kv, Spans(all_rows, all_rows, long=True), NO_DROPOUT),
+    ):
+        out, log_sum_exp = attention_forward(backend, queries, keys, spans, heads, mask)
         d_out = inputs.normal(_ROWS, heads.width)
-        gradients = attention_backward(backend, d_out, queries, keys, out, log_sum_exp, spans, heads, dropout)
+        gradients = attention_backward(backend, d_out, queries, keys, out, log_sum_exp, spans, heads, mask)
         results += [out, *(gradient for gradient in gradients if gradient is not None)]
     return results
 
@@ -209,9 +215,3 @@ class _DryBackend:
 
     def dtype(self, tensor: _Outline) -> str:
         return tensor.dtype
-
-    def zeros(self, shape: tuple[int, ...], dtype: str, into: _Outline | None = None) -> _Outline:
-        return _Outline(shape, dtype)
-
-    def argsort(self, values: _Outline) -> _Outline:
-        return _Outline(values.shape, "int64")

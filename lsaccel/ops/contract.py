@@ -73,13 +73,8 @@ class Backend(Protocol):
 
     def minimum(self, a: Size, b: Size) -> Size: ...
 
-    def zeros(self, shape: tuple[Size, ...], dtype: str, into: Tensor | None = None) -> Tensor: ...
-
     def aside(self, *inputs: Tensor) -> AbstractContextManager[None]:
         """Marks work that only writes parameters' gradients, and that may overlap with what follows it."""
-
-    def argsort(self, values: Tensor) -> Tensor:
-        """The stable ascending order of a vector, as int64."""
 
     def matmul(
         self,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lsaccel.cuda.kernel import Kernel
-from lsaccel.ops.attention import Spans
+from lsaccel.ops.attention import Spans, are_long
 from lsaccel.ops.contract import Backend, Call, Int, Out, Size, Tensor, ceil_div, expect
 
 _THREADS = 256
@@ -52,7 +52,7 @@ def padded_spans(
         *map(Int, (batch, queries, keys, int(causal))),
     )
     spans = backend.run(Call(_kernel("padded_spans"), (ceil_div(batch * longer, _THREADS),), _THREADS, args, _spans))
-    return Spans(spans[0], None if decoding else spans[1], decoding)
+    return Spans(spans[0], None if decoding else spans[1], decoding, are_long(queries, keys, causal))
 
 
 def _kernel(entry: str) -> Kernel:

@@ -57,15 +57,6 @@ class TensorFlowBackend:
     def minimum(self, a: Size, b: Size) -> Size:
         return sizes.minimum(a, b)
 
-    def zeros(self, shape: tuple[Size, ...], dtype: str, into: tf.Tensor | None = None) -> tf.Tensor:
-        return tf.zeros([sizes.as_operand(size) for size in shape], dtype)
-
-    def argsort(self, values: tf.Tensor) -> tf.Tensor:
-        # `tf.argsort` shifts integers by their minimum and treats its int32 result as host data, at the
-        # price of a wait. `top_k` is stable too, and float32 is exact for any vocabulary.
-        order = tf.math.top_k(-tf.cast(values, tf.float32), k=sizes.as_operand(self.shape(values)[0])).indices
-        return tf.cast(order, tf.int64)
-
     def aside(self, *inputs: tf.Tensor) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # TensorFlow has one stream of work a GPU
 

@@ -9,7 +9,7 @@ from lsaccel.cuda.kernel import Device
 from lsaccel.nn.backend import ReferenceBackend
 from lsaccel.ops.attention import Heads, Spans, attention_forward
 from lsaccel.ops.contract import NO_DROPOUT, Dropout
-from tests.support.attention_cases import forward_and_backward, make_case, sentence_spans
+from tests.support.attention_cases import GENERAL, check, forward_and_backward, make_case, sentence_spans
 from tests.support.backends import (
     FLOAT_DTYPES,
     TOLERANCES,
@@ -20,39 +20,7 @@ from tests.support.backends import (
     to_backend,
 )
 
-TENSOR_CORES = {"attention_forward.cu", "attention_backward.cu"}
-GENERAL = {"attention_general.cu"}
 SHORT = [1, 31, 32, 33, 2, 17]
-
-
-def files_for(backend, dtype):
-    return TENSOR_CORES if dtype != torch.float32 and backend.device.arch >= 80 else GENERAL
-
-
-def check(backend, case, files=None):
-    backend.launched.clear()
-    own = to_backend(backend, case)
-    results = [tensor.cpu() for tensor in forward_and_backward(backend, own)]
-    ran = {kernel.file for kernel in backend.launched if kernel.file.startswith("attention")}
-    assert ran == (files or files_for(backend, case.q.dtype))
-
-    out, log_sum_exp, *gradients = results
-    wanted_out, wanted_log_sum_exp, *wanted = forward_and_backward(ReferenceBackend(), case)
-    assert_close(out, wanted_out)
-    assert_close(log_sum_exp, wanted_log_sum_exp)
-    # A query with one key has gradients that cancel to zero, so dQ and dK can be judged alone only without those.
-    assert_close(*(torch.cat(parts) for parts in (gradients, wanted)))
-    if (case.spans.keys.diff() > 1).float().mean() > 0.5:
-        assert_close(gradients, wanted, 2 * TOLERANCES[case.q.dtype])
-    d_q = torch.cat(gradients, dim=1) if case.kv is None else gradients[0]
-    assert_close(own.q_bias.gradient, d_q.double().sum(0))
-
-    for tensor, spans in zip((out, *gradients), [case.spans.keys] * 2 + [case.spans.queries] * 2, strict=True):
-        assert not tensor[spans[:, 0] == spans[:, 1]].any()
-    if case.d_kv is not None:
-        others = [*range(case.kv_start), *range(-case.kv_start, 0)]
-        assert torch.equal(own.d_kv.cpu()[:, others], case.d_kv[:, others])
-    return results
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lsaccel.nn.backend import ReferenceBackend
-from lsaccel.nn.long_attention import is_long, long_attention
+from lsaccel.nn.handover import hand_over, should_hand_over
 from lsaccel.ops import attention_reference
 from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
 from lsaccel.ops.contract import Dropout
@@ -122,7 +122,7 @@ def test_packed_input_takes_no_separate_keys():
 
 def handed_over(case, batch, causal):
     qkv = case.q.unflatten(0, (batch, -1)).clone().requires_grad_()
-    out = long_attention(qkv, case.heads, causal).flatten(0, 1)
+    out = hand_over(qkv, case.heads, causal).flatten(0, 1)
     return out, *torch.autograd.grad(out, qkv, case.d_out)[0].flatten(0, 1).chunk(3, dim=1)
 
 
@@ -131,7 +131,7 @@ def test_long_attention_is_the_same_function(causal):
     case = make_case(sentence_spans([9, 9], causal=causal), Heads(3, 8), torch.float64, rate=0.0)
     out, _, *gradients = forward_and_backward(ReferenceBackend(), case)
     assert_close(handed_over(case, 2, causal), (out, *gradients))
-    assert not is_long(torch.zeros(1, 4096, 72), case.heads)
+    assert not should_hand_over(torch.zeros(1, 4096, 72), case.heads)
 
 
 @pytest.mark.gpu
@@ -139,7 +139,7 @@ def test_long_attention_is_the_same_function(causal):
 def test_only_long_sequences_are_handed_over(dtype):
     backend, heads = PoisonedCudaBackend(), Heads(2, 64)
     case = to_backend(backend, make_case(sentence_spans([1024] * 2, causal=True), heads, dtype, rate=0.0))
-    assert is_long(case.q.view(2, 1024, -1), heads) and not is_long(case.q.view(64, 32, -1), heads)
-    assert not is_long(case.q.view(2, 1024, -1), Heads(32, 4))
+    assert should_hand_over(case.q.view(2, 1024, -1), heads) and not should_hand_over(case.q.view(64, 32, -1), heads)
+    assert not should_hand_over(case.q.view(2, 1024, -1), Heads(32, 4))
     out, _, *gradients = forward_and_backward(backend, case)
     assert_close(handed_over(case, 2, True), (out, *gradients), tolerance=1e-5 if dtype == torch.float32 else 2e-3)

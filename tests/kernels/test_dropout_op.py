@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.contract import Dropout, Parameter
 from lsaccel.ops.dropout import apply_dropout
-from lsaccel.ops.embedding import add_table_gradient, embedding_forward
+from lsaccel.ops.embedding import embedding_forward
 from lsaccel.ops.layer_norm import layer_norm_backward, layer_norm_forward
+from lsaccel.ops.table_gradient import add_table_gradient
 from tests.support.backends import FLOAT_DTYPES, compare_with_reference, to_backend
 from tests.support.op_inputs import REFERENCE, Inputs, dropout, every_dtype, seeded
 

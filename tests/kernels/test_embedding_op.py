@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lsaccel.ops.contract import Parameter
-from lsaccel.ops.embedding import add_table_gradient, embedding_forward
-from tests.support.backends import FLOAT_DTYPES, assert_close, compare_with_reference
+from lsaccel.ops.embedding import embedding_forward
+from lsaccel.ops.table_gradient import add_table_gradient
+from tests.support.backends import FLOAT_DTYPES, PoisonedCudaBackend, assert_close, compare_with_reference, to_backend
 from tests.support.op_inputs import REFERENCE, Inputs, dropout, every_dtype, leaves, mask_of, seeded
 
 SCALE, PAD, POSITIONS = 3.5, 1, 9
@@ -70,12 +71,44 @@ def test_a_frequent_token_is_summed_in_fp32(kernel_backend):
     assert_close(gradient, torch.tensor([0, 0, 600 * SCALE])[:, None].expand(3, 37))
 
 
-@pytest.mark.parametrize("runs", [(63, 1, 64, 2), (64, 65, 1), (1, 127, 129, 31), (30, 0, 600, 35, 64)], ids=str)
-def test_runs_of_one_id_across_blocks(kernel_backend, runs):
-    case = make(torch.float32, sum(runs), 72, len(runs) + 2)
-    ids = torch.arange(2, len(runs) + 2).repeat_interleave(torch.tensor(runs))
-    case["ids"] = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].int()
+def shuffled(counts):
+    ids = torch.tensor(list(counts)).repeat_interleave(torch.tensor(list(counts.values())))
+    return ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].int()
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(72, torch.float32), (1032, torch.float16)], ids=str)
+def test_rare_common_and_frequent_ids(kernel_backend, width, dtype):
+    # Ids 128 apart share a family, and those 32 apart a crew.
+    ids = shuffled({PAD: 40, 2: 1, 130: 12, 3: 13, 131: 70, 4: 104, 5: 105, 133: 400, 37: 300})
+    case = make(dtype, len(ids), width, 134, positioned=False) | {"ids": ids}
     compare_with_reference(kernel_backend, both_ways, **case)
+
+
+@pytest.mark.parametrize("rows", [127, 128, 129, 4096, 4099, 131_072 + 200])
+def test_ids_in_every_word_of_the_marks(kernel_backend, rows):
+    case = make(torch.float32, rows, 8, 7, positioned=False)
+    case["ids"][:] = -1
+    case["ids"][::97], case["ids"][5 :: rows // 20], case["ids"][[0, rows // 2, -1]] = 2, 3, 4
+    compare_with_reference(kernel_backend, both_ways, **case)
+
+
+def test_frequent_ids_at_both_ends_of_a_large_table(kernel_backend):
+    ids = shuffled({0: 120, 1030: 120, 33_023: 120, 20_000: 20, 32_999: 2})
+    case = make(torch.float32, len(ids), 8, 33_024, positioned=False) | {"ids": ids}
+    compare_with_reference(kernel_backend, both_ways, **case)
+
+
+def test_no_rows_give_a_gradient_of_zeros(kernel_backend):
+    assert not compare_with_reference(kernel_backend, both_ways, **make(torch.float32, 0, 37, 7))[1].any()
+
+
+@pytest.mark.gpu
+def test_a_large_skewed_batch_repeats_bit_for_bit():
+    backend, case = PoisonedCudaBackend(), make(torch.float16, 20_000, 1024, 32_768)
+    case["ids"] = (1 / torch.arange(2, 32_770)).multinomial(20_000, True, generator=torch.Generator()).int()
+    first = compare_with_reference(backend, both_ways, **case)
+    for _ in range(5):
+        assert_close(both_ways(backend, **to_backend(backend, case)), first, tolerance=0)
 
 
 def test_a_tied_table_keeps_the_gradient_that_it_has(kernel_backend):

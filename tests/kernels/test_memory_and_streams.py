@@ -11,9 +11,10 @@ from lsaccel.ops.column_sum import add_column_sums
 from lsaccel.ops.contract import Parameter
 from lsaccel.ops.cross_entropy import LOSS, Smoothing, cross_entropy_backward, cross_entropy_forward
 from lsaccel.ops.dropout import apply_dropout
-from lsaccel.ops.embedding import add_table_gradient, embedding_forward
+from lsaccel.ops.embedding import embedding_forward
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
+from lsaccel.ops.table_gradient import add_table_gradient
 from tests.support.backends import PoisonedCudaBackend, assert_close, to_backend
 from tests.support.op_inputs import REFERENCE, Inputs, dropout
 

@@ -65,6 +65,19 @@ def test_replayed_and_plain_steps_give_the_same_bits(shape, segmented):
     assert len(ends) == (60 if segmented else 0)
 
 
+def test_long_and_short_sentences_of_one_capacity_have_graphs_of_their_own():
+    model = PlainModel(**SIZE, longest=600).to("cuda", torch.float16)
+    step = model.step()
+    for lengths in ([[50] * 12] * 2, [[600]] * 2, [[300, 300], [550, 50]], [[50] * 12] * 2):
+        batch = sentences(*lengths, SIZE["vocabulary"])
+        model.zero_grad()
+        twin = copy.deepcopy(model).double()
+        twin(*(ids.cuda() for ids in batch)).backward()
+        backward(step, batch)
+        assert relative_error(gradients(model), gradients(twin)) < TOLERANCES[torch.float16]
+    assert step.replays == 4
+
+
 def test_each_replay_draws_new_masks():
     step = PlainModel(**SIZE, dropout=0.1).to("cuda", torch.float16).step()
     losses = [backward(step, batch_of(8), seed) for seed in (0, 1, 0)]

@@ -1,11 +1,17 @@
-"""Spans and inputs for the attention tests."""
+"""Spans, inputs and the comparison for the attention tests."""
 
 from typing import NamedTuple
 
 import torch
 
+from lsaccel.nn.backend import ReferenceBackend
 from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
 from lsaccel.ops.contract import Dropout, Parameter
+from tests.support.backends import TOLERANCES, assert_close, to_backend
+
+TENSOR_CORES = {"attention_forward.cu", "attention_backward.cu"}
+GENERAL = {"attention_general.cu"}
+LONG = {"long_attention_forward.cu", "long_attention_backward.cu"}
 
 
 def sentence_spans(query_lengths, key_lengths=None, causal=False, gap=0, filler=0):
@@ -59,3 +65,36 @@ def forward_and_backward(backend, case):
     width = case.heads.width
     d_keys = d_q[:, width:] if d_kv is None else d_kv[:, case.kv_start :]
     return out, log_sum_exp, d_q[:, :width], d_keys[:, :width], d_keys[:, width : 2 * width]
+
+
+def files_for(backend, case):
+    if case.q.dtype == torch.float32 or backend.device.arch < 80:
+        return GENERAL
+    return LONG if case.spans.long else TENSOR_CORES
+
+
+def check(backend, case, files=None):
+    """Compares the kernels with the reference, and asserts which ran."""
+    backend.launched.clear()
+    own = to_backend(backend, case)
+    results = [tensor.cpu() for tensor in forward_and_backward(backend, own)]
+    ran = {kernel.file for kernel in backend.launched if "attention" in kernel.file}
+    assert ran == (files or files_for(backend, case))
+
+    out, log_sum_exp, *gradients = results
+    wanted_out, wanted_log_sum_exp, *wanted = forward_and_backward(ReferenceBackend(), case)
+    assert_close(out, wanted_out)
+    assert_close(log_sum_exp, wanted_log_sum_exp)
+    # A query with one key has gradients that cancel to zero, so dQ and dK can be judged alone only without those.
+    assert_close(*(torch.cat(parts) for parts in (gradients, wanted)))
+    if (case.spans.keys.diff() > 1).float().mean() > 0.5:
+        assert_close(gradients, wanted, 2 * TOLERANCES[case.q.dtype])
+    d_q = torch.cat(gradients, dim=1) if case.kv is None else gradients[0]
+    assert_close(own.q_bias.gradient, d_q.double().sum(0))
+
+    for tensor, spans in zip((out, *gradients), [case.spans.keys] * 2 + [case.spans.queries] * 2, strict=True):
+        assert not tensor[spans[:, 0] == spans[:, 1]].any()
+    if case.d_kv is not None:
+        others = [*range(case.kv_start), *range(-case.kv_start, 0)]
+        assert torch.equal(own.d_kv.cpu()[:, others], case.d_kv[:, others])
+    return results

@@ -12,8 +12,10 @@ from neurst.layers.layer_utils import dynamic_tensorshape_except_last_dim
 
 from lsaccel import tf_ext
 from lsaccel.ops.adam import Settings, adam_coefficients
+from lsaccel.ops.column_sum import add_partials
 from lsaccel.ops.contract import Parameter
-from lsaccel.ops.embedding import add_table_gradient
+from lsaccel.ops.padded_rows import narrow_ids
+from lsaccel.ops.table_gradient import add_table_gradient
 from lsaccel.tf_ext import adam, backend
 from lsaccel.tf_ext.neurst_criterion import LabelSmoothedCrossEntropy
 from tests.support.stand_in_driver import Observer
@@ -32,6 +34,9 @@ OUR_KERNELS = (
     "cross",
     "column",
     "narrow",
+    "clear_marks",
+    "mark_rows",
+    "sum_rows",
 )
 
 
@@ -126,19 +131,32 @@ def test_an_empty_batch_launches_nothing(driver):
 
 
 def test_an_updated_tensor_is_copied_only_if_someone_still_needs_it(driver):
-    def add(gradient, d_y):
-        table = Parameter(gradient, gradient=gradient, filled=True)
-        add_table_gradient(backend.current_backend(), d_y, tf.zeros([1], tf.int32), table)
-        return table.gradient
+    def add(gradient, partials):
+        bias = Parameter(gradient, gradient=gradient, filled=True)
+        add_partials(backend.current_backend(), partials, [bias])
+        return bias.gradient
 
-    gradient, d_y = on(GPUS[0], normal(1, 40), normal(1, 40))
-    assert_close(add(gradient, d_y), 2 * normal(1, 40))
+    gradient, partials = on(GPUS[0], normal(1, 40), normal(1, 40))
+    assert_close(add(gradient, partials), 2 * normal(1, 40))
     np.testing.assert_array_equal(gradient, normal(1, 40))
     assert traffic(driver)["copy"] == 1
+
+
+def test_a_tables_gradient_and_its_marks_are_updated_in_place(driver):
+    def add(x, d_y, ids):
+        gradient, own = tf_ext.layer_norm(x), backend.current_backend()
+        table = Parameter(gradient, gradient=gradient, filled=True)
+        add_table_gradient(own, d_y, narrow_ids(own, ids), table)
+        return table.gradient
+
+    inputs = on(GPUS[0], normal(1, 40), normal(1, 40), np.zeros(1, np.int64))
+    function = tf.function(add, autograph=False)
+    function(*inputs)
     driver.events.clear()
-    dynamic(lambda x, d_y: add(tf_ext.layer_norm(x), d_y), [1, 40], [1, 40])(gradient, d_y)
-    assert ours(driver)[0].args[6].address == ours(driver)[1].args[3].address
-    assert traffic(driver)["copy"] == 0
+    function(*inputs)
+    norm = next(event for event in ours(driver) if event.entry == "layer_norm_forward")
+    assert norm.args[6].address == ours(driver)[-1].args[3].address
+    assert traffic(driver)["copy"] == 0 and [event.kind for event in driver.events[:5]] == ["launch"] * 5
 
 
 def test_adam_updates_variables_in_their_own_memory(driver):

@@ -8,24 +8,6 @@
 // copy into shared memory serves both. It can also write the tile's column sums, for the gradient of a bias.
 #include <attention_tiles.cuh>
 
-struct alignas(16) QueryFacts {
-  float normalizer;  // log_sum_exp in base 2
-  float delta;       // without dropout's scale, which is applied to the sums
-  u32 word;
-};
-
-// Of N values in each of N neighbouring lanes, returns the sum over those lanes of value (lane % N).
-template <int N>
-DEVICE float sum_in_turns(float (&values)[N]) {
-  UNROLL for (int half = N / 2; half > 0; half /= 2) {
-    const bool upper = lane_index() & half;
-    UNROLL for (int i = 0; i < half; ++i) {
-      values[i] = (upper ? values[i + half] : values[i]) + shuffle_xor(upper ? values[i] : values[i + half], half);
-    }
-  }
-  return values[0];
-}
-
 // The rows of Q and dO that are in shared memory.
 struct QueryWindow {
   Columns<const T> q, d_out, out;
@@ -83,10 +65,6 @@ struct KeyWindow {
     if (threadIdx.x < rows.size()) words[threadIdx.x] = dropout.key_word(rows.begin + threadIdx.x);
   }
 };
-
-DEVICE float weight_of(float score, const QueryFacts& facts) {
-  return fast_exp2(score * (score_scale() * LOG2_E) - facts.normalizer);
-}
 
 // Where the facts of a lane's row are. Rows past the tile's end attend to nothing, so any will do.
 DEVICE int own_offset(Range tile, int row) { return min(strip_start() + row_in_strip(row), tile.size() - 1); }
@@ -187,7 +165,7 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
   float sums[3][4] = {};
   const auto finish = [&](Result& result, float scale, Columns<T> target, Range tile, float (&sum)[4], bool summed) {
     const Rounded rounded(result, scale, scale);
-    rounded.store(target, tile);
+    rounded.store(target, tile, strip_start());
     if (summed) rounded.add_column_sums(sum);
   };
   const float gradient_scale = dropout.scale * score_scale();

@@ -69,5 +69,5 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
       log_sum_exp[head * queries + tile.begin + offset] = empty ? 0.f : (peaks[row] + __log2f(total)) * LN_2;
     }
   }
-  Rounded(result, scales[0], scales[1]).store({out + column, width}, tile);
+  Rounded(result, scales[0], scales[1]).store({out + column, width}, tile, strip_start());
 }

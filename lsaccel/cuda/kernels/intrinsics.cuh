@@ -15,6 +15,7 @@ template <class V>
 DEVICE V shuffle_xor(V value, int lane_mask) { return __shfl_xor_sync(0xffffffffu, value, lane_mask); }
 template <class V>
 DEVICE V shuffle(V value, int lane) { return __shfl_sync(0xffffffffu, value, lane); }
+DEVICE unsigned ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
 
 DEVICE float fast_exp2(float x) {

@@ -9,6 +9,12 @@ template <class V>
 DEVICE V shuffle(V value, int lane) { return emulator::warp_exchange(value)[lane & 31]; }
 template <class V>
 DEVICE V shuffle_xor(V value, int lane_mask) { return shuffle(value, emulator::lane() ^ lane_mask); }
+DEVICE unsigned ballot(bool vote) {
+  const unsigned* votes = emulator::warp_exchange(unsigned(vote));
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= (votes[lane] & 1) << lane;
+  return lanes;
+}
 DEVICE void sync_warp() { emulator::warp_barrier(); }
 
 DEVICE float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }

@@ -1,8 +1,7 @@
 """Hands long sequences of equal length to PyTorch's flash or cuDNN attention.
 
-The fused kernels are tiled for sentences, where memory traffic sets the time. On long sequences
-arithmetic does, and PyTorch's kernels are tuned for that. Their backward pass may add with atomics,
-and their dropout draws from PyTorch's generator.
+Arithmetic sets the time there, and on Hopper cuDNN has faster matrix instructions than the fused kernels use.
+Its backward pass may add with atomics, and its dropout draws from PyTorch's generator.
 """
 
 from __future__ import annotations
@@ -14,13 +13,13 @@ from lsaccel.ops.attention import Heads
 from lsaccel.ops.attention_launch import TENSOR_CORE_HEAD_SIZES
 
 # The most keys a query for which the fused kernels win, on Hopper. Dropout slows PyTorch's more than them.
-_MOST_KEYS_WITH_DROPOUT = 256
+_MOST_KEYS_WITH_DROPOUT = 1024
 _MOST_KEYS = 160
 _MOST_KEYS_WITHOUT_TENSOR_CORES = 32
 
 
-def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, causal: bool = False) -> bool:
-    """Whether `long_attention` beats the fused kernels on `qkv [batch, length, 3 * width]`, in linear memory."""
+def should_hand_over(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, causal: bool = False) -> bool:
+    """Whether `hand_over` beats the fused kernels on `qkv [batch, length, 3 * width]`, in linear memory."""
     if not qkv.is_cuda or heads.size % 8 or heads.size > 256 or dropout >= 1.0 or not qkv.numel():
         return False
     if not (torch.backends.cuda.mem_efficient_sdp_enabled() or torch.backends.cuda.flash_sdp_enabled()):
@@ -34,7 +33,7 @@ def is_long(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, causal: bool 
     return qkv.shape[1] > _MOST_KEYS_WITHOUT_TENSOR_CORES
 
 
-def long_attention(qkv: torch.Tensor, heads: Heads, causal: bool = False, dropout: float = 0.0) -> torch.Tensor:
+def hand_over(qkv: torch.Tensor, heads: Heads, causal: bool = False, dropout: float = 0.0) -> torch.Tensor:
     """Differentiable self-attention from `qkv [batch, length, 3 * width]` to `[batch, length, width]`."""
     q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(2, (3, heads.count, heads.size)).unbind(2))
     out = functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
