@@ -34,6 +34,7 @@ OUR_KERNELS = (
     "cross",
     "column",
     "narrow",
+    "long_attention",
     "clear_marks",
     "mark_rows",
     "sum_rows",
@@ -115,6 +116,19 @@ def test_it_shares_tensorflows_stream_and_neither_copies_nor_waits(driver):
     assert len({event.stream for event in launches}) == 1
     assert driver.events[:3] == launches  # what follows is TensorFlow's own wait for a function's results
     assert "PyFunc" not in str(function.get_concrete_function().graph.as_graph_def())
+
+
+def test_a_long_sequence_of_known_length_takes_the_kernels_for_it(driver):
+    with models.float16():
+        layer = tf_ext.TransformerEncoderLayer(16, 1, 8)
+
+    (x,) = on(GPUS[0], normal(1, 260, 16).astype(np.float16))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x)
+    assert tape.gradient(y, x).shape == x.shape
+    entries = [event.entry for event in ours(driver) if "attention" in event.entry]
+    assert entries == ["long_attention_forward", "long_attention_backward"]
 
 
 def test_an_eager_call_copies_nothing(driver):
