@@ -49,20 +49,6 @@ DEVICE Range span_of(const int2* spans, Range tile, int offset) {
   return {span.x < span.y ? span.x : NO_ROW, span.x < span.y ? span.y : 0};
 }
 
-// Sixteen rows of a window, and which of them each of a lane's two rows attends to.
-struct Piece {
-  int start;
-  u32 masks[2];
-  u32 covered;  // the rows that any of the strip attends to
-
-  DEVICE bool attends(int row, int column) const { return masks[row] >> (column / 2 * 8 + column % 2) & 1; }
-
-  // Other rows may hold NaN, which a zero weight would not cancel, so the first row stands in for them.
-  DEVICE const T* row_in(const T* window, int row) const {
-    return window + (start + (covered >> row & 1 ? row : 0)) * PITCH;
-  }
-};
-
 // One head's columns of a matrix in global memory.
 template <class E>
 struct Columns {

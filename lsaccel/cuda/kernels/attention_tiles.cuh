@@ -15,6 +15,20 @@ DEVICE int strip_start() { return threadIdx.x / WARP * STRIP; }
 // Empty if the tile lies past the last row.
 DEVICE Range tile_rows(int tile, int rows) { return {tile * TILE, min(tile * TILE + TILE, rows)}; }
 
+// Sixteen rows of a window, and which of them each of a lane's two rows attends to.
+struct Piece {
+  int start;
+  u32 masks[2];
+  u32 covered;  // the rows that any of the strip attends to
+
+  DEVICE bool attends(int row, int column) const { return masks[row] >> (column / 2 * 8 + column % 2) & 1; }
+
+  // Other rows may hold NaN, which a zero weight would not cancel, so the first row stands in for them.
+  DEVICE const T* row_in(const T* window, int row) const {
+    return window + (start + (covered >> row & 1 ? row : 0)) * PITCH;
+  }
+};
+
 // The spans of a lane's two rows, and the range that holds all spans of the tile.
 struct TileSpans {
   Range own[2], reach;
