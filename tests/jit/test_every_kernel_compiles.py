@@ -13,9 +13,13 @@ ARCHS = (70, 75, 80, 86, 89, 90, 100, 120)
 BIG, HEADS_OF_128 = Sizes(1024, 4096, 16), Sizes(512, 1024, 4)
 ODD, HUGE = Sizes(111, 301, 3), Sizes(8192, 32768, 32)
 # Bytes a thread. These cap their registers to keep more blocks resident; nothing else may spill.
-SPILL_BUDGETS = dict.fromkeys(
-    ("attention_backward", "activation_backward", "long_attention_forward", "long_attention_backward", "sum_rows"), 96
-)
+SPILL_BUDGETS = {
+    "attention_backward": 96,
+    "activation_backward": 96,
+    "long_attention_forward": 24,
+    "long_attention_backward": 80,
+    "sum_rows": 8,
+}
 REGISTERS_PER_BLOCK = 64 * 1024
 REPORT = re.compile(
     r"entry function '(?P<entry>\w+)'.*?(?P<spills>\d+) bytes spill stores.*?Used (?P<registers>\d+) registers"

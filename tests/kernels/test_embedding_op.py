@@ -76,6 +76,12 @@ def shuffled(counts):
     return ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].int()
 
 
+@pytest.mark.parametrize("runs", [(63, 1, 64, 2), (64, 65, 1), (1, 127, 129, 31), (30, 0, 600, 35, 64)], ids=str)
+def test_runs_of_one_id_across_blocks(kernel_backend, runs):
+    case = make(torch.float32, sum(runs), 72, len(runs) + 2) | {"ids": shuffled(dict(enumerate(runs, 2)))}
+    compare_with_reference(kernel_backend, both_ways, **case)
+
+
 @pytest.mark.parametrize(("width", "dtype"), [(72, torch.float32), (1032, torch.float16)], ids=str)
 def test_rare_common_and_frequent_ids(kernel_backend, width, dtype):
     # Ids 128 apart share a family, and those 32 apart a crew.

@@ -165,7 +165,7 @@ def test_a_tables_gradient_and_its_marks_are_updated_in_place(driver):
 
     inputs = on(GPUS[0], normal(1, 40), normal(1, 40), np.zeros(1, np.int64))
     function = tf.function(add, autograph=False)
-    function(*inputs)
+    assert_close(function(*inputs), tf_ext.layer_norm(inputs[0]).numpy() + normal(1, 40))
     driver.events.clear()
     function(*inputs)
     norm = next(event for event in ours(driver) if event.entry == "layer_norm_forward")
