@@ -2,7 +2,11 @@
 
 import sys as _sys
 
+from lsaccel import moved as _moved
+
 __version__ = "0.1.0"
+
+_sys.meta_path.append(_moved.MovedModules())
 
 
 def _imported_as_user_dir() -> bool:

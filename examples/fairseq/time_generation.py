@@ -12,7 +12,7 @@ from fairseq.models.transformer import TransformerModel
 from fairseq.models.transformer.transformer_legacy import transformer_wmt_en_de_big_t2t
 from fairseq.sequence_generator import SequenceGenerator
 
-from lsaccel.fairseq_ext.model import fuse_model
+from lsaccel.fairseq_ext.model.convert import fuse_model
 
 VOCABULARY, TOKENS_OUT, BEAM = 32768, 30, 5
 

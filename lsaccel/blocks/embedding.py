@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lsaccel.blocks.sublayers import Context, Saved
+from lsaccel.blocks.sublayer import Context, Saved
 from lsaccel.ops.contract import Backend, Parameter, Tensor, value_of
 from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.embedding import embedding_forward

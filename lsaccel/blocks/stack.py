@@ -11,7 +11,7 @@ from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 from lsaccel.blocks.linear import Linear
-from lsaccel.blocks.sublayers import Context, Place, Saved, Sublayer
+from lsaccel.blocks.sublayer import Context, Place, Saved, Sublayer
 from lsaccel.ops.contract import Backend, Tensor
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 

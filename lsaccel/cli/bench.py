@@ -22,11 +22,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from lsaccel.bench import results as files
-from lsaccel.bench import workload
-from lsaccel.bench.kernel_grid import GROUPS, kernel_cells
-from lsaccel.bench.tables import render
-from lsaccel.bench.workload import Cell, Timing
+from lsaccel.bench.kernels.grid import GROUPS, kernel_cells
+from lsaccel.bench.report import results as files
+from lsaccel.bench.report.tables import render
+from lsaccel.bench.training import workload
+from lsaccel.bench.training.workload import Cell, Timing
 from lsaccel.cli.values import positive_integer
 from lsaccel.errors import UserError
 
@@ -108,13 +108,13 @@ def run(args: argparse.Namespace) -> int:
     results = measure(args, command, output)
     print(render(results), end="")
 
-    from lsaccel.bench.running import count_failures
+    from lsaccel.bench.harness.running import count_failures
     from lsaccel.text.progress import remark
 
     remark(f"wrote {output}")
     if importlib.util.find_spec("matplotlib") is None:
         remark(f"for a plot, install matplotlib and run: lsaccel bench report {output} --plot IMAGE.png")
-    elif importlib.import_module("lsaccel.bench.plot").draw(results, output.with_suffix(".png")):
+    elif importlib.import_module("lsaccel.bench.report.plot").draw(results, output.with_suffix(".png")):
         remark(f"wrote {output.with_suffix('.png')}")
     if failures := count_failures(results):
         raise UserError(f"{failures} of the cells failed; their errors are above, and in {output}")
@@ -122,8 +122,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace, command: str, output: Path) -> files.Results:
-    from lsaccel.bench.running import run_cells
-    from lsaccel.bench.workers import Crew
+    from lsaccel.bench.harness.running import run_cells
+    from lsaccel.bench.harness.workers import Crew
     from lsaccel.text.progress import remark
 
     for package in ("torch", "fairseq") if args.benchmark == "train" else ("torch",):
@@ -148,7 +148,7 @@ def _measure(args: argparse.Namespace, command: str, output: Path) -> files.Resu
 
 def _check_training_arguments(args: argparse.Namespace) -> None:
     """Whatever can be refused before PyTorch has started."""
-    from lsaccel.bench.corpus import is_prepared
+    from lsaccel.bench.training.corpus import is_prepared
 
     for name in args.models or ():
         workload.find_model(name)
@@ -161,7 +161,7 @@ def _check_training_arguments(args: argparse.Namespace) -> None:
 
 
 def _training_cells(args: argparse.Namespace, gpus: int, compile_mode: str, scratch: Path) -> tuple[list[Cell], str]:
-    from lsaccel.bench import corpus as corpora
+    from lsaccel.bench.training import corpus as corpora
 
     world_size = args.distributed_world_size or 1
     if 0 < gpus < world_size:
@@ -191,8 +191,8 @@ def _training_cells(args: argparse.Namespace, gpus: int, compile_mode: str, scra
 
 
 def _measure_neurst(args: argparse.Namespace, command: str, output: Path) -> files.Results:
-    from lsaccel.bench.neurst_train import measure_neurst
-    from lsaccel.bench.running import describe_run
+    from lsaccel.bench.harness.running import describe_run
+    from lsaccel.bench.training.with_neurst import measure_neurst
     from lsaccel.text.progress import remark
 
     for name in _FAIRSEQ_ONLY:
@@ -234,7 +234,9 @@ def _report(args: argparse.Namespace) -> int:
             raise UserError("--plot needs matplotlib. Install it with: uv pip install matplotlib")
     if args.output is not None:
         files.save(results, files.free_path(args.output, ""))
-    if args.plot is not None and not importlib.import_module("lsaccel.bench.plot").draw(results, args.plot, True):
+    if args.plot is not None and not importlib.import_module("lsaccel.bench.report.plot").draw(
+        results, args.plot, True
+    ):
         raise UserError("there is no finished fairseq or kernel cell to plot")
     print(render(results), end="")
     return 0

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
 
     args.source.open("rb").close()  # report a wrong path before the slow imports
     lsaccel_startup.install()
-    from lsaccel.fairseq_ext.export import export_checkpoint
+    from lsaccel.fairseq_ext.checkpoint.export import export_checkpoint
 
     checkpoint = export_checkpoint(args.source, args.destination, args.weight_copies)
     resumable = checkpoint.get("last_optimizer_state") is not None

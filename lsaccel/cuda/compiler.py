@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ logger = logging.getLogger("lsaccel")
 # zero, and leave headers out of their cache key.
 _FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ftz=false")
 _CUDA_HEADERS = ("cuda_fp16.h", "cuda_fp16.hpp", "cuda_bf16.h", "cuda_bf16.hpp")
+_INCLUDE = re.compile(r"^#include <(.+\.cuh)>", re.MULTILINE)
 
 
 class CompileError(RuntimeError):
@@ -78,17 +80,27 @@ class Compiler:
         return self._compile(self._program(kernel, arch), ["--ptxas-options=-v", *uncached])[1]
 
     def _program(self, kernel: Kernel, arch: int) -> _Program:
-        headers = {path.name: path.read_text("utf-8") for path in sorted(self._source_directory.glob("*.cuh"))}
+        source = (self._source_directory / kernel.file).read_text("utf-8")
         # Defines follow NVIDIA's headers rather than being flags, because those headers use names such as T.
         lines = [
             "#include <cuda_fp16.h>",
             "#include <cuda_bf16.h>",
             *(f"#define {name} {value if isinstance(value, str) else int(value)}" for name, value in kernel.defines),
             f'#line 1 "{kernel.file}"',
-            (self._source_directory / kernel.file).read_text("utf-8"),
+            source,
         ]
         flags = (*_FLAGS, f"--gpu-architecture=sm_{self.target(arch)}")
-        return _Program(describe(kernel), "\n".join(lines), headers, flags)
+        return _Program(describe(kernel), "\n".join(lines), self._headers_of(source), flags)
+
+    def _headers_of(self, source: str) -> dict[str, str]:
+        """Only the headers that `source` reaches, so that a change to another one compiles nothing again."""
+        headers: dict[str, str] = {}
+        waiting = _INCLUDE.findall(source)
+        while waiting:
+            if (name := waiting.pop()) not in headers:
+                headers[name] = (self._source_directory / name).read_text("utf-8")
+                waiting += _INCLUDE.findall(headers[name])
+        return headers
 
     def _compile(self, program: _Program, extra_flags: Sequence[str] = ()) -> tuple[bytes, str]:
         nvrtc = self.toolchain.nvrtc
@@ -109,5 +121,5 @@ class Compiler:
 
 
 def describe(kernel: Kernel) -> str:
-    """The name of a compilation, such as `dropout.cu (T=__half)`."""
+    """The name of a compilation, such as `rowwise/dropout.cu (T=__half)`."""
     return f"{kernel.file} ({', '.join(f'{name}={value}' for name, value in kernel.defines)})"

@@ -13,7 +13,7 @@ from lsaccel.cuda.compiler import Compiler
 from lsaccel.diagnosis.findings import Finding, Status
 from lsaccel.diagnosis.kernel_check import SIZES, Runner, check_kernels, check_references
 from lsaccel.diagnosis.precompile import precompile
-from lsaccel.nn.backend import DTYPES, TorchBackend, backend_for
+from lsaccel.engine.backend import DTYPES, TorchBackend, backend_for
 
 
 def examine(has_gpu: bool) -> Iterator[Finding]:

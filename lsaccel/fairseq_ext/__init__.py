@@ -6,10 +6,8 @@ import functools
 @functools.cache
 def activate() -> None:
     """Registers the `ls_` names with fairseq, and makes it use the fused parts under stock's names too."""
-    from lsaccel.fairseq_ext import optimizer, parts, replacing, trainer, twins
+    from lsaccel.fairseq_ext import patches, registry
 
-    parts.install()
-    twins.register()
-    optimizer.install()
-    trainer.install()
-    replacing.install()  # last, so that the trainer's other additions see the converted model
+    patches.check_version()
+    registry.register()
+    patches.apply()

@@ -18,12 +18,12 @@ from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEn
 from fairseq.models import BaseFairseqModel, FairseqDecoder
 from fairseq.models.transformer import TransformerModelBase
 
-from lsaccel.fairseq_ext.checks import check_ids
+from lsaccel.engine.autograd import cross_entropy
+from lsaccel.engine.batch import FILLER, PackedBatch, pack_batch
+from lsaccel.engine.step import TrainingStep
 from lsaccel.fairseq_ext.classes import overridden
-from lsaccel.fairseq_ext.whole_step import PROBABILITY_METHODS, WholeStep
-from lsaccel.nn.autograd import cross_entropy
-from lsaccel.nn.batch import FILLER, PackedBatch, pack_batch
-from lsaccel.nn.step import TrainingStep
+from lsaccel.fairseq_ext.model.checks import check_ids
+from lsaccel.fairseq_ext.model.whole_step import PROBABILITY_METHODS, WholeStep
 from lsaccel.ops.cross_entropy import CORRECT, NLL, Smoothing
 
 logger = logging.getLogger("lsaccel")

@@ -5,50 +5,41 @@ By then the task has done whatever it does to a model, and the whole configurati
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
-from fairseq.trainer import Trainer
 
-from lsaccel.fairseq_ext import parts
+from lsaccel.fairseq_ext import options
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.criterion import FusedCriterion, fuse_criterion
-from lsaccel.fairseq_ext.model import fuse_model, fused_layers, report_model, report_path
+from lsaccel.fairseq_ext.model.convert import fuse_model, fused_layers, report_model, report_path
 
 _NOT_CHOSEN = "it is not among the chosen parts"
 
 
-def install() -> None:
-    stock_init, stock_prepare = Trainer.__init__, BaseFairseqModel.prepare_for_inference_
+def replace_for_training(cfg: Any, task: Any, model: Any, criterion: Any) -> bool:
+    """Returns whether the model or the criterion is now fused."""
+    return any([_replace_model(cfg, model), _replace_criterion(cfg, task, criterion)])
 
-    @functools.wraps(stock_init)
-    def init(trainer: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any) -> None:
-        fused = [_replace_model(cfg, model), _replace_criterion(cfg, task, criterion)]
-        stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
-        if any(fused):
-            report_path(trainer.device)
-            if trainer.device.type == "cpu" and cfg.common.fp16:
-                parts.logger.warning("--fp16 is many times slower than fp32 on most CPUs: drop it without a GPU")
 
-    @functools.wraps(stock_prepare)
+def wrap_prepare_for_inference(stock_prepare: Callable[..., None]) -> Callable[..., None]:
     def prepare_for_inference_(model: Any, cfg: Any) -> None:
         device = next(model.parameters(), torch.empty(0)).device
-        if device.type == "cpu" and not fused_layers(model) and not parts.were_chosen(cfg):
-            parts.report("model", False, "on a CPU stock's layers decode faster")
+        if device.type == "cpu" and not fused_layers(model) and not options.were_chosen(cfg):
+            options.report("model", False, "on a CPU stock's layers decode faster")
         elif _replace_model(cfg, model):
             report_path(device)
         stock_prepare(model, cfg)
 
-    Trainer.__init__, BaseFairseqModel.prepare_for_inference_ = init, prepare_for_inference_
+    return prepare_for_inference_
 
 
 def _replace_model(cfg: Any, model: Any) -> bool:
     reason = None if fused_layers(model) else _reason_to_keep(cfg, "model")
     if reason is not None:
-        parts.report("model", False, reason)
+        options.report("model", False, reason)
         return False
     return report_model(fuse_model(model))
 
@@ -57,17 +48,17 @@ def _replace_criterion(cfg: Any, task: Any, criterion: Any) -> bool:
     reason = None if isinstance(criterion, FusedCriterion) else _reason_to_keep(cfg, "criterion")
     if reason is None and not fuse_criterion(criterion):
         reason = f"{type(criterion).__name__} has no fused twin"
-    parts.report("criterion", reason is None, reason or "")
+    options.report("criterion", reason is None, reason or "")
     if reason is None:
         # A task's own step may differentiate the loss twice, or in ways that need autograd's view of the weights.
         obstacle = "--amp needs autograd" if cfg.common.amp else overridden(task, ["train_step"], FairseqTask)
         if cfg.common.quantization_config_path is not None:
             obstacle = "--quantization-config-path replaces modules as it goes"
-        criterion.configure(parts.graphs_wanted(cfg), cfg.dataset.max_tokens, obstacle)
+        criterion.configure(options.graphs_wanted(cfg), cfg.dataset.max_tokens, obstacle)
     return reason is None
 
 
 def _reason_to_keep(cfg: Any, part: str) -> str | None:
-    if not parts.wanted(cfg, part):
+    if not options.wanted(cfg, part):
         return _NOT_CHOSEN
     return "--tpu runs no CUDA kernels" if getattr(getattr(cfg, "common", None), "tpu", False) else None

@@ -9,10 +9,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack
-from lsaccel.blocks.sublayers import CrossAttention, FeedForward, SelfAttention, Sublayer
-from lsaccel.nn.weights import Bind, linear, norm
+from lsaccel.blocks.sublayer import Sublayer
+from lsaccel.engine.weights import Bind, linear, norm
 from lsaccel.ops.attention import Heads
 
 _FUNCTIONS = {

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from lsaccel.blocks import embedding as block
-from lsaccel.nn.autograd import run_embedding
+from lsaccel.engine.autograd import run_embedding
+from lsaccel.engine.weights import Bind
 from lsaccel.nn.masks import require_indices
-from lsaccel.nn.weights import Bind
 
 
 class Embedding(nn.Module):

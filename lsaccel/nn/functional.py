@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from lsaccel.nn import autograd
-from lsaccel.nn.autograd import Weights, run_block
-from lsaccel.nn.backend import backend_for, draw_seed
-from lsaccel.nn.handover import hand_over, should_hand_over
+from lsaccel.engine import autograd
+from lsaccel.engine.autograd import Weights, run_block
+from lsaccel.engine.backend import backend_for, draw_seed
+from lsaccel.engine.packing import Packing
+from lsaccel.engine.weights import compute_dtype
+from lsaccel.nn.flash_attention import hand_over, should_hand_over
 from lsaccel.nn.masks import hidden_by, require_indices
-from lsaccel.nn.packing import Packing
-from lsaccel.nn.weights import compute_dtype
 from lsaccel.ops.attention import Heads, attention_backward, attention_forward
 from lsaccel.ops.contract import NO_DROPOUT, Dropout
 from lsaccel.ops.cross_entropy import Smoothing

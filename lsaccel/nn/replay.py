@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from lsaccel.nn.graphs import recording
+from lsaccel.engine.graphs import recording
 
 logger = logging.getLogger("lsaccel")
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lsaccel.nn.autograd import run_stack
+from lsaccel.engine.autograd import run_stack
+from lsaccel.engine.packing import Packing
 from lsaccel.nn.describing import check_layer, describe_stack, runs_as
 from lsaccel.nn.masks import hidden_by, is_causal_mask, require_unmasked
-from lsaccel.nn.packing import Packing
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 

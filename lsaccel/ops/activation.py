@@ -34,7 +34,7 @@ from lsaccel.ops.contract import (
 )
 from lsaccel.ops.random import dropout_factors, keep_scale
 
-# In the order of `Activation` in activation.cu.
+# In the order of `Activation` in rowwise/activation.cu.
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "tanh", "relu_squared", "linear")
 _FORWARD_ROWS = 4
 _MOST_GRID_ROWS = 65535
@@ -107,7 +107,7 @@ def _kernel(entry: str, dtype: str, width: int, activation: str) -> Any:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, but is {activation!r}")
     index = ACTIVATIONS.index(activation)
-    return kernel("activation.cu", entry, dtype, WIDTH=width, ACTIVATION=index, FORWARD_ROWS=_FORWARD_ROWS)
+    return kernel("rowwise/activation.cu", entry, dtype, WIDTH=width, ACTIVATION=index, FORWARD_ROWS=_FORWARD_ROWS)
 
 
 def _value_and_slope(activation: str, x: Any) -> tuple[Any, Any]:

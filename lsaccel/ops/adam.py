@@ -80,7 +80,7 @@ def adam_coefficients(
     expect(backend, "norm", norm, (1,), "float64")
     expect(backend, "loss_scale", loss_scale, (1,), "float32")
     expect(backend, "skip", skip, (1,), "float32")
-    entry = kernel("adam.cu", "adam_coefficients", "float32", **_defines(amsgrad=False, follow_copy=False))
+    entry = kernel("optim/adam.cu", "adam_coefficients", "float32", **_defines(amsgrad=False, follow_copy=False))
     result = Out((slots, len(_Coefficients._fields)), "float64")
     args = (settings, groups, norm, loss_scale, skip, Int(slots), InOut(steps), result)
     steps, coefficients = backend.run(Call(entry, (ceil_div(slots, _THREADS),), _THREADS, args, _adam_coefficients))
@@ -116,7 +116,7 @@ def adam_update(
         expect(backend, name, getattr(moments, name), state_shape, wide(dtype))
 
     follow_copy = follow_copy and copy is not None
-    entry = kernel("adam.cu", "adam_update", dtype, **_defines(moments.largest is not None, follow_copy))
+    entry = kernel("optim/adam.cu", "adam_update", dtype, **_defines(moments.largest is not None, follow_copy))
     blocks = count_tiles(backend, tiles, size) * (TILE // (_THREADS * 4 * _QUADS))
     updated = [None if tensor is None else InOut(tensor) for tensor in (*moments, copy)]
     reference = functools.partial(_adam_update, followed_dtype=dtype if follow_copy else None)

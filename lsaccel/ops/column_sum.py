@@ -23,7 +23,7 @@ from lsaccel.ops.contract import (
     wide,
 )
 
-# The block of tiles.cuh.
+# The block of common/tiles.cuh.
 TILE_THREADS = 256
 TILE_ROWS = 8
 TILE_COLUMNS = 32 * CHUNK
@@ -49,7 +49,7 @@ def add_column_sums(backend: Backend, x: Tensor, target: Parameter | None) -> No
     grid = resident_tile_grid(backend, rows, width)
     (partials,) = backend.run(
         Call(
-            kernel("column_sum.cu", "column_partials", dtype),
+            kernel("rowwise/column_sum.cu", "column_partials", dtype),
             grid,
             TILE_THREADS,
             (x, Out((grid[1], width), wide(dtype)), Int(rows), Int(width)),
@@ -72,7 +72,7 @@ def add_partials(backend: Backend, partials: Tensor, targets: Sequence[Parameter
         outputs[slot] = InOut(target.gradient) if target.filled else Out((width,), dtype, target.gradient)
     filled = sum(target.filled << slot for slot, target in wanted.items())
     call = Call(
-        kernel("column_sum.cu", "add_partials", dtype),
+        kernel("rowwise/column_sum.cu", "add_partials", dtype),
         (ceil_div(width, _FINISH_COLUMNS), len(targets)),
         _FINISH_THREADS,
         (partials, *outputs, Int(parts), Int(width), Int(filled)),

@@ -17,7 +17,7 @@ from lsaccel.cuda.kernel import Device, Kernel
 Tensor = Any
 Size = Any  # an int, or a framework's symbolic scalar
 
-CHUNK = 8  # elements that a thread moves at a time; `Chunk` in common.cuh
+CHUNK = 8  # elements that a thread moves at a time; `Chunk` in common/common.cuh
 _C_TYPES = {"float32": "float", "float16": "__half", "bfloat16": "__nv_bfloat16", "float64": "double"}
 
 

@@ -86,7 +86,7 @@ def cross_entropy_backward(
 
 
 def _kernel(entry: str, dtype: str, vocabulary: int) -> Kernel:
-    return kernel("cross_entropy.cu", entry, dtype, THREADS=_THREADS, WHOLE=int(vocabulary % CHUNK == 0))
+    return kernel("rowwise/cross_entropy.cu", entry, dtype, THREADS=_THREADS, WHOLE=int(vocabulary % CHUNK == 0))
 
 
 def _forward_reference(

@@ -19,7 +19,7 @@ def apply_dropout(backend: Backend, x: Tensor, dropout: Dropout) -> Tensor:
         count = count * size
     (y,) = backend.run(
         Call(
-            kernel("dropout.cu", "dropout", dtype, THREADS=_THREADS, ITEMS=_CHUNKS_PER_THREAD),
+            kernel("rowwise/dropout.cu", "dropout", dtype, THREADS=_THREADS, ITEMS=_CHUNKS_PER_THREAD),
             (ceil_div(count, _THREADS * _CHUNKS_PER_THREAD * CHUNK),),
             _THREADS,
             (x, Out(tuple(shape), dtype), Int(count), *dropout.args()),

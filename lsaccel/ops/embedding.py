@@ -37,7 +37,7 @@ def embedding_forward(
     position_count = 0 if position_table is None else backend.shape(position_table)[0]
     (y,) = backend.run(
         Call(
-            kernel("embedding.cu", "embedding_forward", dtype, WIDTH=width, THREADS=_THREADS, ITEMS=_ITEMS),
+            kernel("embedding/embedding.cu", "embedding_forward", dtype, WIDTH=width, THREADS=_THREADS, ITEMS=_ITEMS),
             (ceil_div(rows * ceil_div(width, CHUNK), _THREADS * _ITEMS),),
             _THREADS,
             (

@@ -13,7 +13,7 @@ TILE = 8192  # the most elements in a tile
 
 
 class Tiling(NamedTuple):
-    """`table` has a row `start, end, slot, shift` for each tile; `Tile` in flat_tiles.cuh.
+    """`table` has a row `start, end, slot, shift` for each tile; `Tile` in optim/flat_tiles.cuh.
 
     Optimizer state is packed without the buffer's other contents, such as frozen parameters:
     a slot's begins at `state_starts[slot]`, which is its start in the buffer plus `shift`.

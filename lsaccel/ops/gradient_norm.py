@@ -24,7 +24,7 @@ def square_sums(
     expect(backend, "groups", groups, (None,), "int32")
     (size,) = backend.shape(gradients)
     count = count_tiles(backend, tiles, size)
-    entry = kernel("gradient_norm.cu", "square_sums", dtype, TILE=TILE, THREADS=_THREADS)
+    entry = kernel("optim/gradient_norm.cu", "square_sums", dtype, TILE=TILE, THREADS=_THREADS)
     args = (gradients, tiles, groups, Int(size), Out((count,), "float64"))
     return backend.run(Call(entry, (count,), _THREADS, args, _square_sums))[0]
 
@@ -32,7 +32,7 @@ def square_sums(
 def gradient_norm(backend: Backend, sums: Tensor) -> Tensor:
     """The norm, as float64 `[1]`, from the `square_sums` of one buffer or of several joined end to end."""
     expect(backend, "sums", sums, (None,), "float64")
-    entry = kernel("gradient_norm.cu", "gradient_norm", "float32", TILE=TILE, THREADS=_FINAL_THREADS)
+    entry = kernel("optim/gradient_norm.cu", "gradient_norm", "float32", TILE=TILE, THREADS=_FINAL_THREADS)
     args = (sums, Int(backend.shape(sums)[0]), Out((1,), "float64"))
     return backend.run(Call(entry, (1,), _FINAL_THREADS, args, _gradient_norm))[0]
 

@@ -152,7 +152,7 @@ def _geometry(dtype: str, width: int) -> _Geometry:
     forward_row, backward_row = row_threads(_FORWARD_CHUNKS), row_threads(1)
     forward_rows, backward_rows = max(1, _FORWARD_THREADS // forward_row), max(1, _BACKWARD_THREADS // backward_row)
     forward = kernel(
-        "layer_norm.cu",
+        "rowwise/layer_norm.cu",
         "layer_norm_forward",
         dtype,
         WIDTH=width,

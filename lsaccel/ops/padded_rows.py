@@ -56,7 +56,7 @@ def padded_spans(
 
 
 def _kernel(entry: str) -> Kernel:
-    return Kernel("padded_rows.cu", entry, (("THREADS", _THREADS),))
+    return Kernel("packing/padded_rows.cu", entry, (("THREADS", _THREADS),))
 
 
 def _narrow(ids: Any, narrowed: Any, rows: int) -> None:

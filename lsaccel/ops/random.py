@@ -1,4 +1,4 @@
-"""The dropout generator of random.cuh, bit for bit, in NumPy."""
+"""The dropout generator of common/random.cuh, bit for bit, in NumPy."""
 
 from __future__ import annotations
 

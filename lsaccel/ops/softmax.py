@@ -52,7 +52,7 @@ def _geometry(direction: str, dtype: str, rows: Size, keys: Size) -> tuple[Kerne
     known = isinstance(keys, int)
     name, *lanes = next((each for each in _SIZE_CLASSES if known and keys <= each[0]), ("long", 32, 32))
     whole = int(known and keys % CHUNK == 0)
-    variant = kernel("softmax.cu", f"softmax_{direction}_{name}", dtype, THREADS=_THREADS, WHOLE=whole)
+    variant = kernel("rowwise/softmax.cu", f"softmax_{direction}_{name}", dtype, THREADS=_THREADS, WHOLE=whole)
     return variant, (ceil_div(rows, _THREADS // lanes[dtype == "float32"]),)
 
 

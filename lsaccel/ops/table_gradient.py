@@ -33,7 +33,7 @@ _COMMON_ROWS, _COMMON_SHARE = 96, 128
 
 
 class _Tiling(NamedTuple):
-    """The choices that table_gradient.cu leaves open."""
+    """The choices that embedding/table_gradient.cu leaves open."""
 
     lane_chunks: int
     min_blocks: int  # that a multiprocessor should hold at once, which limits registers
@@ -71,7 +71,7 @@ def add_table_gradient(
     defines |= {"WIDTH": width, "SEGMENT": _SEGMENT, "DROPS": int(dropout.rate > 0)}
 
     def run(entry: str, blocks: Size, args: Sequence[Any], reference: Callable[..., None]) -> Tensor:
-        variant = kernel("table_gradient.cu", entry, dtype, **defines)
+        variant = kernel("embedding/table_gradient.cu", entry, dtype, **defines)
         return backend.run(Call(variant, (blocks,), threads, args, reference))[0]
 
     columns = _WARP * (1 + words)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from lsaccel.engine.launches import is_capturing
 from lsaccel.ops.adam import Settings
 from lsaccel.optim.buffers import Buffer, find_buffers, share_storage
-from lsaccel.optim.launches import is_capturing
 from lsaccel.optim.state import upload
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from lsaccel.engine.flat import flatten
 from lsaccel.errors import UserError
-from lsaccel.nn.flat import flatten
 from lsaccel.optim.state import upload
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from lsaccel.nn.backend import TorchBackend, backend_for
+from lsaccel.engine.backend import TorchBackend, backend_for
+from lsaccel.engine.launches import Repeated, is_capturing
 from lsaccel.ops.adam import Moments, adam_coefficients, adam_update
 from lsaccel.ops.flat_tiles import cut_into_tiles
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
-from lsaccel.optim.launches import Repeated, is_capturing
 
 LEFT_OUT = -1  # the group of a parameter that an update must not touch
 

@@ -13,10 +13,12 @@ from neurst.layers.common_layers import PositionEmbeddingWrapper
 from neurst.layers.quantization import QuantLayer
 from neurst.models import transformer
 
+from lsaccel.blocks.attention import CrossAttention, SelfAttention
 from lsaccel.blocks.embedding import Embedding
+from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack
-from lsaccel.blocks.sublayers import CrossAttention, FeedForward, SelfAttention, Sublayer
+from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.errors import UserError
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.contract import Parameter

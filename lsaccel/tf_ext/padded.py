@@ -11,7 +11,7 @@ import tensorflow as tf
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack
-from lsaccel.blocks.sublayers import Context
+from lsaccel.blocks.sublayer import Context
 from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
 from lsaccel.tf_ext import checks, sizes
 from lsaccel.tf_ext.backend import current_backend

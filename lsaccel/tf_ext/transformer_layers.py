@@ -6,9 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack
-from lsaccel.blocks.sublayers import CrossAttention, FeedForward, SelfAttention, Sublayer
+from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.ops.activation import ACTIVATIONS
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.layer_norm import Norm

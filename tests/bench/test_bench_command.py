@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from lsaccel.bench import results as files
-from lsaccel.bench.kernel_grid import GROUPS
-from lsaccel.bench.workload import SYSTEMS, find_model
+from lsaccel.bench.kernels.grid import GROUPS
+from lsaccel.bench.report import results as files
+from lsaccel.bench.training.workload import SYSTEMS, find_model
 from lsaccel.cli.main import main
 
 BRIEF = ("--models", "small", "--seconds", 0, "--repeats", 2, "--batches", 2, "--compile", "off")
@@ -189,7 +189,7 @@ def test_neurst_gets_the_options_and_its_rows_are_saved(tmp_path, monkeypatch):
             {"variant": name, "words_per_second": speed, **shared} for name, speed in (("stock", 2), ("lsaccel", 5))
         ]
 
-    monkeypatch.setattr("lsaccel.bench.neurst_train.measure_neurst", measure_neurst)
+    monkeypatch.setattr("lsaccel.bench.training.with_neurst.measure_neurst", measure_neurst)
     options = ("--data", tmp_path, "--models", "base", "--precision", "fp32", "--max-tokens", 64, "--vocab-size", 99)
     results, printed, _ = measured(tmp_path, "train", "--framework", "neurst", *options)
     assert calls == [(tmp_path, ("en", "de"), [64], "transformer_base", "float32", 99)]

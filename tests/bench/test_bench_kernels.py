@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 
-from lsaccel.bench.kernel_cases import build_case, through_autograd
-from lsaccel.bench.kernel_grid import GROUPS, kernel_cells
-from lsaccel.bench.kernel_times import count_sets
+from lsaccel.bench.kernels.cases import build_case, through_autograd
+from lsaccel.bench.kernels.grid import GROUPS, kernel_cells
+from lsaccel.bench.kernels.times import count_sets
 
 SMALL = kernel_cells(GROUPS, ["fp32"], small=True)
 

@@ -9,11 +9,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lsaccel.bench import corpus as corpora
-from lsaccel.bench import limit, pytorch_train, timing
-from lsaccel.bench.batches import batches_for, representative
-from lsaccel.bench.sensors import Sensors
-from lsaccel.bench.workload import Cell, Timing, find_model
+from lsaccel.bench.harness import timing
+from lsaccel.bench.harness.sensors import Sensors
+from lsaccel.bench.training import corpus as corpora
+from lsaccel.bench.training import limit
+from lsaccel.bench.training import with_pytorch as pytorch_train
+from lsaccel.bench.training.batches import batches_for, representative
+from lsaccel.bench.training.workload import Cell, Timing, find_model
 from lsaccel.errors import UserError
 from tests.support.fairseq_runs import run_python
 
@@ -53,7 +55,7 @@ def test_chosen_batches_span_the_epoch_and_have_its_mean_size():
 
 WATCHED_RUN = """
 import json, pickle, sys
-from lsaccel.bench import fairseq_train
+from lsaccel.bench.training import with_fairseq as fairseq_train
 
 cell, step, seen = pickle.loads(bytes.fromhex(sys.argv[1])), fairseq_train.Trainer.train_step, []
 

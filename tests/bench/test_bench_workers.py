@@ -5,10 +5,10 @@ import os
 
 import pytest
 
-from lsaccel.bench.kernel_grid import kernel_cells
-from lsaccel.bench.running import plan_tasks
-from lsaccel.bench.workers import Crew, Task
-from lsaccel.bench.workload import SYSTEMS, Cell, find_model
+from lsaccel.bench.harness.running import plan_tasks
+from lsaccel.bench.harness.workers import Crew, Task
+from lsaccel.bench.kernels.grid import kernel_cells
+from lsaccel.bench.training.workload import SYSTEMS, Cell, find_model
 from lsaccel.errors import UserError
 
 

@@ -12,7 +12,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEn
 from fairseq.data import Dictionary, data_utils
 
 from lsaccel.fairseq_ext.criterion import LSLabelSmoothedCrossEntropyCriterion
-from lsaccel.fairseq_ext.model import fuse_model
+from lsaccel.fairseq_ext.model.convert import fuse_model
 from lsaccel_startup.fairseq_repairs import WEIGHT_COPIES, strip_weight_copies
 from tests.support.fairseq_runs import load_checkpoint, train
 

@@ -89,7 +89,7 @@ import sys
 from fairseq.models.transformer import TransformerModel
 hub = TransformerModel.from_pretrained(sys.argv[1], "checkpoint_last.pt", sys.argv[2])
 hub.translate("s1 s2", max_len_b=4)
-print(type(hub.models[0]).__module__, "lsaccel.fairseq_ext.optimizer" in sys.modules)
+print(type(hub.models[0]).__module__, "lsaccel.fairseq_ext.patches" in sys.modules)
 """
 
 

@@ -100,9 +100,9 @@ def test_ranks_may_take_different_paths(corpus, tmp_path, stock):
 
 
 OVERFLOW_ON_ONE_RANK = """
-    from lsaccel.fairseq_ext.optimizer import FusedOptimizer
-    from lsaccel.nn.batch import DeviceBatch
-    from lsaccel.nn.step import TrainingStep
+    from lsaccel.fairseq_ext.trainer.optimizer import FusedOptimizer
+    from lsaccel.engine.batch import DeviceBatch
+    from lsaccel.engine.step import TrainingStep
     calls = []
     @around(FusedOptimizer, "backward")
     def _(backward, optimizer, loss):
@@ -129,7 +129,7 @@ def test_ranks_draw_their_own_masks_and_share_an_overflow(corpus, tmp_path, gpu)
 @pytest.mark.parametrize("failing_batch", [1, 3])
 def test_one_rank_may_run_out_of_memory_while_buckets_are_in_flight(corpus, tmp_path, failing_batch):
     fail = f"""
-        from lsaccel.nn.passes import EncoderPass
+        from lsaccel.engine.passes import EncoderPass
         calls = []
         @around(EncoderPass, "backward")
         def _(backward, *args):
@@ -301,7 +301,7 @@ def test_slurms_variables(corpus, tmp_path, stock):
 
 
 NOTE_REPLAYS = """
-    from lsaccel.nn.step import TrainingStep
+    from lsaccel.engine.step import TrainingStep
     @around(TrainingStep, "__call__")
     def _(call, step, batch):
         result = call(step, batch)
@@ -320,7 +320,7 @@ def test_two_gloo_ranks_share_a_card_with_graphs_on(corpus, tmp_path, stock):
 
 @pytest.mark.gpu
 def test_the_reducer_runs_over_nccl_on_one_rank(corpus, tmp_path):
-    force = "from lsaccel.fairseq_ext import distributed\ndistributed.is_data_parallel = lambda trainer: True"
+    force = "from lsaccel.fairseq_ext.trainer import distributed\ndistributed.is_data_parallel = lambda trainer: True"
     flags = (*RECIPE, "--update-freq", 2)
     group = ("--distributed-init-method", (tmp_path / "meeting").as_uri(), "--distributed-no-spawn", *SMALL_BUCKETS)
     options = {"prelude": script(WATCH, NOTE_REPLAYS, force), "env": {"NCCL_SOCKET_IFNAME": "lo"}, "gpu": True}

@@ -32,7 +32,7 @@ def stock(corpus, tmp_path_factory):
 
 @pytest.mark.parametrize("place", ['DecoderPass, "__init__"', 'EncoderPass, "backward"'], ids=["forward", "backward"])
 def test_an_update_that_runs_out_of_memory_is_skipped_as_in_stock(corpus, tmp_path, stock, place):
-    prelude = script(COUNT_BATCHES, f"from lsaccel.nn.passes import *\naround({place})(fail_in_fourth)")
+    prelude = script(COUNT_BATCHES, f"from lsaccel.engine.passes import *\naround({place})(fail_in_fourth)")
     run = train(corpus, tmp_path, *LSACCEL, *FLAGS, prelude=prelude)
     assert run.output.count("attempting to recover from OOM") == 1
     assert_same_logs(run, stock[0])
@@ -42,8 +42,8 @@ def test_an_update_that_runs_out_of_memory_is_skipped_as_in_stock(corpus, tmp_pa
 @pytest.mark.gpu
 def test_running_out_of_memory_during_capture_skips_one_update(corpus, tmp_path, stock):
     exhaust = """
-        from lsaccel.nn.passes import EncoderPass
-        from lsaccel.nn.step import TrainingStep
+        from lsaccel.engine.passes import EncoderPass
+        from lsaccel.engine.step import TrainingStep
         @around(TrainingStep, "__call__")
         def _(call, step, batch):
             if len(batches) == 4:

@@ -85,7 +85,7 @@ model: {_name: transformer, activation_fn: relu, dropout: 0.0, attention_dropout
   quant_noise_pq: 0.0, quant_noise_scalar: 0.0, base_layers: 0}
 """
 SHOW_GRAPHS = """
-from lsaccel.nn.step import TrainingStep
+from lsaccel.engine.step import TrainingStep
 call = TrainingStep.__call__
 TrainingStep.__call__ = lambda step, batch: print("graphs", step.graphs) or call(step, batch)
 """

@@ -9,10 +9,10 @@ from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.models.transformer import TransformerDecoderBase
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 
+from lsaccel.engine import backend
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.criterion import LSLabelSmoothedCrossEntropyCriterion, fuse_criterion
-from lsaccel.fairseq_ext.model import fuse_model
-from lsaccel.nn import backend
+from lsaccel.fairseq_ext.model.convert import fuse_model
 from tests.fairseq.models import (
     DEVICES,
     PAD,

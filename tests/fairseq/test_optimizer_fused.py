@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.optimizer_fused import FusedOptimizer
+from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
 from tests.support.backends import assert_close
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -122,8 +122,9 @@ def test_a_tasks_own_steps_and_metrics_run(corpus, tmp_path):
 def test_adam_and_the_next_batch_come_before_the_one_wait(corpus, tmp_path):
     prelude = script("""
         from fairseq.models import FairseqEncoder
-        from lsaccel.fairseq_ext import criterion, optimizer_fused
-        from lsaccel.nn.step import TrainingStep
+        from lsaccel.fairseq_ext import criterion
+        from lsaccel.fairseq_ext.trainer import fused_optimizer as optimizer_fused
+        from lsaccel.engine.step import TrainingStep
         fused = optimizer_fused.FusedOptimizer
         for owner, name in [(criterion, "pack_batch"), (TrainingStep, "__call__"), (fused, "launch_update"),
                             (fused, "finish_update"), (fused, "step"), (FairseqEncoder, "apply")]:
@@ -164,8 +165,8 @@ def test_tpu_still_asks_for_a_tpu(corpus, tmp_path):
 def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
     data = make_corpus(tmp_path / "data", pairs=120, longest=24)
     prelude = script("""
-        from lsaccel.nn.batch import capacity_for
-        from lsaccel.nn.step import TrainingStep
+        from lsaccel.engine.batch import capacity_for
+        from lsaccel.engine.step import TrainingStep
         @around(TrainingStep, "__call__")
         def _(call, step, batch):
             note("capacity", capacity_for(batch.target.tokens))
@@ -203,7 +204,7 @@ def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
 @pytest.mark.parametrize("gpu", DEVICES)
 def test_a_seed_repeats_a_run_and_every_batch_gets_its_own_mask(corpus, tmp_path, gpu):
     prelude = script("""
-        from lsaccel.nn.batch import DeviceBatch
+        from lsaccel.engine.batch import DeviceBatch
         @around(DeviceBatch, "load")
         def _(load, device_batch, batch, positions, seed):
             note("seed", seed)

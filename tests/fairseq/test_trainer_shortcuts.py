@@ -15,8 +15,8 @@ from fairseq.models import BaseFairseqModel
 from omegaconf import DictConfig, OmegaConf
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.trainer_data import look_ahead, speed_up
-from lsaccel.fairseq_ext.trainer_shortcuts import ModuleWalks, shorten_config_lookups
+from lsaccel.fairseq_ext.trainer.data import look_ahead, speed_up
+from lsaccel.fairseq_ext.trainer.shortcuts import ModuleWalks, shorten_config_lookups
 
 BATCHES = [np.array([3]), np.arange(40), np.array([], dtype=np.int64), np.array([7, 7, 1, 39]), np.arange(20, 29)]
 

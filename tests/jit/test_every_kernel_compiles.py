@@ -48,7 +48,7 @@ def compile_all(arch, models):
 def test_the_catalogue_reaches_every_file_and_entry():
     kernels = {call.kernel for dtype in DTYPES for call in list_calls(KNOWN_DEVICES[90], dtype, BIG)}
     by_file = {kernel.file: kernel for kernel in kernels}
-    assert set(by_file) == {path.name for path in SOURCE_DIRECTORY.glob("*.cu")}
+    assert set(by_file) == {str(path.relative_to(SOURCE_DIRECTORY)) for path in SOURCE_DIRECTORY.rglob("*.cu")}
     compiler = Compiler()
     for file, example in by_file.items():
         entries = {each["entry"] for each in REPORT.finditer(compiler.resource_log(example, 90))}

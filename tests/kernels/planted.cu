@@ -1,5 +1,5 @@
 // out[i] = in[i] + the sum of its block's 128 inputs, with the fault that FAULT names planted in it.
-#include <common.cuh>
+#include <common/common.cuh>
 
 enum { NONE, MISSING_BARRIER, WRITE_OVERRUN, READ_OVERRUN, SHARED_OVERRUN, MISALIGNED, WRITES_INPUT, SKIPS_OUTPUT,
        UNSET_SHARED, SPLIT_WARP };

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lsaccel.nn.backend import ReferenceBackend
+from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.adam import Moments, Settings, adam_coefficients, adam_update
 from lsaccel.ops.flat_tiles import TILE, cut_into_tiles
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
@@ -167,7 +167,7 @@ def test_mismatched_tensors_are_refused(change, message):
 
 @pytest.mark.gpu
 def test_offsets_beyond_32_bits():
-    from lsaccel.nn.backend import CudaBackend
+    from lsaccel.engine.backend import CudaBackend
 
     ranges, backend = [(2**31 + 3, 1025)], CudaBackend(0)
     tiling = cut_into_tiles(ranges)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lsaccel.cuda.kernel import Device
-from lsaccel.nn.backend import ReferenceBackend
+from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.attention import Heads, Spans, attention_forward
 from lsaccel.ops.contract import NO_DROPOUT, Dropout
 from tests.support.attention_cases import GENERAL, check, forward_and_backward, make_case, sentence_spans

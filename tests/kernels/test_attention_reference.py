@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from lsaccel.nn.backend import ReferenceBackend
-from lsaccel.nn.handover import hand_over, should_hand_over
-from lsaccel.ops import attention_reference
+from lsaccel.engine.backend import ReferenceBackend
+from lsaccel.nn.flash_attention import hand_over, should_hand_over
 from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
+from lsaccel.ops.attention import reference as attention_reference
 from lsaccel.ops.contract import Dropout
 from tests.support.attention_cases import forward_and_backward, make_case, sentence_spans
 from tests.support.backends import PoisonedCudaBackend, assert_close, to_backend

@@ -7,7 +7,7 @@ import pytest
 from lsaccel.diagnosis.findings import Status
 from lsaccel.diagnosis.kernel_check import check_kernels
 from lsaccel.diagnosis.with_torch import runner
-from lsaccel.nn.backend import ReferenceBackend
+from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.catalogue import SAMPLES
 from tests.support.op_inputs import REFERENCE
 

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lsaccel.cuda.kernel import Device
-from lsaccel.fairseq_ext.masks import spans_for
-from lsaccel.nn.backend import ReferenceBackend
-from lsaccel.nn.batch import SOURCE, TARGET, pack_batch
-from lsaccel.nn.packing import Packing
+from lsaccel.engine.backend import ReferenceBackend
+from lsaccel.engine.batch import SOURCE, TARGET, pack_batch
+from lsaccel.engine.packing import Packing
+from lsaccel.fairseq_ext.model.masks import spans_for
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.padded_rows import padded_spans
 from tests.support.attention_cases import check, forward_and_backward, make_case, sentence_spans

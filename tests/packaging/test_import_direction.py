@@ -1,4 +1,4 @@
-"""Imports point one way: fairseq_ext -> nn, optim -> blocks -> ops -> cuda, and tf_ext -> blocks, ops."""
+"""Imports point one way: fairseq_ext, hf_ext -> nn -> optim -> engine -> blocks -> ops -> cuda; tf_ext -> blocks."""
 
 import ast
 import importlib.util
@@ -9,18 +9,27 @@ import pytest
 from tests.support.fairseq_runs import run_python
 
 ROOT = Path(__file__).resolve().parents[2]
-TORCH, TENSORFLOW = {"torch", "fairseq", "fairseq_cli"}, {"tensorflow", "tf_keras", "keras", "neurst"}
+FAIRSEQ, TRANSFORMERS = {"fairseq", "fairseq_cli"}, {"transformers", "accelerate"}
+TOOLKITS = FAIRSEQ | TRANSFORMERS
+TORCH, TENSORFLOW = {"torch", *TOOLKITS}, {"tensorflow", "tf_keras", "keras", "neurst"}
 CORE = {"errors", "cuda", "ops", "blocks"}
+PYTORCH_API = CORE | {"engine", "optim", "nn"}
+TOOLKIT_PACKAGES = PYTORCH_API | {"fairseq_ext", "hf_ext", "tf_ext"}
 
 # Layer -> (the layers that it may import, the libraries that it may not).
 RULES = {
     "cuda": ({"errors"}, TORCH | TENSORFLOW),
     "ops": ({"errors", "cuda"}, TORCH | TENSORFLOW),
     "blocks": (CORE, TORCH | TENSORFLOW),
-    "nn": (CORE | {"optim"}, TENSORFLOW | {"fairseq", "fairseq_cli"}),
-    "optim": (CORE | {"nn"}, TENSORFLOW | {"fairseq", "fairseq_cli"}),
-    "fairseq_ext": (CORE | {"nn", "optim"}, TENSORFLOW),
+    "engine": (CORE, TENSORFLOW | TOOLKITS),
+    "optim": (CORE | {"engine"}, TENSORFLOW | TOOLKITS),
+    "nn": (PYTORCH_API, TENSORFLOW | TOOLKITS),
+    "fairseq_ext": (PYTORCH_API, TENSORFLOW | TRANSFORMERS),
     "tf_ext": (CORE, TORCH),
+    "text": (PYTORCH_API | {"fairseq_ext"}, TENSORFLOW | TRANSFORMERS),
+    "diagnosis": (TOOLKIT_PACKAGES, set()),
+    "bench": (TOOLKIT_PACKAGES | {"text"}, set()),
+    "cli": (TOOLKIT_PACKAGES | {"text", "diagnosis", "bench"}, set()),
 }
 
 
@@ -50,6 +59,10 @@ def test_a_layer_imports_only_what_lies_below_it(layer):
         if name[0] in barred or (name[0] == "lsaccel" and not allowed.issuperset(name[1:2]))
     ]
     assert wrong == []
+
+
+def test_every_package_has_its_place():
+    assert {path.parent.name for path in (ROOT / "lsaccel").glob("*/__init__.py")} == set(RULES)
 
 
 def test_only_the_cuda_package_imports_cupy():

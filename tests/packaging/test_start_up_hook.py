@@ -24,7 +24,7 @@ def test_the_environment_variable_turns_the_hook_off(value, hooked):
 
 
 def test_importing_lsaccel_loads_nothing_else():
-    assert modules_after("import lsaccel") - modules_after("") == {"lsaccel"}
+    assert modules_after("import lsaccel") - modules_after("") == {"lsaccel", "lsaccel.moved"}
 
 
 def test_looking_for_fairseq_repairs_nothing():

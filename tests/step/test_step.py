@@ -6,12 +6,12 @@ import functools
 import pytest
 import torch
 
+from lsaccel.engine import passes
+from lsaccel.engine.autograd import cross_entropy, run_embedding, run_stack
+from lsaccel.engine.batch import capacity_for, pack_batch
+from lsaccel.engine.flat import flatten
+from lsaccel.engine.packing import Packing
 from lsaccel.errors import UserError
-from lsaccel.nn import passes
-from lsaccel.nn.autograd import cross_entropy, run_embedding, run_stack
-from lsaccel.nn.batch import capacity_for, pack_batch
-from lsaccel.nn.flat import flatten
-from lsaccel.nn.packing import Packing
 from lsaccel.ops.cross_entropy import Smoothing
 from tests.support.backends import relative_error
 from tests.support.plain_model import EPSILON, PAD, PlainModel, gradients, sentences

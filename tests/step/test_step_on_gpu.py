@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 
-from lsaccel.nn import passes
-from lsaccel.nn.batch import capacity_for, pack_batch
-from lsaccel.nn.flat import flatten
+from lsaccel.engine import passes
+from lsaccel.engine.batch import capacity_for, pack_batch
+from lsaccel.engine.flat import flatten
 from tests.support.backends import relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences
 

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import torch
 
-from lsaccel.nn.backend import ReferenceBackend
+from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
 from lsaccel.ops.contract import Dropout, Parameter
 from tests.support.backends import TOLERANCES, assert_close, to_backend
 
-TENSOR_CORES = {"attention_forward.cu", "attention_backward.cu"}
-GENERAL = {"attention_general.cu"}
-LONG = {"long_attention_forward.cu", "long_attention_backward.cu"}
+TENSOR_CORES = {"attention/forward.cu", "attention/backward.cu"}
+GENERAL = {"attention/general.cu"}
+LONG = {"attention/long_forward.cu", "attention/long_backward.cu"}
 
 
 def sentence_spans(query_lengths, key_lengths=None, causal=False, gap=0, filler=0):

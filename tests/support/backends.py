@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lsaccel.nn.backend import CudaBackend, ReferenceBackend, TorchBackend
+from lsaccel.engine.backend import CudaBackend, ReferenceBackend, TorchBackend
 from lsaccel.ops.contract import InOut, Out, Parameter
 from tests.support import emulator
 

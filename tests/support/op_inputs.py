@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from lsaccel.nn.backend import ReferenceBackend
+from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.contract import Dropout, Parameter
 from lsaccel.ops.random import dropout_factors
 from tests.support.backends import FLOAT_DTYPES

@@ -4,11 +4,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from lsaccel.blocks.attention import CrossAttention, SelfAttention
 from lsaccel.blocks.embedding import Embedding
+from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.stack import Stack
-from lsaccel.blocks.sublayers import CrossAttention, FeedForward, SelfAttention
-from lsaccel.nn.step import Model, Side, TrainingStep, parameter_groups
-from lsaccel.nn.weights import linear, norm
+from lsaccel.engine.step import Model, Side, TrainingStep, parameter_groups
+from lsaccel.engine.weights import linear, norm
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.cross_entropy import Smoothing
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from lsaccel.bench.neurst_train import format_table, measure_neurst
+from lsaccel.bench.training.with_neurst import format_table, measure_neurst
 from tests.tensorflow.models import assert_close
 from tests.tensorflow.runs import run, write_task
 

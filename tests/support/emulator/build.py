@@ -39,7 +39,7 @@ def kernel_library(kernel, arch):
         *_KERNEL_FLAGS,
         *(f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in kernel.defines),
         f"-D__CUDA_ARCH__={arch * 10}",
-        f"-DKERNEL_FILE=<{source.name}>",
+        f"-DKERNEL_FILE=<{kernel.file}>",
         f"-DKERNEL_ENTRY={kernel.entry}",
         scheduler()._name,
     ]

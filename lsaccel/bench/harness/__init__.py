@@ -1,0 +1,1 @@
+"""Worker processes, clocks and gauges, for any benchmark."""

@@ -1,0 +1,99 @@
+"""Measures a list of cells, and saves the results after each. This process imports no framework."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import time
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from lsaccel.bench.harness.sensors import Sensors
+from lsaccel.bench.harness.workers import FAILED, OK, Crew, Task
+from lsaccel.bench.kernels.grid import KernelCell
+from lsaccel.bench.report import results as files
+from lsaccel.bench.training.workload import SYSTEMS, Cell
+from lsaccel.text.progress import remark
+
+_MODULES = {"pytorch": "lsaccel.bench.training.with_pytorch", "limit": "lsaccel.bench.training.limit"}
+_BYTES_FOR_A_LANE = 12 << 30  # of the card, for a worker's context and its rehearsal
+
+
+def plan_tasks(cells: Sequence[Cell | KernelCell], lanes: int) -> list[Task]:
+    """A system that has several things to compile gets up to `lanes` workers, which compile side by side."""
+    tasks = []
+    compilations: dict[str, dict[Hashable, int]] = {}
+    for cell in cells:
+        if isinstance(cell, KernelCell):
+            name, module, ranks = "kernels", "lsaccel.bench.kernels.times", 1
+        else:
+            name, module = cell.system, _MODULES.get(cell.system, "lsaccel.bench.training.with_fairseq")
+            ranks = 1 if name in _MODULES else cell.world_size
+        seen = compilations.setdefault(name, {})
+        lane = seen.setdefault(_compilation(cell), len(seen)) % lanes
+        tasks.append(Task(f"{name} worker {lane + 1}" + f" of {ranks} ranks" * (ranks > 1), module, cell, ranks))
+    return tasks
+
+
+def _compilation(cell: Cell | KernelCell) -> Hashable:
+    """Cells that agree in this share their compiled code."""
+    if isinstance(cell, KernelCell):
+        return cell if cell.compile_mode == "static" else (cell.group, cell.precision)
+    if cell.system == "lsaccel" or (cell.system == "pytorch" and cell.compile_mode != "off"):
+        by_size = cell.system == "pytorch" and cell.compile_mode == "static"
+        return cell.model.shallow(), cell.precision, by_size and cell.max_tokens
+    return None
+
+
+def run_cells(
+    crew: Crew, machine: dict[str, Any], cells: Sequence[Cell | KernelCell], corpus: str, command: str, output: Path
+) -> files.Results:
+    machine = dict(machine)
+    sensors = _open_sensors(machine.pop("uuid", None)) if machine["gpus"] else None
+    results = files.new_results(describe_run(command, machine | (sensors.limits() if sensors else {})))
+    lanes = max(1, min(machine["cores"] // 2, machine.get("memory_bytes", 0) // _BYTES_FOR_A_LANE))
+    tasks = plan_tasks(cells, lanes)
+    remark("setting up; compiling can take minutes the first time")
+    began = time.monotonic()
+    with sensors.watching() if sensors else contextlib.nullcontext(), contextlib.closing(crew.run(tasks)) as outcomes:
+        for position, outcome in outcomes:
+            cell, spans, details = cells[position], outcome.pop("timed_spans", ()), outcome.pop("details", "")
+            row = {**cell.key(), **outcome, "card": sensors and sensors.during(spans), "run": 0}
+            if isinstance(cell, KernelCell):
+                results["kernels"].append(row)
+            else:
+                results["train"].append(row | {"corpus": corpus, "timing": cell.timing._asdict()})
+            files.save(results, output)
+            remark(f"[{position + 1}/{len(cells)}, {time.monotonic() - began:.0f} s] {_progress(row)}")
+            if row["status"] == FAILED:
+                remark(details)
+    return results
+
+
+def describe_run(command: str, machine: dict[str, Any]) -> dict[str, Any]:
+    date = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    return {"command": command, "date": date, "machine": machine}
+
+
+def count_failures(results: files.Results) -> int:
+    return sum(row["status"] == FAILED for row in itertools.chain(results["train"], results["kernels"]))
+
+
+def _open_sensors(uuid: str | None) -> Sensors | None:
+    try:
+        return Sensors.open(uuid)
+    except OSError as error:
+        remark(f"clocks and power will not be recorded: {error}")
+        return None
+
+
+def _progress(row: files.Row) -> str:
+    if "system" in row:
+        name = f"{SYSTEMS[row['system']]}, {row['model']}, {row['precision']}, {row['max_tokens']:,} tokens"
+        result = row["status"] == OK and f"{row['words_per_second']:,.0f} words/s"
+    else:
+        name = f"{row['kernel']}, {row['precision']}, {'×'.join(map(str, row['sizes']))}"
+        result = row["status"] == OK and f"{row['forward']['lsaccel_us']:,.1f} µs forward"
+    return f"{name}: {result or row['status']}" + (f" ({row['error']})" if row["status"] == FAILED else "")

@@ -1,0 +1,199 @@
+"""Clocks and memory gauges for the device that a worker measures on: its GPU if there is one, else the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lsaccel.bench.training.workload import Timing
+from lsaccel.engine.graphs import recording
+
+MOST_WARM_UP_PASSES = 24
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu() else torch.device("cpu")
+
+
+@functools.cache
+def on_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def synchronize() -> None:
+    if on_gpu():
+        torch.cuda.synchronize()
+
+
+def release_memory() -> None:
+    gc.collect()
+    if on_gpu():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def join_ranks(rank: int, ranks: int, rendezvous: Path) -> None:
+    if on_gpu():
+        torch.cuda.set_device(rank)
+    backend = "nccl" if on_gpu() else "gloo"
+    torch.distributed.init_process_group(backend, f"file://{rendezvous}", world_size=ranks, rank=rank)
+
+
+def on_any_rank(*flags: bool) -> list[bool]:
+    if not torch.distributed.is_initialized():
+        return list(flags)
+    counts = torch.tensor(flags, dtype=torch.int32)
+    torch.distributed.all_reduce(counts, group=_host_group())
+    return (counts > 0).tolist()
+
+
+@functools.cache
+def _host_group() -> Any:
+    return torch.distributed.new_group(backend="gloo")  # so that agreeing does not wait for the GPU
+
+
+class Windows:
+    """Cuts a run of identical passes into a warm-up and timed repeats. Make it before building anything."""
+
+    def __init__(self, timing: Timing, clock: Callable[[], float] = time.monotonic) -> None:
+        self._timing, self._clock = timing, clock
+        self._held_before = _allocated_with_pools()
+        self._began = self._opened = clock()
+        self._passes = self._warm_up_passes = 0
+        self._repeats: list[tuple[float, float, int]] = []
+        self._reset_peak = torch.cuda.reset_peak_memory_stats
+
+    @property
+    def done(self) -> bool:
+        return len(self._repeats) >= self._timing.repeats
+
+    def end_pass(self, disturbed: bool = False) -> None:
+        """A `disturbed` pass, which captured a graph or skipped an update, makes its repeat a part of the warm-up."""
+        self._passes += 1
+        disturbed, full = on_any_rank(disturbed, self._clock() - self._opened >= self._timing.seconds)
+        warming = disturbed or not self._warm_up_passes
+        if not (warming or full):
+            return
+        synchronize()
+        if not warming:
+            self._repeats.append((self._opened, self._clock(), self._passes))
+        elif self._warm_up_passes == MOST_WARM_UP_PASSES:
+            raise RuntimeError("the run did not settle: it went on skipping updates or capturing graphs")
+        else:
+            self._warm_up_passes += 1
+            if on_gpu():
+                self._reset_peak()
+        self._opened, self._passes = self._clock(), 0
+
+    def summary(self, words: float, updates: int, extra_seconds: float = 0.0) -> dict[str, Any]:
+        """For a pass of that many words and updates, which takes `extra_seconds` longer than was timed."""
+        seconds = [(end - start) / passes + extra_seconds for start, end, passes in self._repeats]
+        rates = [words / each for each in seconds]
+        median = statistics.median(rates)
+        return {
+            "words_per_second": median,
+            "spread": (max(rates) - min(rates)) / median,
+            "repeats": rates,
+            "ms_per_update": 1000 * words / median / updates,
+            "words_per_update": words / updates,
+            "timed_updates": updates * sum(passes for _, _, passes in self._repeats),
+            "warm_up_seconds": self._opened - self._began - sum(end - start for start, end, _ in self._repeats),
+            "timed_spans": [(start, end) for start, end, _ in self._repeats],
+        }
+
+    def memory(self) -> dict[str, int | None]:
+        """The peak since the warm-up. Graphs' pools count in full, although PyTorch sees most of them as free."""
+        if not on_gpu():
+            return {"peak_bytes": None, "reserved_bytes": None}
+        peak = torch.cuda.max_memory_allocated() + _idle_in_pools() - self._held_before
+        return {"peak_bytes": peak, "reserved_bytes": torch.cuda.max_memory_reserved()}
+
+
+def _allocated_with_pools() -> int:
+    return torch.cuda.memory_allocated() + _idle_in_pools() if on_gpu() else 0
+
+
+def _idle_in_pools() -> int:
+    segments = (segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"]))
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
+
+
+@functools.cache
+def _stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+@contextlib.contextmanager
+def capturable() -> Iterator[None]:
+    """Graphs cannot be captured on the default stream, and autograd returns to the stream of the forward pass."""
+    with torch.cuda.stream(_stream()) if on_gpu() else contextlib.nullcontext():
+        yield
+
+
+def recorded(*stages: Callable[[], Any]) -> list[Callable[[], Any]]:
+    """On a GPU, replays of the stages, which must have run once inside `capturable`. They share their memory."""
+    if not on_gpu():
+        return list(stages)
+    torch.cuda.synchronize()
+    pool, replays = torch.cuda.graph_pool_handle(), []
+    for stage in stages:
+        with recording(_stream(), pool) as graph:
+            stage()
+        replays.append(graph.replay)
+    return replays  # type: ignore[return-value]
+
+
+def run_passes(one_pass: Callable[[], Any], windows: Windows) -> None:
+    """Keeps one pass queued behind the one that runs, so that the GPU never waits for the host."""
+    previous = None
+    while not windows.done:
+        one_pass()
+        if on_gpu():
+            queued = torch.cuda.current_stream().record_event()
+            if previous is not None:
+                previous.synchronize()
+            previous = queued
+        windows.end_pass()
+
+
+def stage_seconds(stages: Sequence[Callable[[], Any]], repeats: int) -> list[list[float]]:
+    """Each stage's times when all run in turn, `repeats` times after one round of warm-up."""
+    marks = [_mark()]
+    for stage in list(stages) * (repeats + 1):
+        stage()
+        marks.append(_mark())
+    synchronize()
+    times = [a.elapsed_time(b) / 1000 if on_gpu() else b - a for a, b in itertools.pairwise(marks)]
+    return [times[len(stages) + index :: len(stages)] for index in range(len(stages))]
+
+
+def _mark() -> Any:
+    if not on_gpu():
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+@functools.cache
+def copy_bandwidth() -> float:
+    """Bytes read and written each second by a copy that is far larger than the cache."""
+    source = torch.rand(1 << (28 if on_gpu() else 23), device=device())
+    target = torch.empty_like(source)
+    (times,) = stage_seconds([lambda: target.copy_(source)], 9)
+    return 2 * source.nbytes / statistics.median(times)
+
+
+def compiled(function: Callable[..., Any], dynamic: bool = False) -> Callable[..., Any]:
+    """`torch.compile` that fails rather than fall back on eager code, however many shapes it meets."""
+    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = 1024
+    return torch.compile(function, fullgraph=True, dynamic=dynamic)

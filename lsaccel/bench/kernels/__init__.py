@@ -1,0 +1,1 @@
+"""Each kernel's time beside PyTorch's."""

@@ -1,0 +1,1 @@
+"""Words per second of training, in each toolkit."""

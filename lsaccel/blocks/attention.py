@@ -1,0 +1,88 @@
+"""Self-attention and cross-attention as sublayers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lsaccel.blocks.linear import Linear
+from lsaccel.blocks.sublayer import Context, Place, Saved
+from lsaccel.ops.attention import Heads, attention_backward, attention_forward
+from lsaccel.ops.contract import Backend, Tensor
+from lsaccel.ops.layer_norm import Norm
+
+
+class SelfAttention(NamedTuple):
+    qkv: Linear
+    output: Linear
+    heads: Heads
+    norm: Norm
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+
+    def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
+        assert context.spans is not None
+        qkv = self.qkv.forward(backend, x)
+        cache = None if context.extend_cache is None else context.extend_cache(place.layer, qkv)
+        dropout = context.dropout(self.attention_dropout, place.site)
+        attended, log_sum_exp = attention_forward(backend, qkv, cache, context.spans, self.heads, dropout)
+        return self.output.without_bias().forward(backend, attended), (x, qkv, attended, log_sum_exp)
+
+    def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
+        assert context.spans is not None
+        if context.extend_cache is not None:
+            raise RuntimeError("there is no backward pass through a decoding cache")
+        x, qkv, attended, log_sum_exp = saved
+        d_attended = self.output.without_bias().backward(backend, attended, d_branch)
+        dropout = context.dropout(self.attention_dropout, place.site)
+        d_qkv, _ = attention_backward(
+            backend,
+            d_attended,
+            qkv,
+            None,
+            attended,
+            log_sum_exp,
+            context.spans,
+            self.heads,
+            dropout,
+            q_bias=self.qkv.bias,
+        )
+        return self.qkv.without_bias().backward(backend, x, d_qkv)
+
+
+class CrossAttention(NamedTuple):
+    query: Linear
+    output: Linear
+    heads: Heads
+    norm: Norm
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    kv_start: int = 0  # the first column of its keys in `Context.memory_kv`
+
+    def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
+        assert context.cross_spans is not None and context.memory_kv is not None
+        q = self.query.forward(backend, x)
+        dropout = context.dropout(self.attention_dropout, place.site)
+        attended, log_sum_exp = attention_forward(
+            backend, q, context.memory_kv, context.cross_spans, self.heads, dropout, self.kv_start
+        )
+        return self.output.without_bias().forward(backend, attended), (x, q, attended, log_sum_exp)
+
+    def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
+        assert context.cross_spans is not None
+        x, q, attended, log_sum_exp = saved
+        d_attended = self.output.without_bias().backward(backend, attended, d_branch)
+        d_q, context.d_memory_kv = attention_backward(
+            backend,
+            d_attended,
+            q,
+            context.memory_kv,
+            attended,
+            log_sum_exp,
+            context.cross_spans,
+            self.heads,
+            context.dropout(self.attention_dropout, place.site),
+            self.kv_start,
+            context.d_memory_kv,
+            q_bias=self.query.bias,
+        )
+        return self.query.without_bias().backward(backend, x, d_q)

@@ -1,0 +1,73 @@
+// Attention on tensor cores, for 16-bit elements and heads of 16 to 128 in steps of 16.
+//
+//   P = softmax(Q K^T / sqrt(HEAD_SIZE)) over each query's span of keys,  out = dropout(P) V
+//
+// A block owns one tile of queries (blockIdx.y) of one head (blockIdx.x); see attention/tiles.cuh. The softmax is
+// accumulated piece by piece in base 2, rescaling whenever a row's peak rises.
+#include <attention/tiles.cuh>
+
+KERNEL(THREADS, MIN_BLOCKS)
+attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
+                  T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
+                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
+  const u32 head = blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
+  const PairDropout dropout(seed, site, rate, head);
+  const Range tile = tile_rows(blockIdx.y, queries);
+  const TileSpans spans(key_spans, tile);
+
+  u32* key_words = reinterpret_cast<u32*>(dynamic_shared());
+  T* own_queries = reinterpret_cast<T*>(key_words + WINDOW + STRIP);
+  T* keys = own_queries + TILE * PITCH;
+  T* values = keys + WINDOW * PITCH;
+
+  if (!spans.reach.empty()) start_copy<TILE>(own_queries, {q + column, u32(q_stride)}, tile);
+  Result result;
+  float peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
+  for (int start = spans.reach.begin; start < spans.reach.end; start += WINDOW) {
+    const Range window = spans.reach.part(start, WINDOW);
+    if (start > spans.reach.begin) __syncthreads();
+    start_copy<WINDOW>(keys, {kv + kv_start + column, u32(kv_stride)}, window);
+    start_copy<WINDOW>(values, {kv + kv_start + width + column, u32(kv_stride)}, window);
+    if (threadIdx.x < window.size()) key_words[threadIdx.x] = dropout.key_word(start + threadIdx.x);
+    const u32 word = dropout.query_word(tile.begin + strip_start() + lane_index());
+    const u32 own_words[2] = {shuffle(word, row_in_strip(0)), shuffle(word, row_in_strip(1))};
+    wait_for_copies();
+    __syncthreads();
+
+    const Strip strip(own_queries, tile.size());
+    spans.for_each_piece(window, [&](const Piece& piece) {
+      Scores scores = strip.dot(keys, piece);
+      UNROLL for (int row = 0; row < 2; ++row) {
+        float peak = peaks[row];
+        UNROLL for (int i = 0; i < 4; ++i) {
+          float& score = scores.at(row, i);
+          score = piece.attends(row, i) ? score * (score_scale() * LOG2_E) : __int_as_float(0xff800000);
+          peak = fmaxf(peak, score);
+        }
+        peak = warp_reduce<4>(peak, Max());
+        const float decay = fast_exp2(peaks[row] - peak);
+        peaks[row] = peak;
+        totals[row] *= decay;
+        UNROLL for (int i = 0; i < 4 * STEPS; ++i) result.at(row, i) *= decay;
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const float weight = fast_exp2(scores.at(row, i) - peak);
+          totals[row] += weight;
+          scores.at(row, i) = dropout.keeps(own_words[row], key_words[piece.start + column_in_piece(i)]) ? weight : 0.f;
+        }
+      }
+      add_weighted(result, scores, values, piece);
+    });
+  }
+
+  float scales[2];
+  UNROLL for (int row = 0; row < 2; ++row) {
+    const float total = warp_reduce<4>(totals[row], Sum());
+    const bool empty = spans.own[row].empty();
+    const int offset = strip_start() + row_in_strip(row);
+    scales[row] = empty ? 0.f : fast_divide(dropout.scale, total);
+    if (lane_index() % 4 == 0 && offset < tile.size()) {
+      log_sum_exp[head * queries + tile.begin + offset] = empty ? 0.f : (peaks[row] + __log2f(total)) * LN_2;
+    }
+  }
+  Rounded(result, scales[0], scales[1]).store({out + column, width}, tile, strip_start());
+}

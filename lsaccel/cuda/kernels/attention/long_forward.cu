@@ -1,0 +1,76 @@
+// The result of attention/forward.cu, for long sequences; see attention/sweep.cuh.
+//
+// A block owns one tile of queries (blockIdx.y) of one head (blockIdx.x). A row's weights are relative to a peak
+// that is raised only when a score passes it by HEADROOM, so most steps rescale nothing.
+#include <attention/sweep.cuh>
+
+constexpr int STRIPS = QUERY_STRIPS;
+constexpr float HEADROOM = 8.f;  // in base 2; weights of up to 256 fit 16 bits
+
+KERNEL(THREADS, MIN_BLOCKS)
+long_attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
+                       T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
+                       i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
+  const u32 head = blockIdx.x, first_column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
+  const PairDropout dropout(seed, site, rate, head);
+  const T* k = kv + kv_start + first_column;
+  const KeySource source = {{k, u32(kv_stride)}, {k + width, u32(kv_stride)}, dropout};
+  // Under a causal mask late tiles take longest, so they go first.
+  const OwnRows<STRIPS> own(key_spans, gridDim.y - 1 - blockIdx.y, queries);
+  const Operand<STRIPS> own_queries({q + first_column, u32(q_stride)}, own);
+  const float to_base_2 = score_scale() * LOG2_E;
+
+  Result results[STRIPS];
+  float peaks[STRIPS][2], totals[STRIPS][2] = {};
+  u32 words[STRIPS][2];
+  UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+    peaks[i / 2][i % 2] = LOWEST;
+    words[i / 2][i % 2] = dropout.query_word(own.row_at(i / 2, i % 2));
+  }
+
+  own.sweep<QUERY_PIECES>(source, [&](const Window& window, auto step) {
+    Scores scores[STRIPS][decltype(step)::PIECES];
+    own_queries.dot(scores, window.first, step);
+    float largest[STRIPS][2] = {};
+    for_each_score(scores, [&](int strip, int row, int piece, int column) {
+      float& score = scores[strip][piece].at(row, column);
+      if (!step.attends(strip, row, column)) score = minus_infinity();
+      largest[strip][row] = piece || column ? fmaxf(largest[strip][row], score) : score;
+    });
+    bool passed = false;
+    UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+      passed |= largest[i / 2][i % 2] * to_base_2 - HEADROOM > peaks[i / 2][i % 2];
+    }
+    if (ballot(passed)) {
+      UNROLL for (int i = 0; i < 2 * STRIPS; ++i) {
+        const int strip = i / 2, row = i % 2;
+        const float peak = fmaxf(peaks[strip][row], warp_reduce<4>(largest[strip][row], Max()) * to_base_2);
+        const float decay = fast_exp2(peaks[strip][row] - peak);
+        peaks[strip][row] = peak;
+        totals[strip][row] *= decay;
+        UNROLL for (int column = 0; column < 4 * STEPS; ++column) results[strip].at(row, column) *= decay;
+      }
+    }
+    for_each_score(scores, [&](int strip, int row, int piece, int column) {
+      float& score = scores[strip][piece].at(row, column);
+      totals[strip][row] += score = fast_exp2(score * to_base_2 - peaks[strip][row]);
+      if (DROPS && !dropout.keeps(words[strip][row], window.key_words[row_in_window(step, piece, column)])) score = 0.f;
+    });
+    add_weighted(results, scores, window.second, step);
+  });
+
+  UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+    float scales[2];
+    UNROLL for (int row = 0; row < 2; ++row) {
+      const float total = warp_reduce<4>(totals[strip][row], Sum());
+      const int offset = own.offset(strip, row);
+      const bool empty = span_of(key_spans, own.tile, offset).empty();
+      scales[row] = empty ? 0.f : fast_divide(dropout.scale, total);
+      if (lane_index() % 4 == 0 && offset < own.tile.size()) {
+        const float in_base_2 = peaks[strip][row] + __log2f(total);
+        log_sum_exp[head * queries + own.tile.begin + offset] = empty ? 0.f : in_base_2 * LN_2;
+      }
+    }
+    Rounded(results[strip], scales[0], scales[1]).store({out + first_column, width}, own.tile, own.strip_start(strip));
+  }
+}

@@ -1,0 +1,116 @@
+// y = dropout(activation(x + bias)) over [rows, WIDTH], on the thread mapping of common/tiles.cuh.
+// ReLU's backward pass reads `gates` [rows, CHUNKS], one bit an element, in place of x and the mask.
+#include <common/random.cuh>
+#include <common/tiles.cuh>
+
+enum Activation { RELU, GELU, GELU_TANH, SILU, TANH, RELU_SQUARED, LINEAR };
+
+constexpr bool WHOLE = WIDTH % CHUNK == 0;
+constexpr bool GATED = ACTIVATION == RELU;
+constexpr int CHUNKS = (WIDTH + CHUNK - 1) / CHUNK;
+constexpr int BACKWARD_ROWS = !WHOLE || !GATED ? 1 : sizeof(T) == 2 ? 4 : 2;
+
+struct Activated { float value, slope; };
+
+DEVICE float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(-LOG2_E * x)); }
+
+// In 16 bits erff would cost more than the memory traffic, so the normal distribution's tail comes from
+// Abramowitz and Stegun's 26.2.17, which is within 7.5e-8.
+DEVICE Activated gelu(float x) {
+  const float bell = fast_exp2(-0.5f * LOG2_E * x * x), bend = x * 0.3989422804014327f * bell;
+  if constexpr (sizeof(T) == 4) {
+    const float below = 0.5f + 0.5f * erff(x * 0.7071067811865476f);
+    return {x * below, below + bend};
+  } else {
+    const float t = fast_reciprocal(1.f + 0.2316419f * fabsf(x));
+    const float series = 0.12741480f + t * (-0.14224837f + t * (0.71070687f + t * (-0.72657601f + t * 0.53070271f)));
+    const float tail = bell * t * series;
+    return {fmaxf(x, 0.f) - fabsf(x) * tail, (x < 0.f ? tail : 1.f - tail) + bend};
+  }
+}
+
+DEVICE Activated activate(float x) {
+  if constexpr (ACTIVATION == GELU) {
+    return gelu(x);
+  } else if constexpr (ACTIVATION == GELU_TANH) {
+    constexpr float A = 2 * 0.7978845608028654f, B = 0.044715f;  // (1 + tanh(u)) / 2 = sigmoid(2u)
+    const float s = sigmoid(A * x * (1.f + B * x * x));
+    return {x * s, s + x * s * (1.f - s) * A * (1.f + 3 * B * x * x)};
+  } else if constexpr (ACTIVATION == SILU) {
+    const float s = sigmoid(x);
+    return {x * s, s * (1.f + x * (1.f - s))};
+  } else if constexpr (ACTIVATION == TANH) {
+    const float t = tanhf(x);
+    return {t, 1.f - t * t};
+  } else if constexpr (ACTIVATION == LINEAR) {
+    return {x, 1.f};
+  } else {
+    const float positive = x < 0.f ? 0.f : x;  // keeps a NaN, which fmaxf would hide
+    return GATED ? Activated{positive, 1.f} : Activated{positive * positive, 2.f * positive};
+  }
+}
+
+DEVICE Chunk load_bias(const T* bias, i64 column) { return bias ? load<WHOLE>(bias, column, WIDTH).widen() : Chunk{}; }
+
+KERNEL(TILE_THREADS) activation_forward(const T* x, const T* bias, T* y, unsigned char* gates, i64 rows,
+                                        const u64* seed, i64 site, float rate) {
+  const Tile tile;
+  if (tile.column >= WIDTH) return;
+  const Dropout dropout(seed, site, rate);
+  const Chunk offset = load_bias(bias, tile.column);
+  for (i64 first = tile.first_row; first < rows; first += FORWARD_ROWS * tile.row_stride) {
+    Packed<T> loaded[FORWARD_ROWS];
+    UNROLL for (int item = 0; item < FORWARD_ROWS; ++item) {
+      const i64 row = first + item * tile.row_stride;
+      if (row < rows) loaded[item] = load<WHOLE>(x + row * WIDTH, tile.column, WIDTH);
+    }
+    UNROLL for (int item = 0; item < FORWARD_ROWS; ++item) {
+      const i64 row = first + item * tile.row_stride, chunk_index = row * CHUNKS + tile.column / CHUNK;
+      if (row >= rows) break;
+      Chunk chunk = loaded[item].widen();
+      UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] = activate(chunk[i] + offset[i]).value;
+      dropout.apply(chunk, chunk_index);
+      store<WHOLE>(y + row * WIDTH, tile.column, WIDTH, chunk);
+      if constexpr (GATED) {
+        u32 bits = 0;
+        UNROLL for (int i = 0; i < CHUNK; ++i) bits |= chunk[i] > 0.f ? 1u << i : 0u;
+        gates[chunk_index] = bits;
+      }
+    }
+  }
+}
+
+KERNEL(TILE_THREADS, 4) activation_backward(const T* d_y, const T* x, const unsigned char* gates, const T* bias, T* d_x,
+                                            float* partials, i64 rows, const u64* seed, i64 site, float rate) {
+  const Tile tile;
+  const Dropout dropout(seed, site, rate);
+  const Chunk offset = GATED ? Chunk{} : load_bias(bias, tile.column);
+  Chunk sums = {};
+  for (i64 first = tile.first_row; first < rows && tile.column < WIDTH; first += BACKWARD_ROWS * tile.row_stride) {
+    Packed<T> upstream[BACKWARD_ROWS], inputs[BACKWARD_ROWS];
+    u32 bits[BACKWARD_ROWS];
+    UNROLL for (int item = 0; item < BACKWARD_ROWS; ++item) {
+      const i64 row = first + item * tile.row_stride;
+      if (row < rows) {
+        upstream[item] = load<WHOLE>(d_y + row * WIDTH, tile.column, WIDTH);
+        if constexpr (GATED) bits[item] = gates[row * CHUNKS + tile.column / CHUNK];
+        if constexpr (!GATED) inputs[item] = load<WHOLE>(x + row * WIDTH, tile.column, WIDTH);
+      }
+    }
+    UNROLL for (int item = 0; item < BACKWARD_ROWS; ++item) {
+      const i64 row = first + item * tile.row_stride;
+      if (row >= rows) break;
+      Chunk chunk = upstream[item].widen();
+      if constexpr (GATED) {
+        UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] *= bits[item] >> i & 1 ? dropout.scale : 0.f;
+      } else {
+        const Chunk input = inputs[item].widen();
+        UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] *= activate(input[i] + offset[i]).slope;
+        dropout.apply(chunk, row * CHUNKS + tile.column / CHUNK);
+      }
+      store<WHOLE>(d_x + row * WIDTH, tile.column, WIDTH, chunk);
+      UNROLL for (int i = 0; i < CHUNK; ++i) sums[i] += chunk[i];
+    }
+  }
+  tile.write_partials(sums, partials, WIDTH);
+}

@@ -1,0 +1,1 @@
+"""Runs described models in PyTorch: packing, flat buffers, CUDA graphs, training steps and decoding. Internal."""

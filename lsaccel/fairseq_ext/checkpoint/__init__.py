@@ -1,0 +1,1 @@
+"""What lsaccel adds to fairseq's checkpoints, and their export."""

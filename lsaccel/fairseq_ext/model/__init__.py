@@ -1,0 +1,1 @@
+"""Converts fairseq's Transformer modules, and describes them to the engine."""

@@ -1,0 +1,98 @@
+"""Everything that the plug-in replaces in fairseq, and why.
+
+The repairs that stock fairseq needs even without the plug-in are in `lsaccel_startup`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import fairseq
+from fairseq.dataclass import utils as dataclass_utils
+from fairseq.distributed import utils as distributed_utils
+from fairseq.models import BaseFairseqModel
+from fairseq.trainer import Trainer
+from omegaconf import DictConfig
+
+from lsaccel.errors import UserError
+from lsaccel.fairseq_ext import options, replacing
+from lsaccel.fairseq_ext.checkpoint import optimizer_state
+from lsaccel.fairseq_ext.trainer import setup, shortcuts
+
+# The fused trainer follows these releases' `Trainer` step by step.
+VERSIONS = ("0.12.2", "0.12.3")
+
+
+class Patch(NamedTuple):
+    owner: object  # a module or a class
+    name: str
+    wrap: Callable[[Any], Callable[..., Any]]  # takes fairseq's function, and returns the one to stand in its place
+    reason: str
+
+
+PATCHES = (
+    Patch(
+        fairseq.options,
+        "parse_args_and_arch",
+        options.wrap_parse_args_and_arch,
+        "Adds lsaccel's flags, and keeps --bf16 from meaning a TPU.",
+    ),
+    Patch(
+        dataclass_utils,
+        "override_module_args",
+        options.wrap_override_module_args,
+        "Carries lsaccel's flags into the configuration.",
+    ),
+    Patch(
+        distributed_utils,
+        "call_main",
+        setup.wrap_call_main,
+        "Refuses sharded training, which fairseq acts on before there is a trainer.",
+    ),
+    Patch(
+        Trainer,
+        "__init__",
+        setup.wrap_init,
+        "Fuses the model and the criterion once the task has built them, and brings in FusedTrainer.",
+    ),
+    Patch(
+        Trainer,
+        "_build_optimizer",
+        setup.wrap_build_optimizer,
+        "Builds the fused optimizer, and lets either kind resume from the other's state.",
+    ),
+    Patch(
+        Trainer,
+        "state_dict",
+        optimizer_state.wrap_state_dict,
+        "Adds what an exact resume needs: master weights, the loss scaler's counters and the parameters' names.",
+    ),
+    Patch(
+        BaseFairseqModel,
+        "prepare_for_inference_",
+        replacing.wrap_prepare_for_inference,
+        "Fuses a model that was loaded for generation.",
+    ),
+    Patch(
+        DictConfig,
+        "__getattr__",
+        shortcuts.wrap_config_getattr,
+        "The training loop reads dozens of settings an update, and OmegaConf validates each read.",
+    ),
+)
+
+
+def check_version() -> None:
+    if fairseq.__version__.partition("+")[0] not in VERSIONS:
+        raise UserError(
+            f"lsaccel works with fairseq {' and '.join(VERSIONS)}, but this is {fairseq.__version__}. "
+            f"Install one of those: pip install fairseq=={VERSIONS[0]}"
+        )
+
+
+def apply() -> None:
+    for owner, name, wrap, _ in PATCHES:
+        stock = getattr(owner, name)
+        setattr(owner, name, functools.wraps(stock)(wrap(stock)))

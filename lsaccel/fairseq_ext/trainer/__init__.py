@@ -1,0 +1,1 @@
+"""Joins fairseq's trainer: the update, its optimizer, its batches and its ranks."""

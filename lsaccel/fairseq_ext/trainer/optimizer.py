@@ -1,0 +1,72 @@
+"""The choice between the fused optimizer and stock's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from fairseq.optim.fused_adam import get_fused_adam_class
+from fairseq.optim.lr_scheduler import build_lr_scheduler
+from fairseq.trainer import Trainer
+
+from lsaccel.errors import UserError
+from lsaccel.fairseq_ext import options
+from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
+
+
+def build_fused_optimizer(trainer: Trainer) -> bool:
+    """Gives the trainer a `FusedOptimizer` and its scheduler, or returns False where stock's must stay."""
+    reason = _reason_to_keep_stock(trainer)
+    if trainer._optimizer is None:
+        options.report("optimizer", reason is None, reason or "")
+    trainer._optimizer = trainer._lr_scheduler = None  # on resuming, frees the first optimizer's memory
+    if reason is None:
+        trainer._optimizer = FusedOptimizer(trainer.cfg, [trainer.get_model(), trainer.get_criterion()])
+        trainer._lr_scheduler = build_lr_scheduler(trainer.cfg.lr_scheduler, trainer._optimizer)
+        trainer._lr_scheduler.step_update(0)
+    return reason is None
+
+
+def _reason_to_keep_stock(trainer: Any) -> str | None:
+    cfg = trainer.cfg
+    name = getattr(cfg.optimizer, "_name", None)
+    if name not in ("adam", "ls_adam"):
+        return f"--optimizer {name} has no fused twin"
+    if name == "adam" and not options.wanted(cfg, "optimizer"):
+        return "it is not among the chosen parts"
+    half_statistics = getattr(cfg.optimizer, "fp16_adam_stats", False)
+    if half_statistics and get_fused_adam_class() is None:
+        raise UserError("--fp16-adam-stats needs NVIDIA's apex, as in stock fairseq. Install apex or drop the flag.")
+    common, distributed = cfg.common, cfg.distributed_training
+    flags = {
+        "--fp16-adam-stats": half_statistics,
+        "--use-old-adam": getattr(cfg.optimizer, "use_old_adam", False),
+        "--amp": common.amp,
+        "--memory-efficient-bf16": common.memory_efficient_bf16,
+        "--memory-efficient-fp16": common.memory_efficient_fp16,
+        "--tpu": trainer.tpu,
+        "--use-bmuf": cfg.optimization.use_bmuf,
+        "--zero-sharding": distributed.zero_sharding != "none",
+        f"--ddp-backend {distributed.ddp_backend}": distributed.ddp_backend in ("fully_sharded", "slowmo"),
+        "--pipeline-model-parallel": distributed.pipeline_model_parallel,
+        "--model-parallel-size": common.model_parallel_size > 1,
+        "--quantization-config-path": trainer.quantizer is not None,
+    }
+    flag = next((flag for flag, given in flags.items() if given), None)
+    return f"{flag} needs stock's optimizer" if flag else _reason_not_to_flatten(trainer)
+
+
+def _reason_not_to_flatten(trainer: Any) -> str | None:
+    modules = trainer.model, trainer.criterion  # on several ranks, these properties move them to the device
+    parameters = [parameter for module in modules for parameter in module.parameters()]
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise UserError("Every parameter is frozen, so there is nothing to train.")
+    if len(set(map(id, parameters))) < len(parameters):
+        return "the criterion shares parameters with the model"
+    if len({(parameter.dtype, parameter.device) for parameter in parameters}) > 1:
+        return "the parameters differ in type or device"
+    if any(hasattr(parameter, "expert") for parameter in parameters):
+        return "expert parameters are clipped apart from the rest"
+    if trainer.cuda and any(isinstance(part, torch.nn.RNNBase) for module in modules for part in module.modules()):
+        return "cuDNN keeps recurrent weights in buffers of its own"
+    return None
