@@ -1,12 +1,13 @@
-# Each target sets up the environment that it needs. It takes Python 3.10-3.12, make and a C++ compiler.
+# Each target sets up the environment that it needs. It takes Python 3.10-3.14, make and a C++ compiler.
 #
 #   make demo [CORPUS=DIR]   train and score a small translation model
 #   make test                the whole suite: test-torch, then test-tensorflow
+#   make test-install        the README's install line in a new environment, then a few updates
 #   make lint                ruff and mypy
 #   make clean               remove the environments and build products
 
-SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
-PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
+SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 14))
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python3.10; do \
 	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 WORKERS ?= 2
 
@@ -25,7 +26,7 @@ TEST_EXTRAS := fairseq,cuda$(or $(CUDA),13),dev
 unexport CORPUS
 demo: export DEMO_CORPUS := $(value CORPUS)
 
-.PHONY: demo test test-torch test-tensorflow lint clean
+.PHONY: demo test test-torch test-tensorflow test-install lint clean python-is-supported
 .NOTPARALLEL:
 
 demo: .venv/installed-$(DEMO_EXTRAS)
@@ -40,6 +41,9 @@ test-torch: .venv/installed-$(TEST_EXTRAS)
 test-tensorflow: .venv-tensorflow/installed
 	OMP_NUM_THREADS=1 .venv-tensorflow/bin/python -m pytest -q -n $(WORKERS) --dist worksteal tests/tensorflow
 
+test-install: python-is-supported
+	PYTHON="$(PYTHON)" .ci/install-from-readme uv
+
 lint: .venv/installed-$(TEST_EXTRAS)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -48,9 +52,12 @@ lint: .venv/installed-$(TEST_EXTRAS)
 clean:
 	rm -rf .venv .venv-tensorflow build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
+python-is-supported:
+	@"$(PYTHON)" -c '$(SUPPORTED)' 2>/dev/null || \
+		{ echo 'Python 3.10 to 3.14 is needed: name one with `make PYTHON=/path/to/python`' >&2; exit 1; }
+
 # pip 24.1 and later reject the metadata of omegaconf 2.0, which fairseq needs.
-.venv/created .venv-tensorflow/created:
-	$(if $(PYTHON),,$(error Python 3.10, 3.11 or 3.12 is needed: name one with `make PYTHON=/path/to/python`))
+.venv/created .venv-tensorflow/created: | python-is-supported
 	"$(PYTHON)" -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet 'pip>=23,<24.1' wheel
 	touch $@

@@ -2,39 +2,61 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
-def before_import() -> None:
-    """Lets `import neurst` succeed."""
-    # Keras 3 rejects NeurST's layers. TensorFlow reads this when `tf.keras` is first used.
-    os.environ["TF_USE_LEGACY_KERAS"] = "1"
-    if sys.version_info >= (3, 12):
-        import setuptools  # noqa: F401  (supplies `distutils`, which Python dropped)
+@contextmanager
+def importing_neurst() -> Iterator[None]:
+    if _has_keras_2_built_in():  # an older TensorFlow, which these repairs would break
+        yield
+        return
+    _select_keras_2()
+    _restore_removed_modules()
+    yield
+    _repair_callbacks()
+    _register_legacy_optimizers()
+    _use_keras_loss_scale()
+    _restore_update_cycle()
 
+
+def _has_keras_2_built_in() -> bool:
+    if importlib.util.find_spec("tf_keras"):
+        return False
     import tensorflow as tf
-    from tensorflow.python import distribute
-    from tensorflow.python.distribute import distribute_lib
+
+    if tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 16):
+        raise ImportError("NeurST needs Keras 2, which this TensorFlow lacks. Run: pip install 'lsaccel[neurst]'")
+    return True
+
+
+def _select_keras_2() -> None:
+    """Keras 3 rejects NeurST's layers. TensorFlow reads the variable when `tf.keras` is first used."""
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
+    import tensorflow as tf
 
     if not tf.keras.Model.__module__.startswith("tf_keras"):
         raise ImportError(
             "NeurST needs Keras 2, but tf.keras is already Keras 3. "
             "Import neurst before using tf.keras, or set TF_USE_LEGACY_KERAS=1."
         )
+
+
+def _restore_removed_modules() -> None:
+    if sys.version_info >= (3, 12):
+        import setuptools  # noqa: F401  (supplies `distutils`, which Python dropped)
+
+    from tensorflow.python import distribute
+    from tensorflow.python.distribute import distribute_lib
+
     # TensorFlow merged this module into `distribute_lib`.
     if not hasattr(distribute, "distribution_strategy_context"):
         distribute.distribution_strategy_context = distribute_lib
-
-
-def after_import() -> None:
-    """Lets NeurST train."""
-    _repair_callbacks()
-    _register_legacy_optimizers()
-    _use_keras_loss_scale()
-    _restore_update_cycle()
 
 
 def _repair_callbacks() -> None:

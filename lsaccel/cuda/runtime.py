@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from lsaccel.cuda.compiler import Compiler, describe
 from lsaccel.cuda.driver import Driver
 from lsaccel.cuda.kernel import Kernel
+from lsaccel.cuda.toolchain import install_command
 from lsaccel.errors import UserError
 
 _MAX_ARGUMENTS = 512  # a kernel's parameters are limited to 4 KB
@@ -107,6 +108,5 @@ def check_driver(driver_version: tuple[int, int], nvrtc_version: tuple[int, int]
     if driver_version[0] < nvrtc_version[0]:
         raise UserError(
             f"The NVIDIA driver supports CUDA {driver_version[0]}, but NVRTC is from CUDA {nvrtc_version[0]}. "
-            "Upgrade the driver, or use CUDA 12 throughout: "
-            "pip uninstall -y cupy-cuda13x nvidia-cuda-nvrtc && pip install 'lsaccel[cuda12]'"
+            f"Upgrade the driver, or use CUDA 12 throughout: {install_command(12, replacing=True)}"
         )

@@ -10,6 +10,7 @@ from lsaccel.errors import UserError
 
 _CUDA_MAJORS = (12, 13)
 _CUPY_DISTRIBUTIONS = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
+_NVRTC_DISTRIBUTIONS = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 
 
 class Toolchain(NamedTuple):
@@ -21,10 +22,15 @@ class Toolchain(NamedTuple):
 
 
 def install_command(cuda_major: int | None, replacing: bool = False) -> str:
-    """The command that installs CuPy and NVRTC. CuPy's builds overwrite each other, hence `replacing`."""
+    """The command that installs CuPy and NVRTC.
+
+    `replacing` first removes what would be in their way: CuPy's builds overwrite each other, and of two NVRTCs only
+    one is loaded.
+    """
     if cuda_major is None:
         return "pip install 'lsaccel[cuda13]' (for CUDA 12: 'lsaccel[cuda12]')"
-    installed = [name for name in _CUPY_DISTRIBUTIONS if replacing and _is_installed(name)]
+    other_nvrtc = [name for major, name in _NVRTC_DISTRIBUTIONS.items() if major != cuda_major]
+    installed = [name for name in (*_CUPY_DISTRIBUTIONS, *other_nvrtc) if replacing and _is_installed(name)]
     removal = f"pip uninstall -y {' '.join(installed)} && " if installed else ""
     return f"{removal}pip install 'lsaccel[cuda{cuda_major}]'"
 
@@ -62,6 +68,11 @@ def find_toolchain(cuda_version: str | None = None) -> Toolchain:
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).strip().partition("\n")[0][:200]
         raise UserError(f"NVRTC, the run-time CUDA compiler, does not load ({reason}). {fix}") from error
+    if version[0] != built_for:
+        raise UserError(
+            f"NVRTC {version[0]}.{version[1]} was loaded from {library}, but CUDA {built_for} is needed. "
+            f"Run: {install_command(built_for, replacing=True)}"
+        )
 
     includes = _headers_beside(Path(library)) if library else []
     if not includes and (found := pathfinder.find_nvidia_header_directory("cudart")):

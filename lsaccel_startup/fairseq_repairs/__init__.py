@@ -2,57 +2,77 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from lsaccel_startup.fairseq_repairs import interpreter, log_stream
+from lsaccel_startup.fairseq_repairs.patching import replaced
 from lsaccel_startup.fairseq_repairs.weight_copies import WEIGHT_COPIES, strip_weight_copies
 
 __all__ = ["WEIGHT_COPIES", "strip_weight_copies"]
 
+# The modules of this package whose `repair()` runs once fairseq has been imported.
+_AFTER_IMPORT = (
+    "checkpoints",
+    "hydra_train",
+    "layers_to_keep",
+    "numpy2",
+    "replace_unk",
+    "tasks",
+    "trainer",
+    "user_dir",
+    "weight_copies",
+)
 
-def before_scripts() -> None:
-    """fairseq-hydra-train imports hydra ahead of fairseq."""
-    interpreter.allow_dataclass_defaults()
-    interpreter.restore_find_module()
 
-
-def before_import() -> None:
-    before_scripts()
+@contextmanager
+def importing_fairseq() -> Iterator[None]:
+    interpreter.repair()
     log_stream.note_state_before_import()
-
-
-def before_train_script() -> None:
-    log_stream.drop_stray_handlers()
-
-
-def after_import() -> None:
-    fairseq = sys.modules["fairseq"]
+    with interpreter.naming_supported_versions():
+        yield
     log_stream.note_stray_handlers()
-    if getattr(fairseq, "_lsaccel_repaired", False):
-        return
-    vars(fairseq)["_lsaccel_repaired"] = True
+    fairseq = vars(sys.modules["fairseq"])
+    if not fairseq.get("_lsaccel_repaired"):
+        fairseq["_lsaccel_repaired"] = True
+        for area in _AFTER_IMPORT:
+            _apply(area)
 
-    from lsaccel_startup.fairseq_repairs import (
-        checkpoints,
-        hydra_train,
-        layers_to_keep,
-        numpy2,
-        replace_unk,
-        tasks,
-        trainer,
-        user_dir,
-        weight_copies,
-    )
 
-    for area in (
-        checkpoints,
-        hydra_train,
-        layers_to_keep,
-        numpy2,
-        replace_unk,
-        tasks,
-        trainer,
-        user_dir,
-        weight_copies,
-    ):
-        area.repair()
+@contextmanager
+def importing_dataclass_utils() -> Iterator[None]:
+    yield
+    interpreter.recognise_optional_fields(sys.modules["fairseq.dataclass.utils"])
+
+
+@contextmanager
+def importing_model_utils() -> Iterator[None]:
+    """``torch.jit.script`` warns in torch 2.14 and is gone in 2.16. The helpers that it decorates here need none."""
+    import torch
+
+    with replaced(torch.jit, "script", lambda function: function):
+        yield
+
+
+@contextmanager
+def importing_scripts() -> Iterator[None]:
+    """fairseq-hydra-train imports hydra ahead of fairseq."""
+    interpreter.repair()
+    yield
+
+
+@contextmanager
+def importing_train_script() -> Iterator[None]:
+    log_stream.drop_stray_handlers()
+    yield
+
+
+def _apply(area: str) -> None:
+    try:
+        importlib.import_module(f"{__name__}.{area}").repair()
+    except (ImportError, AttributeError) as error:
+        # A fork may have removed what a repair changes. It imported without lsaccel, so it must import with it.
+        warnings.warn(f"lsaccel left out its {area!r} repair, as this fairseq differs from 0.12: {error}", stacklevel=1)

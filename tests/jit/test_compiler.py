@@ -55,7 +55,8 @@ def test_every_input_is_part_of_the_key(sources, caplog, monkeypatch):
     cubins.append(build(sources))
     assert len(set(cubins)) == len(caplog.messages) == 5
 
-    monkeypatch.setattr("cupy_backends.cuda.libs.nvrtc.getVersion", lambda: (13, 99))
+    major = Compiler().toolchain.nvrtc_version[0]
+    monkeypatch.setattr("cupy_backends.cuda.libs.nvrtc.getVersion", lambda: (major, 99))
     build(sources)
     assert len(caplog.messages) == 6
 
@@ -127,6 +128,16 @@ def test_the_wrong_cupy_names_the_command_that_replaces_it(monkeypatch):
     monkeypatch.setattr("cupy_backends.cuda.api.driver.get_build_version", lambda: 13020)
     with pytest.raises(UserError, match=r"built for CUDA 13.*pip uninstall -y cupy.* && pip install 'lsaccel\[cuda12"):
         Compiler("12.8")
+
+
+@pytest.mark.parametrize(("needed", "loaded", "removed"), [(12, 13, "nvrtc"), (13, 12, "nvrtc-cu12")])
+def test_an_nvrtc_of_the_other_cuda_names_the_command_that_removes_it(monkeypatch, needed, loaded, removed):
+    monkeypatch.setattr("cupy_backends.cuda.api.driver.get_build_version", lambda: needed * 1000)
+    monkeypatch.setattr("cupy_backends.cuda.libs.nvrtc.getVersion", lambda: (loaded, 2))
+    monkeypatch.setattr(toolchain, "_is_installed", lambda name: "nvrtc" in name)
+    command = rf"pip uninstall -y nvidia-cuda-{removed} && pip install 'lsaccel\[cuda{needed}\]'"
+    with pytest.raises(UserError, match=rf"NVRTC {loaded}.2 was loaded.*{command}"):
+        Compiler(f"{needed}.0")
 
 
 def test_a_framework_for_an_old_cuda_is_refused():
