@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import lsaccel
-from lsaccel.cli.values import positive_integer
+from lsaccel.cli.values import add_columns, add_encoding, positive_integer
 from lsaccel.errors import UserError
 from lsaccel.text.grammar import write_synthetic_corpus
 from lsaccel.text.parallel import ParallelText
@@ -67,21 +67,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--updates", type=positive_integer, metavar="N", help="training updates (default: to suit corpus and device)")
     add("--vocab-size", type=positive_integer, metavar="N", help="BPE pieces (default: to suit corpus and device)")
     add("--cpu", action="store_true", help="do not use the GPU")
+    add("--tokenize", metavar="NAME", help="any of sacreBLEU's tokenizers (default: by language)")
+    add_columns(parser)
+    add_encoding(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     languages = (args.source_lang, args.target_lang)
     if args.corpus is None and languages != ("en", "de"):
         raise UserError("the synthetic corpus is English to German. For other languages, pass --corpus")
+    if args.corpus is None and (args.columns or args.encoding):
+        raise UserError("--columns and --encoding describe your own text, and need --corpus")
     if args.corpus is not None and not args.corpus.is_dir():
         raise UserError(f"--corpus {args.corpus} is not a folder")
 
     logging.basicConfig(level=logging.WARNING, format="%(message)s")  # or importing fairseq turns on its own log
     import torch
 
+    from lsaccel.text.ensemble import load_ensemble
     from lsaccel.text.prepare import prepare
+    from lsaccel.text.scoring import Scorer
     from lsaccel.text.translator import Translator
 
+    scorer = Scorer(languages[1], args.tokenize)
     on_gpu = torch.cuda.is_available() and not args.cpu
     recipe = _SYNTHETIC if args.corpus is None else _REAL_ON_GPU if on_gpu else _REAL_ON_CPU
     updates = args.updates or recipe.updates
@@ -102,23 +110,29 @@ def run(args: argparse.Namespace) -> int:
             testpref=corpus / "test",
             destdir=folder / "data-bin",
             vocab_size=args.vocab_size or recipe.vocab_size,
+            byte_fallback=args.corpus is not None,  # the grammar has no unseen characters
+            columns=args.columns,
+            encoding=args.encoding,
         )
 
         device = "GPU" if on_gpu else "CPU"
         _say(f"[3/4] Training for {updates:,} updates on the {device} (fairseq-train --user-dir lsaccel)")
         _train(_training_arguments(folder, languages, recipe, updates, on_gpu), folder / "train.log", updates)
 
-        sources, references = zip(*ParallelText.find(corpus / "test", *languages), strict=True)
+        test_set = ParallelText.find(corpus / "test", *languages, columns=args.columns, encoding=args.encoding)
+        sources, references = zip(*test_set, strict=True)
         _say(f"[4/4] Translating {len(sources):,} unseen sentences (lsaccel translate)")
         checkpoint = folder / "checkpoints" / "checkpoint_last.pt"
-        translator = Translator(checkpoint, data=folder / "data-bin", cpu=not on_gpu)
-        translations = [line for batch in translator.translate(sources, len(sources)) for line in batch]
+        translator = Translator(load_ensemble([checkpoint], data=folder / "data-bin"), cpu=not on_gpu)
+        translations = [line[0].text for batch in translator.translate(sources, len(sources)) for line in batch]
         if args.workdir:
             (folder / "translations.txt").write_text("".join(f"{line}\n" for line in translations), encoding="utf-8")
             _say(
                 f"Kept in {args.workdir}. To translate your own text: lsaccel translate {args.workdir / 'checkpoints'}"
             )
-    _show_results(sources, translations, references, languages[1])
+    for source, translation, reference in list(zip(sources, translations, references, strict=True))[:_SAMPLES]:
+        _say(f"\n  source       {source}\n  translation  {translation}\n  reference    {reference}")
+    _say(f"\n{scorer.report(translations, references)}")
     return 0
 
 
@@ -218,13 +232,3 @@ def _summarise(line: str, updates: int) -> str | None:
         return None
     update = stats["num_updates"].rjust(len(str(updates)))
     return f"update {update}/{updates}  loss {float(stats['loss']):5.2f}  {float(stats['wps']):,.0f} words/s"
-
-
-def _show_results(
-    sources: tuple[str, ...], translations: list[str], references: tuple[str, ...], language: str
-) -> None:
-    from lsaccel.text.scoring import Scorer
-
-    for source, translation, reference in list(zip(sources, translations, references, strict=True))[:_SAMPLES]:
-        _say(f"\n  source       {source}\n  translation  {translation}\n  reference    {reference}")
-    _say(f"\n{Scorer(language).report(translations, references)}")

@@ -5,11 +5,12 @@ opens its help. Only the chosen one is imported, and it imports frameworks insid
 """
 
 import argparse
+import contextlib
 import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import lsaccel_startup
 from lsaccel import __version__
@@ -28,9 +29,12 @@ _COMMANDS = {
 
 # These hand their arguments to another toolkit, as `args.arguments`.
 _PASS_THROUGH = ("train", "neurst")
+# These write under temporary names, which they remove when they are told to stop.
+_CLEAN_UP = ("demo", "prepare", "translate", "export")
 
 _EXTRA_OF_MODULE = {
     **dict.fromkeys(("fairseq", "fairseq_cli", "omegaconf", "torch", "sentencepiece", "sacrebleu", "tqdm"), "fairseq"),
+    **dict.fromkeys(("xopen", "charset_normalizer", "langcodes", "language_data"), "fairseq"),
     **dict.fromkeys(("neurst", "tensorflow", "tf_keras"), "neurst"),
 }
 
@@ -41,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Options of the command itself end the run, so the subcommand can only be the first word.
     name = _command_parser().parse_args(words[:1]).command
     try:
-        status = _run(name, words[1:])
+        with _unwinding_on_signals() if name in _CLEAN_UP else contextlib.nullcontext():
+            status = _run(name, words[1:])
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -57,6 +62,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"lsaccel {name}: error: {message}", file=sys.stderr)
         return 1
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Make `kill` and a closed terminal raise an exception, as Ctrl-C does. A signal that nohup ignores stays so."""
+    numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _command_parser() -> argparse.ArgumentParser:
@@ -90,7 +108,7 @@ def _run(name: str, words: list[str]) -> int:
 def _explain(error: Exception) -> str | None:
     """One line for an error that the user can mend; None for a bug, which keeps its traceback."""
     if isinstance(error, ModuleNotFoundError):
-        extra = _EXTRA_OF_MODULE.get(error.name or "")
+        extra = _EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
         if extra is None:
             return None
         return f"{error.name} is not installed. Install it with: uv pip install 'lsaccel[{extra}]'"

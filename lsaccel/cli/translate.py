@@ -1,56 +1,74 @@
 """Translate raw sentences with a checkpoint: one line out for each line in.
 
-The vocabulary and the SentencePiece model come from the data folder that the checkpoint
-was trained on, or from the checkpoint's own folder if you copy them there.
+The vocabulary and the SentencePiece model come from the model's own folder, or else from
+the data folder that it was trained on.
 
 examples:
   echo 'A dog runs.' | lsaccel translate checkpoints
   lsaccel translate checkpoints/checkpoint_last.pt test.en --reference test.de --output hypotheses.de
+  lsaccel translate first.pt:second.pt test.en --nbest 3
 """
 
 import argparse
 import contextlib
-import io
 import logging
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, cast
+from typing import IO, TYPE_CHECKING
 
-from lsaccel.cli.values import positive_integer
+from lsaccel.cli.values import add_encoding, positive_integer
 from lsaccel.errors import UserError
 from lsaccel.text.parallel import align
-from lsaccel.text.reading import clean, stream_lines
+from lsaccel.text.reading import read_lines, stream_lines
 
 if TYPE_CHECKING:
-    from lsaccel.text.translator import Translator
+    from lsaccel.text.ensemble import Ensemble
+    from lsaccel.text.translator import Translation
+
+# Lines are sorted by length within a buffer, so a larger one wastes less on padding.
+_FILE_BUFFER, _PIPE_BUFFER = 10_000, 2000
+_MODEL_FILES = ("*.pt", "*.bin", "*.idx", "*.model", "*.safetensors", "dict.*.txt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", type=Path, metavar="CHECKPOINT", help="a checkpoint, or a folder with checkpoint_best.pt")
+    add(
+        "checkpoint",
+        type=Path,
+        metavar="MODEL",
+        help="a checkpoint, a folder of checkpoints or an exported model folder; A:B for an ensemble",
+    )
     add("input", nargs="?", default="-", metavar="FILE", help="one sentence a line (default: standard input)")
     add("-o", "--output", type=Path, metavar="FILE", help="write the translations here, not to standard output")
     add(
         "--reference",
         type=Path,
         metavar="FILE",
-        help="print sacreBLEU against these translations: to standard output with --output, else to standard error",
+        help="print chrF and BLEU against these translations: to standard output with --output, else to standard error",
     )
-    add(
-        "--tokenize", choices=["13a", "intl", "char", "zh", "none"], help="sacreBLEU's tokenizer (default: by language)"
-    )
+    add("--tokenize", metavar="NAME", help="any of sacreBLEU's tokenizers, such as 13a or char (default: by language)")
+    add_encoding(parser)
+
+    add = parser.add_argument_group("model").add_argument
     add("--data", type=Path, metavar="DIR", help="the data folder, if it has moved")
     add(
         "--sentencepiece-model", type=Path, metavar="FILE", help="for a data folder that `lsaccel prepare` did not make"
     )
+    add("-s", "--source-lang", metavar="LANG", help="for a checkpoint that does not record its languages")
+    add("-t", "--target-lang", metavar="LANG", help="likewise")
     add("--user-dir", type=Path, metavar="DIR", help="your own fairseq extensions, if the checkpoint needs them")
+
+    search = parser.add_argument_group("search")
+    add = search.add_argument
     add("--beam", type=positive_integer, default=5, metavar="N", help="beam size (default: %(default)s)")
+    add("--nbest", type=positive_integer, metavar="N", help="write N translations a line, as line number, score, text")
     add("--lenpen", type=float, default=1.0, metavar="X", help="above 1 favours longer output (default: %(default)s)")
     add("--max-tokens", type=positive_integer, default=4096, metavar="N", help="batch size (default: %(default)s)")
     add("--cpu", action="store_true", help="do not use the GPU")
-    precision = parser.add_mutually_exclusive_group()
+    precision = search.add_mutually_exclusive_group()
     for name in ("fp16", "bf16"):
         precision.add_argument(
             f"--{name}", dest="precision", action="store_const", const=name, default="fp32", help=f"compute in {name}"
@@ -58,32 +76,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lsaccel.text.locating import find_checkpoint
+    from lsaccel.text.locating import find_checkpoints
     from lsaccel.text.scoring import Scorer
 
     _check_options(args)
-    checkpoint = find_checkpoint(args.checkpoint)
+    checkpoints = find_checkpoints(args.checkpoint)
+    _check_output(args.output, [Path("/dev/stdin" if args.input == "-" else args.input), args.reference, *checkpoints])
     with _open_input(args.input) as (stream, name):
-        lines: Iterable[str] = stream_lines(stream, name)
-        total, references = None, None
-        if args.reference or stream.seekable():
-            # Read it all now, so that a fault in it is reported before the model is loaded.
-            lines = list(lines)
-            total = len(lines)
-            references = _read_references(args.reference, lines, name) if args.reference else None
-        translator = _load_translator(checkpoint, args)
-        scorer = Scorer(translator.target_lang, args.tokenize) if references else None
-        translations: list[str] = []
+        # Read all that can be read now, so that a fault in it is reported before the model is loaded.
+        lines, total = _read_input(stream, name, args.encoding, keep=args.reference is not None)
+        references = _read_references(args.reference, lines, name, args.encoding) if args.reference else None
+        with _only_translations_on_stdout():
+            from lsaccel.text.translator import Translator
+
+            ensemble = _load(checkpoints, args)
+            _check_output(args.output, ensemble.files)
+            scorer = Scorer(ensemble.target_lang, args.tokenize) if references else None
+            options = {name: getattr(args, name) for name in ("beam", "lenpen", "max_tokens", "precision", "cpu")}
+            translator = Translator(ensemble, nbest=args.nbest or 1, **options)
+        buffer_lines = _FILE_BUFFER if total is not None else 1 if stream.isatty() else _PIPE_BUFFER
+        best: list[str] = []
+        done = 0
         with _open_output(args.output) as output:
-            for batch in translator.translate(lines, total, buffer_lines=1 if stream.isatty() else 2000):
-                output.write("".join(f"{line}\n" for line in batch).encode())
+            for batch in translator.translate(lines, total, buffer_lines):
+                output.write("".join(_format(batch, done + 1, args.nbest)).encode())
                 output.flush()
+                done += len(batch)
                 if scorer:
-                    translations += batch
+                    best += (translations[0].text for translations in batch)
     if scorer and references:
-        print(
-            scorer.report(translations[: len(references)], references), file=sys.stdout if args.output else sys.stderr
-        )
+        print(scorer.report(best[: len(references)], references), file=sys.stdout if args.output else sys.stderr)
     return 0
 
 
@@ -92,52 +114,87 @@ def _check_options(args: argparse.Namespace) -> None:
         raise UserError(f"--lenpen must be a finite number, not {args.lenpen}")
     if args.tokenize and not args.reference:
         raise UserError("--tokenize is for scoring, and needs --reference")
-    if args.output is None:
+    if args.nbest and args.nbest > args.beam:
+        raise UserError(f"--nbest {args.nbest} needs a beam at least as wide. Pass --beam {args.nbest}")
+
+
+def _check_output(output: Path | None, inputs: Iterable[Path | None]) -> None:
+    if output is None:
         return
-    if args.output.is_dir() or not args.output.parent.is_dir():
-        raise UserError(f"--output {args.output} must name a file in a folder that exists")
-    inputs = ("/dev/stdin" if args.input == "-" else args.input, args.reference, args.checkpoint)
-    if args.output.is_file() and any(path and Path(path).exists() and args.output.samefile(path) for path in inputs):
-        raise UserError(f"--output {args.output} would overwrite one of the inputs")
+    if output.is_dir() or not output.parent.is_dir():
+        raise UserError(f"--output {output} must name a file in a folder that exists")
+    if not output.is_file():
+        return
+    if any(path and path.exists() and output.samefile(path) for path in inputs):
+        raise UserError(f"--output {output} would overwrite one of the inputs")
+    if any(map(output.resolve().match, _MODEL_FILES)) and not _is_portuguese(output):
+        raise UserError(f"--output {output} would overwrite a model or its data. Choose another name")
+
+
+def _is_portuguese(path: Path) -> bool:
+    """Portuguese text shares its suffix with checkpoints, which start as zip archives or pickles."""
+    with open(path, "rb") as stream:
+        return path.suffix == ".pt" and not stream.read(4).startswith((b"PK\x03\x04", b"\x80"))
 
 
 @contextlib.contextmanager
-def _open_input(name: str) -> Iterator[tuple[io.BufferedReader, str]]:
+def _open_input(name: str) -> Iterator[tuple[IO[bytes], str]]:
     if name == "-":
-        yield cast(io.BufferedReader, sys.stdin.buffer), "standard input"
+        yield sys.stdin.buffer, "standard input"
     else:
         with open(name, "rb") as stream:
             yield stream, name
 
 
-def _open_output(path: Path | None) -> contextlib.AbstractContextManager[BinaryIO]:
-    """Bytes, so that the translations are UTF-8 whatever the locale is."""
-    return contextlib.nullcontext(sys.stdout.buffer) if path is None else open(path, "wb")
+def _read_input(stream: IO[bytes], name: str, encoding: str | None, keep: bool) -> tuple[Iterable[str], int | None]:
+    """The lines and, unless they are yet to arrive, their number. `keep` lets them be read more than once."""
+    if keep:
+        lines = list(stream_lines(stream, name, encoding))
+        return lines, len(lines)
+    total = None
+    if stream.seekable() and not stream.isatty():
+        start = os.lseek(stream.fileno(), 0, os.SEEK_CUR)
+        total = sum(1 for _ in stream_lines(stream, name, encoding))
+        os.lseek(stream.fileno(), start, os.SEEK_SET)
+    return stream_lines(stream, name, encoding), total
 
 
-def _read_references(path: Path, sources: list[str], name: str) -> list[str]:
-    with open(path, "rb") as stream:
-        references = [reference for _, reference in align(sources, stream_lines(stream, str(path)), (name, str(path)))]
-    if not any(map(clean, references)):
+def _read_references(path: Path, sources: Iterable[str], name: str, encoding: str | None) -> list[str]:
+    references = [reference for _, reference in align(sources, read_lines(path, encoding), (name, str(path)))]
+    if not any(references):
         raise UserError(f"there are no sentences in {path}")
     return references
 
 
-def _load_translator(checkpoint: Path, args: argparse.Namespace) -> "Translator":
+def _open_output(path: Path | None) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """Bytes, so that the translations are UTF-8 whatever the locale is."""
+    from lsaccel.text.writing import replacing
+
+    return contextlib.nullcontext(sys.stdout.buffer) if path is None else replacing(path)
+
+
+def _format(batch: "list[list[Translation]]", first_line: int, nbest: int | None) -> Iterator[str]:
+    for number, translations in enumerate(batch, start=first_line):
+        if nbest is None:
+            yield f"{translations[0].text}\n"
+        else:
+            yield from (f"{number}\t{score:.4f}\t{text}\n" for text, score in translations)
+
+
+def _only_translations_on_stdout() -> contextlib.AbstractContextManager[object]:
     # Set before fairseq is imported, or it would log every step; lsaccel still says which path runs.
     logging.basicConfig(level=logging.WARNING, format="%(message)s", stream=sys.stderr, force=True)
     logging.getLogger("lsaccel").setLevel(logging.INFO)
-    with contextlib.redirect_stdout(sys.stderr):  # whatever an extension prints is not a translation
-        from lsaccel.text.translator import Translator
+    return contextlib.redirect_stdout(sys.stderr)  # for whatever an extension prints
 
-        return Translator(
-            checkpoint,
-            data=args.data,
-            sentencepiece_model=args.sentencepiece_model,
-            user_dir=args.user_dir,
-            beam=args.beam,
-            lenpen=args.lenpen,
-            max_tokens=args.max_tokens,
-            precision=args.precision,
-            cpu=args.cpu,
-        )
+
+def _load(checkpoints: list[Path], args: argparse.Namespace) -> "Ensemble":
+    from lsaccel.text.ensemble import load_ensemble
+
+    return load_ensemble(
+        checkpoints,
+        data=args.data,
+        sentencepiece_model=args.sentencepiece_model,
+        user_dir=args.user_dir,
+        languages=(args.source_lang, args.target_lang),
+    )

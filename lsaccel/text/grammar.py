@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from lsaccel.text.parallel import Pair
+from lsaccel.text.tables import Pair
 
 
 class _Noun(NamedTuple):

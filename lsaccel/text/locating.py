@@ -1,21 +1,26 @@
-"""Find the files that translating needs beside a checkpoint."""
+"""Find a model's checkpoints, and the files that translating needs beside them."""
 
-from collections.abc import Container
+import os
 from pathlib import Path
-
-from sentencepiece import SentencePieceProcessor
 
 from lsaccel.errors import UserError
 from lsaccel.text.progress import remark
-from lsaccel.text.vocabulary import MODEL_FILE
+
+_CHECKPOINT_NAMES = ("checkpoint_best.pt", "checkpoint_last.pt", "model.pt")
+
+
+def find_checkpoints(path: Path) -> list[Path]:
+    """One checkpoint, or an ensemble's, which are written `a.pt:b.pt` as in fairseq."""
+    members = [path] if os.path.exists(path) else [Path(name) for name in str(path).split(os.pathsep) if name]
+    return [find_checkpoint(member) for member in members or [path]]
 
 
 def find_checkpoint(path: Path) -> Path:
-    """The file itself or, in a folder, the best checkpoint and failing that the last."""
-    candidates = (path, path / "checkpoint_best.pt", path / "checkpoint_last.pt")
+    """The file itself or, in a folder, the best checkpoint, the last one or an exported model."""
+    candidates = (path, *(path / name for name in _CHECKPOINT_NAMES))
     found = next((candidate for candidate in candidates if candidate.is_file()), None)
     if found is None:
-        fault = "holds neither checkpoint_best.pt nor checkpoint_last.pt" if path.is_dir() else "does not exist"
+        fault = f"holds neither {' nor '.join(_CHECKPOINT_NAMES)}" if path.is_dir() else "does not exist"
         raise UserError(f"{path} {fault}")
     return found
 
@@ -37,22 +42,3 @@ def find_data_folder(checkpoint: Path, recorded: Path) -> Path:
             remark(f"using {checkpoint} with the vocabulary in {candidate}")
             return candidate
     raise UserError(f"{checkpoint} was trained on {recorded}, which is not there now. Pass that folder as --data")
-
-
-def load_pieces(model: Path | None, data: Path, dictionary: Container[str]) -> SentencePieceProcessor:
-    if model is None:
-        model = data / MODEL_FILE
-        if not model.is_file():
-            raise UserError(f"{data} has no {MODEL_FILE}. Pass the one that split its text as --sentencepiece-model")
-    try:
-        pieces = SentencePieceProcessor(model_proto=model.read_bytes())
-    except (RuntimeError, ValueError):
-        pieces = None
-    if not pieces:
-        raise UserError(f"{model} is not a SentencePiece model")
-    # Another model's pieces would all be looked up as <unk>, and translated into fluent nonsense. A source-only
-    # dictionary lacks the other language's pieces, so the bar is low.
-    known = sum(pieces.id_to_piece(index) in dictionary for index in range(len(pieces)))
-    if known < len(pieces) / 10:
-        raise UserError(f"{model} does not match the dictionary in {data}: they share only {known} pieces")
-    return pieces

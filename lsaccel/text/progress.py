@@ -1,13 +1,14 @@
 """Progress and remarks, on standard error so that standard output holds results alone."""
 
-import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from tqdm import tqdm
 
 Item = TypeVar("Item")
+
+_BATCH_CHARACTERS = 2_000_000
 
 
 def progress_bar(label: str, unit: str, total: int | None = None) -> tqdm:
@@ -20,7 +21,15 @@ def remark(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, size)):
+def in_batches(items: Iterable[Item], size: int, characters: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Lists of `size` items, or fewer where they are so long that memory would grow with them."""
+    batch: list[Item] = []
+    held = 0
+    for item in items:
+        batch.append(item)
+        held += characters(item)
+        if len(batch) == size or held >= _BATCH_CHARACTERS:
+            yield batch
+            batch, held = [], 0
+    if batch:
         yield batch

@@ -1,111 +1,156 @@
 """Stream the lines of a text file, however it was compressed, encoded and line-ended."""
 
-import bz2
 import codecs
-import gzip
-import io
-import lzma
+import itertools
 import re
-import zlib
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from lsaccel.errors import UserError
 
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
+LONGEST_LINE = 4_000_000  # characters; a long novel has three million
+# What `skip_long` gives for a line above the limit. No decoded text holds a lone surrogate.
+TOO_LONG = "\ud800"
 
 _BLOCK_BYTES = 1 << 16
-_LONGEST_FIRST_LINE = 1 << 20
-_DECOMPRESSORS = ((rb"\x1f\x8b", gzip.open), (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open), (rb"\xfd7zXZ", lzma.open))
-_OTHER_CONTAINERS = ((b"PK\x03\x04", "a zip archive or an Office document"), (b"\x28\xb5\x2f\xfd", "a zstd archive"))
-# UTF-32 comes first because its little-endian byte-order mark begins with UTF-16's.
-_WIDE_ENCODINGS = {"utf-32-le": 4, "utf-32-be": 4, "utf-16-le": 2, "utf-16-be": 2}
+_UNICODE = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_CONTAINERS = {b"PK\x03\x04": "a zip archive or an Office document", b"PAR1\x15": "a Parquet file"}
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f]")
+_MARKS_AT_LINE_EDGES = re.compile("(?<![^\n])\ufeff+|(?<!\r)\r+(?=\n)")  # `cat` leaves byte-order marks inside
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Every line of a file, blank ones too, without its line ending."""
-    with open(path, "rb") as stream:
-        yield from stream_lines(stream, str(path))
+def read_lines(path: Path, encoding: str | None = None, skip_long: bool = False) -> Iterator[str]:
+    """Every line of a file, blank ones too, without its line ending. `encoding` is for a file that is not Unicode."""
+
+    def blocks() -> Iterator[list[str]]:
+        with open(path, "rb") as stream:
+            yield from _line_blocks(stream, str(path), encoding, skip_long)
+
+    return itertools.chain.from_iterable(blocks())
 
 
-def stream_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
-    """Like `read_lines`, for an open file or pipe. A line is yielded as soon as it has arrived."""
+def stream_lines(stream: IO[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
+    """Like `read_lines`, for an open file or pipe. A typed line is yielded at once."""
+    return itertools.chain.from_iterable(_line_blocks(stream, name, encoding, skip_long=False))
+
+
+def clean(line: str) -> str:
+    """A sentence in NFC, with one plain space for each run of white space and control characters."""
+    return unicodedata.normalize("NFC", " ".join(_CONTROL_CHARACTERS.sub(" ", line).split()))
+
+
+def _line_blocks(stream: IO[bytes], name: str, encoding: str | None, skip_long: bool) -> Iterator[list[str]]:
+    """Lines come in lists, so that no Python code runs for each one."""
     count = 0
     try:
-        for line in _split(_decode(_decompress(stream, name))):
-            count += 1
-            yield line.lstrip("\ufeff")  # files joined with `cat` keep their byte-order marks
+        for lines in _split(_with_line_feeds(_decode(stream, name, encoding))):
+            if lines[0] == TOO_LONG and not skip_long:
+                raise UserError(
+                    f"{name}, line {count + 1} is longer than the limit of {LONGEST_LINE:,} characters. "
+                    "Put one sentence on each line"
+                )
+            count += len(lines)
+            yield lines
     except UnicodeDecodeError as error:
         found = " ".join(f"0x{byte:02x}" for byte in error.object[error.start : error.end])
         raise UserError(
             f"{name}, line {count + 1}: {found} is not valid {error.encoding.upper()}. Mend that line or, if the file "
-            "has another encoding, convert it: iconv -f WINDOWS-1252 -t UTF-8 (for example)"
+            "has another encoding, name it: --encoding windows-1252 (for example)"
         ) from None
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{name} is damaged or cut short after line {count}: {error}") from None
 
 
-def clean(line: str) -> str:
-    """A sentence with one plain space for each run of white space, line separators and control characters."""
-    return " ".join(_CONTROL_CHARACTERS.sub(" ", line).split())
+def _decompress(stream: IO[bytes], name: str) -> Iterator[bytes]:
+    from xopen import xopen
+
+    # xopen goes by a file's content only if it has no name, and a browser may unpack a download without renaming it.
+    with open(stream.fileno(), "rb", closefd=False) as nameless:
+        try:
+            plain = xopen(nameless, "rb", threads=0)  # type: ignore[call-overload]
+            while block := plain.read(_BLOCK_BYTES):
+                yield block
+        except Exception as error:  # each decompressor has its own
+            raise UserError(f"{name} is damaged or cut short: {error}") from None
 
 
-def _decompress(stream: io.BufferedReader, name: str) -> Any:
-    head = stream.peek(_BLOCK_BYTES)
-    for signature, kind in _OTHER_CONTAINERS:
-        if head.startswith(signature):
-            raise UserError(f"{name} is {kind}. Give plain text, or text compressed with gzip, bzip2 or xz")
-    for signature, decompressor in _DECOMPRESSORS:
-        if re.match(signature, head):
-            return decompressor(stream)
-    return stream
+def _choose_encoding(head: bytes, given: str | None) -> str:
+    """A Unicode encoding if the file shows one. Others look too alike to be guessed."""
+    from charset_normalizer import from_bytes
+
+    if given and codecs.lookup(given).name.startswith("utf"):
+        return given
+    match = from_bytes(_whole_characters(head), cp_isolation=_UNICODE, threshold=1, preemptive_behaviour=False).best()
+    # Plain ASCII fits any encoding, and most bytes pass for UTF-16, whose line endings have a zero.
+    if match and (match.bom or (not head.isascii() if match.encoding == "utf_8" else 0 in head)):
+        return match.encoding
+    return given or "utf-8"
 
 
-def _detect_encoding(head: bytes) -> str:
-    for encoding in _WIDE_ENCODINGS:
-        if head.startswith("\ufeff".encode(encoding)):
-            return encoding
-    # With no mark, a wide encoding shows as a zero byte in every line ending, which a stray NUL does not reach.
-    if head.count(0) < max(1, head.count(b"\n")):
-        return "utf-8"
-
-    def ascii_bytes(encoding: str) -> int:
-        return _WIDE_ENCODINGS[encoding] * len(re.findall("[\t-~]", head.decode(encoding, errors="ignore")))
-
-    return max(_WIDE_ENCODINGS, key=ascii_bytes)
+def _whole_characters(head: bytes) -> bytes:
+    """A full block, cut where it splits no character of UTF-8, UTF-16 or UTF-32."""
+    if len(head) < _BLOCK_BYTES:
+        return head
+    cuts = range(len(head) - 4, 0, -4)
+    return head[: next((cut for cut in cuts if not re.match(rb"(?s)[\x80-\xbf]|.?[\xdc-\xdf]", head[cut:])), None)]
 
 
-def _decode(stream: Any) -> Iterator[str]:
-    encoding = _detect_encoding(stream.peek(_BLOCK_BYTES))
+def _decode(stream: IO[bytes], name: str, given: str | None) -> Iterator[str]:
+    if stream.isatty():
+        blocks: Iterable[bytes] = stream
+        encoding = given or "utf-8"
+    else:
+        rest = _decompress(stream, name)
+        head = next(rest, b"")
+        for signature, kind in _CONTAINERS.items():
+            if head.startswith(signature):
+                raise UserError(f"{name} is {kind}. Give plain text, or text compressed with gzip, bzip2, xz or zstd")
+        blocks, encoding = itertools.chain([head], rest), _choose_encoding(head, given)
     decoder = codecs.getincrementaldecoder(encoding)()
     try:
-        while block := stream.read1(_BLOCK_BYTES):
-            yield decoder.decode(block)
+        yield from map(decoder.decode, blocks)
         yield decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        yield error.object[: error.start].decode(encoding)  # so that the lines before the fault are counted
-        raise
+        yield error.object[: error.start].decode(encoding, "replace")  # so that the lines before it are counted
+        raise UnicodeDecodeError(codecs.lookup(encoding).name, *error.args[1:]) from None
 
 
-def _split(blocks: Iterator[str]) -> Iterator[str]:
-    """Split at line feeds alone, so that a stray CR or U+2028 cannot shift one side of a corpus against the other.
+def _with_line_feeds(blocks: Iterator[str]) -> Iterator[str]:
+    """Lines end at line feeds alone, so that a stray CR or U+2028 cannot shift one side of a corpus against the other.
 
-    Only a file with no line feeds at all, as old Macs wrote them, is split at carriage returns.
+    Only in a file that starts with no line feeds at all, as old Macs wrote them, do they end at carriage returns.
     """
-    ending, rest = "", ""
+    start = ""
     for block in blocks:
-        rest += block
-        if not ending and "\n" in rest:
-            ending = "\n"
-        elif not ending and "\r" in rest and len(rest) > _LONGEST_FIRST_LINE:
-            ending = "\r"
-        if ending:
-            *lines, rest = rest.split(ending)
-            yield from (line.rstrip("\r") for line in lines)
-    if not ending:
-        *lines, rest = rest.split("\r")
-        yield from lines
-    if rest.strip("\ufeff\x1a"):  # DOS tools end a file with Ctrl-Z
-        yield rest.rstrip("\r")
+        start += block
+        if "\n" in block or len(start) > LONGEST_LINE:
+            break
+    old_mac = "\r" in start and "\n" not in start
+    first = (start[at : at + _BLOCK_BYTES] for at in range(0, len(start), _BLOCK_BYTES))
+    for block in itertools.chain(first, blocks):
+        yield block.replace("\r", "\n") if old_mac else block
+
+
+def _split(blocks: Iterator[str]) -> Iterator[list[str]]:
+    """A line above the limit is reported when it passes the limit, and the rest of it is not kept."""
+    unfinished: list[str] = []
+    length = 0
+    for block in blocks:
+        end_of_line, newline, others = block.partition("\n")
+        if length <= LONGEST_LINE:
+            unfinished.append(end_of_line)
+            length += len(end_of_line)
+            if length > LONGEST_LINE:
+                unfinished = []
+                yield [TOO_LONG]
+        if newline:
+            whole, newline, rest = others.rpartition("\n")
+            text = ("".join(unfinished) + "\n" if length <= LONGEST_LINE else "") + whole + newline
+            unfinished, length = [rest], len(rest)
+            if "\r" in text or "\ufeff" in text:
+                text = _MARKS_AT_LINE_EDGES.sub("", text)
+            if text:
+                yield text[:-1].split("\n")
+    if last := "".join(unfinished).strip("\ufeff\x1a"):  # DOS tools end a file with Ctrl-Z
+        yield [last.rstrip("\r")]

@@ -1,24 +1,33 @@
 """Score raw translations with sacreBLEU."""
 
-import re
 from collections.abc import Sequence
 
-from sacrebleu.metrics import BLEU
+from sacrebleu.metrics import BLEU, CHRF
 
 from lsaccel.errors import UserError
+from lsaccel.languages import language_code
+
+# sacreBLEU knows Chinese only as zh. These are written in the same characters, without spaces.
+_WRITTEN_AS_CHINESE = {"yue", "lzh", "wuu", "hak", "nan", "gan"}
 
 
 class Scorer:
     """Made before translating, so that a missing tokenizer is reported before the long work."""
 
     def __init__(self, target_lang: str, tokenize: str | None = None) -> None:
+        if tokenize not in (None, *BLEU.TOKENIZERS):
+            raise UserError(f"sacreBLEU has no tokenizer {tokenize!r}. Choose from {', '.join(BLEU.TOKENIZERS)}")
+        # The language picks sacreBLEU's tokenizer for Chinese, Japanese and Korean.
+        language = language_code(target_lang)
         try:
-            # The language picks sacreBLEU's tokenizer for Chinese, Japanese and Korean.
-            self._bleu = BLEU(tokenize=tokenize, trg_lang=re.split("[-_]", target_lang)[0].lower())
+            self._bleu = BLEU(tokenize=tokenize, trg_lang="zh" if language in _WRITTEN_AS_CHINESE else language)
         except (RuntimeError, ImportError) as error:
             raise UserError(f"sacreBLEU: {' '.join(str(error).split())} (or pass --tokenize char)") from None
+        except OSError as error:
+            raise UserError(f"sacreBLEU could not download or read its {tokenize} tokenizer: {error}") from None
 
     def report(self, translations: Sequence[str], references: Sequence[str]) -> str:
-        """Two lines: the signature, then the score."""
-        score = self._bleu.corpus_score(translations, [references])
-        return f"sacreBLEU signature: {self._bleu.get_signature()}\n{score}"
+        """chrF with its signature, then BLEU's signature and, on the last line, BLEU."""
+        chrf = CHRF()
+        characters, words = (metric.corpus_score(translations, [references]) for metric in (chrf, self._bleu))
+        return f"{characters} ({chrf.get_signature()})\nsacreBLEU signature: {self._bleu.get_signature()}\n{words}"

@@ -1,7 +1,7 @@
 """Cut a line that is too long for the model into parts that fit."""
 
 _WORD_START = "▁"
-_SENTENCE_ENDS = tuple(".!?。।؟")
+_SENTENCE_ENDS = tuple(".!?。！？।؟")
 
 
 def split_to_fit(pieces: list[str], limit: int) -> list[list[str]]:

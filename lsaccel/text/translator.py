@@ -1,160 +1,188 @@
-"""Translate raw sentences with a fairseq checkpoint and its SentencePiece model."""
+"""Translate raw sentences. A second thread encodes, batches and decodes text while the first one searches."""
 
-import argparse
-import os
-from collections.abc import Container, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import itertools
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from fairseq import checkpoint_utils, models, tasks, utils
+from fairseq import utils
 from fairseq.dataclass.configs import FairseqConfig, GenerationConfig
-from fairseq.tasks.translation import TranslationTask
-from sentencepiece import SentencePieceProcessor
+from fairseq.search import BeamSearch
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext import activate
-from lsaccel.text.locating import find_data_folder, load_pieces
+from lsaccel.fairseq_ext.length_cap import PerSentenceCap
+from lsaccel.text.ensemble import Ensemble
 from lsaccel.text.progress import in_batches, progress_bar, remark
 from lsaccel.text.reading import clean
 from lsaccel.text.segmenting import split_to_fit
 
 _PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# fairseq's default stops every translation at 200 pieces, however long its source is.
+_MAX_LEN_A, _MAX_LEN_B = 2, 30
+
+Sample = dict[str, Any]  # a batch, as fairseq's data sets make them
+Beam = list[tuple[list[int], float]]  # a sentence's best hypotheses: tokens, and score
+
+
+class Translation(NamedTuple):
+    text: str
+    score: float  # the log-probability in bits, divided by length ** lenpen, as fairseq-generate prints it
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    """Consecutive lines, ready for the model. A line has one part, or none if it is blank, or more if it is long."""
+
+    first_line: int
+    parts_per_line: list[int]
+    batches: list[Sample]
 
 
 class Translator:
     def __init__(
         self,
-        checkpoint: Path,
+        ensemble: Ensemble,
         *,
-        data: Path | None = None,
-        sentencepiece_model: Path | None = None,
-        user_dir: Path | None = None,
         beam: int = 5,
+        nbest: int = 1,
         lenpen: float = 1.0,
         max_tokens: int = 4096,
         precision: str = "fp32",
         cpu: bool = False,
     ) -> None:
-        activate()
-        if user_dir is not None:
-            if not user_dir.exists():
-                raise UserError(f"--user-dir {user_dir} does not exist")
-            utils.import_user_module(argparse.Namespace(user_dir=str(user_dir)))
-        self._task, model, data = _load(checkpoint, data)
-        self._pieces: SentencePieceProcessor = load_pieces(sentencepiece_model, data, self._task.source_dictionary)
+        self._ensemble, self._task = ensemble, ensemble.task
+        self._nbest, self._max_tokens, self._precision = nbest, max_tokens, precision
         self._device = torch.device("cuda" if torch.cuda.is_available() and not cpu else "cpu")
-        self._model = model.to(self._device, _PRECISIONS[precision])
-        self._max_tokens = max_tokens
-        # fairseq's default stops every translation at 200 pieces, however long its source is.
-        search = GenerationConfig(beam=beam, lenpen=lenpen, max_len_a=2, max_len_b=30)
-        self._model.prepare_for_inference_(FairseqConfig(generation=search))  # this puts in the fused model
-        self._generator = self._task.build_generator([self._model], search)
-        positions = utils.resolve_max_positions(self._task.max_positions(), self._model.max_positions())
+        self._models = [model.to(self._device, _PRECISIONS[precision]) for model in ensemble.models]
+        search = GenerationConfig(beam=beam, nbest=nbest, lenpen=lenpen, max_len_a=_MAX_LEN_A, max_len_b=_MAX_LEN_B)
+        for model in self._models:
+            model.prepare_for_inference_(FairseqConfig(generation=search))  # this puts in the fused model
+        self._generator = self._task.build_generator(self._models, search)
+        dictionary = self._task.target_dictionary
+        # A user's task may bring a search of its own. Its cap follows the batch, so each batch gets one length.
+        self._own_search = type(getattr(self._generator, "search", None)) is not BeamSearch
+        if not self._own_search:
+            self._generator.search = PerSentenceCap(dictionary, _MAX_LEN_A, _MAX_LEN_B)
+            self._generator.should_set_src_lengths = True
+        self._marks = {
+            dictionary.bos(),
+            dictionary.eos(),
+            *getattr(self._generator, "symbols_to_strip_from_output", ()),
+        }
+        limits = (model.max_positions() for model in self._models)
+        positions = utils.resolve_max_positions(self._task.max_positions(), *limits)
         self._longest_source = max(1, min(positions) - 2)  # room for the end mark and mBART's language tag
-
-    @property
-    def target_lang(self) -> str:
-        return self._task.cfg.target_lang
 
     def translate(
         self, lines: Iterable[str], total: int | None = None, buffer_lines: int = 2000
-    ) -> Iterator[list[str]]:
-        """Yield the translations of `buffer_lines` lines at a time: one for each line, blank for a blank one."""
-        done = 0
-        for batch in in_batches(lines, buffer_lines):
-            parts = [self._encode(line, done + number) for number, line in enumerate(batch, start=1)]
-            label = f"translating {done + 1:,}-{done + len(batch):,}" + (f" of {total:,}" if total else "")
-            translated = iter(self._generate([part for line in parts for part in line], label))
-            done += len(batch)
-            yield [clean(" ".join(next(translated) for _ in line)) for line in parts]
+    ) -> Iterator[list[list[Translation]]]:
+        """Yield up to `buffer_lines` lines at a time, each as its best translations. A blank line stays blank.
 
-    def _encode(self, line: str, number: int) -> list[torch.Tensor]:
-        pieces = self._pieces.encode(clean(line), out_type=str)
-        parts = split_to_fit(pieces, self._longest_source)
-        if len(parts) > 1:
-            remark(
-                f"line {number} has {len(pieces)} pieces and the model takes {self._longest_source}: "
-                f"translating it in {len(parts)} parts"
-            )
-        dictionary = self._task.source_dictionary
-        return [torch.tensor([*map(dictionary.index, part), dictionary.eos()]) for part in parts]
+        With a `total`, the lines are all at hand, and the next ones are encoded during the search. Without, waiting
+        for them could hold back translations that someone is waiting for.
+        """
+        with ThreadPoolExecutor(max_workers=1) as worker:
+            waiting, first_line = [], 1
+            for batch in in_batches(lines, buffer_lines, len):
+                waiting.append(worker.submit(self._prepare, batch, first_line))
+                first_line += len(batch)
+                if total is None or len(waiting) > 1:
+                    yield self._translate_buffer(waiting.pop(0).result(), total, worker)
+            for buffer in waiting:
+                yield self._translate_buffer(buffer.result(), total, worker)
 
-    def _generate(self, sources: list[torch.Tensor], label: str) -> list[str]:
-        if not sources:
-            return []
+    def _prepare(self, lines: list[str], first_line: int) -> _Buffer:
+        encoded = self._ensemble.source.encode(list(map(clean, lines)))
+        parts = [self._split(ids, number) for number, ids in enumerate(encoded, start=first_line)]
+        end = self._task.source_dictionary.eos()
+        sources = [torch.tensor([*part, end]) for line in parts for part in line]
         lengths = [len(source) for source in sources]
-        dataset = self._task.build_dataset_for_inference(sources, lengths)
-        translations = [""] * len(sources)
-        with progress_bar(label, "sentences", len(sources)) as bar:
-            for indices in _batches_by_length(lengths, self._max_tokens):
-                sample = dataset.collater([dataset[index] for index in indices])
-                if self._device.type == "cuda":
-                    sample = utils.move_to_cuda(sample)
-                try:
-                    beams = self._task.inference_step(self._generator, [self._model], sample)
-                except torch.cuda.OutOfMemoryError:
-                    raise UserError("the GPU ran out of memory. Lower --max-tokens or --beam") from None
-                for index, beam in zip(sample["id"].tolist(), beams, strict=True):
-                    translations[index] = self._decode(beam[0]["tokens"].tolist())
-                bar.update(len(indices))
-        return translations
+        batches = []
+        if sources:
+            dataset = self._task.build_dataset_for_inference(sources, lengths)
+            for indices in _batches_by_length(lengths, self._max_tokens, same_length=self._own_search):
+                batches.append(dataset.collater([dataset[index] for index in indices]))
+        return _Buffer(first_line, list(map(len, parts)), batches)
 
-    def _decode(self, tokens: list[int]) -> str:
-        dictionary = self._task.target_dictionary
-        marks = {dictionary.bos(), dictionary.eos(), *self._generator.symbols_to_strip_from_output}
-        return self._pieces.decode_pieces([dictionary[token] for token in tokens if token not in marks])
+    def _split(self, ids: list[int], number: int) -> list[list[int]]:
+        if len(ids) <= self._longest_source:
+            return [ids] if ids else []
+        parts = split_to_fit([self._ensemble.source.symbols[index] for index in ids], self._longest_source)
+        remark(
+            f"line {number} has {len(ids)} pieces and the model takes {self._longest_source}: "
+            f"translating it in {len(parts)} parts"
+        )
+        remaining = iter(ids)
+        return [list(itertools.islice(remaining, len(part))) for part in parts]
+
+    def _translate_buffer(self, buffer: _Buffer, total: int | None, worker: Executor) -> list[list[Translation]]:
+        last_line = buffer.first_line + len(buffer.parts_per_line) - 1
+        label = f"translating {buffer.first_line:,}-{last_line:,}" + (f" of {total:,}" if total else "")
+        decoding = []
+        with progress_bar(label, "sentences", sum(buffer.parts_per_line)) as bar:
+            for sample in buffer.batches:
+                decoding.append(worker.submit(self._decode, sample["id"].tolist(), self._search(sample)))
+                bar.update(len(sample["id"]))
+        translated = dict(entry for batch in decoding for entry in batch.result())
+        parts = (translated[index] for index in range(len(translated)))
+        return [_join(list(itertools.islice(parts, count))) for count in buffer.parts_per_line]
+
+    def _search(self, sample: Sample) -> list[Beam]:
+        """All use of the GPU is here, on one thread: another's CUDA calls would break the capture of a graph."""
+        try:
+            on_device = utils.move_to_cuda(sample) if self._device.type == "cuda" else sample
+            beams = [
+                beam[: self._nbest] for beam in self._task.inference_step(self._generator, self._models, on_device)
+            ]
+        except torch.cuda.OutOfMemoryError:
+            raise UserError("the GPU ran out of memory. Lower --max-tokens or --beam") from None
+        except AssertionError as error:
+            # fairseq's search asserts `step < max_len`, with those numbers, when no hypothesis has a finite score.
+            if not all(part.isdecimal() for part in str(error).split(" < ")):
+                raise
+            beams = [[]]
+        if not all(beams):
+            advice = "Its values overflow in fp16: use --bf16, or neither" if self._precision == "fp16" else ""
+            raise UserError(f"the model's scores are not finite. {advice or 'Use an earlier checkpoint'}")
+        hypotheses = [hypothesis for beam in beams for hypothesis in beam]
+        tokens = iter(torch.cat([hypothesis["tokens"] for hypothesis in hypotheses]).tolist())  # in one transfer
+        scores = iter(torch.stack([torch.as_tensor(hypothesis["score"]) for hypothesis in hypotheses]).tolist())
+        return [[(list(itertools.islice(tokens, len(it["tokens"]))), next(scores)) for it in beam] for beam in beams]
+
+    def _decode(self, indices: list[int], beams: list[Beam]) -> list[tuple[int, list[Translation]]]:
+        def translation(tokens: list[int], score: float) -> Translation:
+            text = self._ensemble.target.decode(token for token in tokens if token not in self._marks)
+            return Translation(clean(text), score / math.log(2))
+
+        return [(index, list(itertools.starmap(translation, beam))) for index, beam in zip(indices, beams, strict=True)]
 
 
-def _batches_by_length(lengths: Sequence[int], max_tokens: int) -> Iterator[list[int]]:
+def _join(parts: list[list[Translation]]) -> list[Translation]:
+    """A line's n-th translation joins the n-th of each of its parts."""
+    if len(parts) < 2:
+        return parts[0] if parts else [Translation("", 0.0)]
+    return [
+        Translation(_joined_text([part.text for part in rank]), statistics.fmean(part.score for part in rank))
+        for rank in zip(*parts, strict=False)
+    ]
+
+
+def _joined_text(texts: list[str]) -> str:
+    """Chinese and Japanese put no space after their punctuation."""
+    return clean("".join(text if text.endswith(tuple("。！？，、；：")) else f"{text} " for text in texts))
+
+
+def _batches_by_length(lengths: Sequence[int], max_tokens: int, same_length: bool) -> Iterator[list[int]]:
     """Unlike fairseq's batching, this gives a sentence above `max_tokens` a batch of its own instead of failing."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > max_tokens:
+        full = (len(batch) + 1) * lengths[index] > max_tokens
+        if batch and (full or (same_length and lengths[index] != lengths[batch[0]])):
             yield batch
             batch = []
         batch.append(index)
     yield batch
-
-
-def _load(checkpoint: Path, data: Path | None) -> tuple[Any, Any, Path]:
-    """The checkpoint's task and model, and the folder that its dictionaries came from."""
-    try:
-        state = checkpoint_utils.load_checkpoint_to_cpu(str(checkpoint))
-        settings, model_settings = state["cfg"].task, state["cfg"].model
-    except (KeyError, TypeError, AttributeError):
-        raise UserError(f"{checkpoint} is not a fairseq checkpoint: it has no training configuration") from None
-    task_name = _registered_name(settings, "task", tasks.TASK_REGISTRY, checkpoint)
-    if not issubclass(tasks.TASK_REGISTRY[task_name], TranslationTask):
-        raise UserError(f"{checkpoint} is for --task {task_name}, not for one language pair. Use fairseq-generate")
-    _registered_name(model_settings, "arch", {*models.ARCH_MODEL_REGISTRY, *models.MODEL_REGISTRY}, checkpoint)
-
-    data = data or find_data_folder(checkpoint, Path(settings.data.split(os.pathsep)[0]))
-    if not any(data.glob("dict.*.txt")):
-        raise UserError(f"{data} is not a fairseq data folder: it has no dict.*.txt")
-    settings.data = str(data)
-    if getattr(settings, "eval_bleu", False):  # or building the model would need training's detokenizer
-        settings.eval_bleu = False
-    if state.get("args") is not None:  # fairseq prefers this older copy of the settings where there is one
-        state["args"].data = str(data)
-    task = tasks.setup_task(settings)
-    _check_vocabulary(state["model"], task, checkpoint, data)
-    (model,), _, _ = checkpoint_utils.load_model_ensemble_and_task([str(checkpoint)], task=task, state=state)
-    return task, model, data
-
-
-def _registered_name(settings: Any, flag: str, registry: Container[str], checkpoint: Path) -> str:
-    name = str(getattr(settings, "_name", None) or getattr(settings, flag, None))
-    if name not in registry:
-        raise UserError(f"{checkpoint} needs --{flag} {name}, which is not fairseq's. Pass its folder as --user-dir")
-    return name
-
-
-def _check_vocabulary(weights: dict[str, torch.Tensor], task: Any, checkpoint: Path, data: Path) -> None:
-    for side, dictionary in (("encoder", task.source_dictionary), ("decoder", task.target_dictionary)):
-        table = weights.get(f"{side}.embed_tokens.weight")
-        if table is not None and len(table) != len(dictionary):
-            raise UserError(
-                f"{checkpoint} has a vocabulary of {len(table)} but {data} has one of {len(dictionary)}. "
-                "Pass the folder that it was trained on as --data"
-            )

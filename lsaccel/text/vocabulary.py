@@ -1,24 +1,39 @@
-"""Learn a joint SentencePiece vocabulary whose ids are also fairseq's."""
+"""Learn a joint SentencePiece vocabulary whose ids are also fairseq's, or find an existing one."""
 
+import contextlib
 import io
 import random
 import re
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
 import sentencepiece
+from sentencepiece import SentencePieceProcessor
 
 from lsaccel.errors import UserError
+from lsaccel.languages import closest
+from lsaccel.text.pieces import BOS, EOS, PAD, SPECIAL_SYMBOLS, STAND_INS, UNK, read_dictionary
+from lsaccel.text.progress import remark
 
 MODEL_FILE = "sentencepiece.model"
-
-# fairseq's dictionary starts with these four, in this order, and its files list only what follows them.
-SPECIAL_IDS: dict[str, Any] = {"bos_id": 0, "pad_id": 1, "eos_id": 2, "unk_id": 3}
 
 # SentencePiece holds all that it learns from in memory, so a large corpus is sampled.
 _SAMPLE_SENTENCES = 400_000
 # SentencePiece's BPE trainer aborts the process on a word of over 65,535 characters.
 _LONGEST_SENTENCE = 4096
+# There is room for the 256 byte pieces if this many pieces of several characters remain.
+_FEWEST_MERGED_PIECES = 128
+# The trainer cuts the names of its own pieces out of the text, and so never sees their characters.
+_PIECE_NAME = re.compile(r"<(?=(unk|/?s|pad|0x[0-9A-F]{2})>)")
+
+
+@dataclass(frozen=True)
+class VocabularySettings:
+    size: int = 8000
+    character_coverage: float = 1.0
+    normalization: str | None = None  # "nfc" or "nfkc"; by default NFC, unless only NFKC fits the size
+    byte_fallback: bool = True
 
 
 def sample_sentences(sentences: Iterable[str], size: int = _SAMPLE_SENTENCES) -> list[str]:
@@ -29,7 +44,10 @@ def sample_sentences(sentences: Iterable[str], size: int = _SAMPLE_SENTENCES) ->
     characters: set[str] = set()
     seen = 0
     for sentence in sentences:
-        sentence = sentence[:_LONGEST_SENTENCE]
+        sentence, rest = sentence[:_LONGEST_SENTENCE], sentence[_LONGEST_SENTENCE:]
+        if rest:
+            first_uses += sorted(set(rest) - characters - set(sentence))
+            characters.update(set(rest) - set(sentence))
         if not characters.issuperset(sentence):
             characters.update(sentence)
             first_uses.append(sentence)
@@ -42,32 +60,103 @@ def sample_sentences(sentences: Iterable[str], size: int = _SAMPLE_SENTENCES) ->
     return first_uses + sample
 
 
-def learn_vocabulary(sentences: list[str], size: int, character_coverage: float, origin: str) -> bytes:
-    """A serialised BPE model of exactly `size` pieces, the special ones included."""
+def learn_vocabulary(sentences: list[str], settings: VocabularySettings, origin: str) -> bytes:
+    """A serialised BPE model of exactly `settings.size` pieces, the special ones included."""
+    try:
+        return _learn(sentences, settings, settings.normalization == "nfkc", origin)
+    except UserError as refusal:
+        if settings.normalization:
+            raise
+        try:
+            model = _learn(sentences, settings, True, origin)
+        except UserError:
+            raise refusal from None
+    remark(
+        f"warning: {settings.size:,} pieces suit this text only under NFKC, so full-width punctuation and the like "
+        "will not come back as they went in. To keep them, pass --normalization nfc and another --vocab-size"
+    )
+    return model
+
+
+def _learn(sentences: list[str], settings: VocabularySettings, nfkc: bool, origin: str) -> bytes:
+    size = settings.size
+    if not nfkc:
+        sentences = list(map(_in_plain_sight, sentences))
+    with_bytes = None
+    if settings.byte_fallback:
+        with contextlib.suppress(UserError):  # if the cause is not the byte pieces, it is reported below
+            with_bytes = _train(sentences, settings, nfkc, True, origin)
+    if with_bytes and _merged_pieces(with_bytes) >= _FEWEST_MERGED_PIECES:
+        model = with_bytes
+    else:
+        model = _train(sentences, settings, nfkc, False, origin)
+        if with_bytes and len(model) < size:
+            model = with_bytes
+    if len(model) < size:
+        raise UserError(
+            f"a vocabulary of {size} is too large for {origin}: the text has only {len(model)} pieces. "
+            f"Pass --vocab-size {len(model)} or less"
+        )
+    return model.serialized_model_proto()
+
+
+def _in_plain_sight(sentence: str) -> str:
+    """The sentence, changed so that the trainer counts all its characters."""
+    for character, stand_in in STAND_INS.items():
+        sentence = sentence.replace(character, stand_in)
+    return _PIECE_NAME.sub("< ", sentence) if "<" in sentence else sentence
+
+
+def _merged_pieces(model: SentencePieceProcessor) -> int:
+    ids = range(len(SPECIAL_SYMBOLS), len(model))
+    return sum(len(model.id_to_piece(index)) > 1 and not model.is_byte(index) for index in ids)
+
+
+def _train(
+    sentences: list[str], settings: VocabularySettings, nfkc: bool, byte_fallback: bool, origin: str
+) -> SentencePieceProcessor:
+    """A model of up to `settings.size` pieces."""
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(sentences),
             model_writer=model,
             model_type="bpe",
-            vocab_size=max(size, len(SPECIAL_IDS) + 1),  # below this, its error does not say what is wrong
+            vocab_size=max(settings.size, len(SPECIAL_SYMBOLS) + 1),  # below this, its error does not say what is wrong
             hard_vocab_limit=False,
-            character_coverage=character_coverage,
-            max_sentence_length=4 * _LONGEST_SENTENCE,
+            character_coverage=settings.character_coverage,
+            normalization_rule_name="nmt_nfkc" if nfkc else "identity",  # the reader has already composed the text
+            byte_fallback=byte_fallback,
+            max_sentence_length=5 * _LONGEST_SENTENCE,
             minloglevel=2,
-            **SPECIAL_IDS,
+            bos_id=BOS,
+            pad_id=PAD,
+            eos_id=EOS,
+            unk_id=UNK,
         )
     except (RuntimeError, ValueError) as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             raise UserError(
-                f"a vocabulary of {size} is too small for {origin}: the characters alone need {needed[1]}. "
+                f"a vocabulary of {settings.size} is too small for {origin}: the characters alone need {needed[1]}. "
                 "Raise --vocab-size"
             ) from None
         raise UserError(f"SentencePiece could not learn a vocabulary from {origin}: {error}") from None
-    learned = len(sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()))
-    if learned < size:
-        raise UserError(
-            f"a vocabulary of {size} is too large for {origin}: the text has only {learned} pieces. "
-            f"Pass --vocab-size {learned} or less"
-        )
-    return model.getvalue()
+    return SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def dictionary_languages(folder: Path) -> list[str]:
+    return sorted(path.name[len("dict.") : -len(".txt")] for path in folder.glob("dict.*.txt"))
+
+
+def find_dictionary(folder: Path, language: str) -> Path:
+    """The language's dictionary under any spelling, or the one that all languages there share."""
+    languages = dictionary_languages(folder)
+    paths = [folder / f"dict.{spelling}.txt" for spelling in languages]
+    if not paths:
+        raise UserError(f"{folder} has no dict.*.txt. Give a folder that `lsaccel prepare` or `lsaccel export` wrote")
+    if (index := closest(language, languages)) is not None:
+        return paths[index]
+    first = read_dictionary(paths[0])
+    if len(paths) > 1 and all(read_dictionary(path) == first for path in paths[1:]):
+        return paths[0]
+    raise UserError(f"{folder} has no dictionary for {language}, only for {' and '.join(languages)}")

@@ -118,4 +118,4 @@ def test_a_closed_pipe_is_quiet(tmp_path):
     result = subprocess.run(line, cwd=tmp_path, stdout=writing, stderr=subprocess.PIPE, text=True)
     os.close(writing)
     assert result.returncode == 141
-    assert result.stderr.endswith("train: 1 pairs\n")
+    assert result.stderr.endswith("train: 1 pairs; unknown pieces: en 0%, de 0%\n")

@@ -1,8 +1,10 @@
 """`lsaccel translate`: raw lines in, as many raw lines out."""
 
 import gzip
+import math
 import re
 import shutil
+import unicodedata
 
 import pytest
 import sacrebleu
@@ -23,6 +25,10 @@ def text(lines):
 
 def translate(*arguments, **options):
     return run("lsaccel", "translate", *arguments, **options)
+
+
+def rows(output):
+    return [(int(number), float(score), line) for number, score, line in re.findall("(.*)\t(.*)\t(.*)", output)]
 
 
 def refusal(*arguments, **options):
@@ -89,12 +95,14 @@ def test_an_over_long_line_is_translated_in_parts(checkpoint, trained, tmp_path)
 
 
 def test_the_score_is_sacrebleus_and_stays_out_of_the_translations(checkpoint, tmp_path):
-    references = [GERMAN[0], "Meine Katzen haben gestern den Ball gefunden."]
-    (tmp_path / "ref").write_text(text([*references, "", ""]), encoding="utf-8-sig")
+    references = [GERMAN[0], "Meine Katzen haben gestern die Bälle gefunden."]
+    (tmp_path / "ref").write_text(unicodedata.normalize("NFD", text([*references, "", ""])), encoding="utf-8-sig")
     for tokenize, flags in (("13a", []), ("char", ["--tokenize", "char", "--output", tmp_path / "out"])):
         metric = sacrebleu.BLEU(tokenize=tokenize)
         score = metric.corpus_score(GERMAN, [references])
-        report = f"sacreBLEU signature: {metric.get_signature()}\n{score}\n"
+        chrf = sacrebleu.CHRF()
+        report = f"{chrf.corpus_score(GERMAN, [references])} ({chrf.get_signature()})\n"
+        report += f"sacreBLEU signature: {metric.get_signature()}\n{score}\n"
         result = translate(checkpoint, "--reference", tmp_path / "ref", *flags, stdin=text(ENGLISH))
         if flags:
             assert (result.stdout, list(read_lines(tmp_path / "out"))) == (report, GERMAN)
@@ -108,13 +116,78 @@ def test_search_options_act_as_in_fairseq_generate(stock_run, raw_corpus):
     pieces = SentencePieceProcessor(str(stock_run / "data/bin/sentencepiece.model"))
     outputs = []
     for flags in (["--beam", 1], ["--beam", 3, "--lenpen", 2]):
-        stock = generate(stock_run / "data/bin", checkpoint, "--max-len-a", 2, "--max-len-b", 30, *flags).hypotheses
+        stock = generate(
+            stock_run / "data/bin", checkpoint, "--max-len-a", 2, "--max-len-b", 30, "--batch-size", 1, *flags
+        ).hypotheses
         result = translate(checkpoint, raw_corpus / "test.en", *flags)
         assert "model: left as stock (on a CPU" in result.stderr
         outputs.append(result.stdout.splitlines())
         expected = (pieces.decode_pieces(stock[index][1].split()) for index in range(5))
         assert outputs[-1] == [" ".join(line.split()) for line in expected]
     assert outputs[0] != outputs[1]
+
+
+def test_a_translation_does_not_depend_on_its_neighbours(stock_run):
+    """With the end mark made unlikely, each translation runs to its own cap."""
+    model, lines = stock_run / "out/checkpoints", ["dog", "The dog sees a ball.", "a b"]
+    prelude = (
+        "from fairseq.sequence_generator import EnsembleModel as Model\n"
+        "forward = Model.forward_decoder\n"
+        "def without_end(*args):\n"
+        "    scores, attention = forward(*args)\n"
+        "    scores[:, 2] -= 50\n"
+        "    return scores, attention\n"
+        "Model.forward_decoder = without_end"
+    )
+    together, alone = (
+        translate(model, "--nbest", 1, "--max-tokens", size, stdin=text(lines), prelude=prelude).stdout
+        for size in (4096, 1)
+    )
+    assert [row[2] for row in rows(together)] == [row[2] for row in rows(alone)]
+    assert [row[1] for row in rows(together)] == pytest.approx([row[1] for row in rows(alone)], abs=2e-4)
+    assert len({len(row[2]) for row in rows(together)}) == 3
+
+
+def test_an_ensemble_and_its_n_best_are_fairseq_generates(stock_run, raw_corpus, tmp_path):
+    first, second = stock_run / "out/checkpoints/checkpoint_last.pt", tmp_path / "second.pt"
+    state = load_checkpoint(first)
+    state["model"]["decoder.layers.0.fc2.weight"] *= -3
+    torch.save(state, second)
+    search = ("--beam", 3, "--nbest", 2)
+    caps = ("--max-len-a", 2, "--max-len-b", 30, "--batch-size", 1)
+    stock = generate(stock_run / "data/bin", f"{first}:{second}", *caps, *search).stdout
+    pieces = SentencePieceProcessor(str(stock_run / "data/bin/sentencepiece.model"))
+    expected = [
+        (int(index) + 1, pytest.approx(float(score), abs=1e-3), " ".join(pieces.decode_pieces(tokens.split()).split()))
+        for index, score, tokens in sorted(re.findall(r"^H-(\d+)\t(\S+)\t(.*)", stock, re.M), key=lambda row: row[0])
+    ]
+    source = (raw_corpus / "test.en").read_text() + "\n"
+    assert len(expected) == 10
+    assert rows(translate(f"{first}:{second}", *search, stdin=source).stdout) == [*expected, (6, 0, "")]
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_lines_keep_their_order_and_numbers_across_buffers(checkpoint, piped):
+    prelude = "import lsaccel.cli.translate as command; command._FILE_BUFFER = command._PIPE_BUFFER = 2\n"
+    if piped:
+        prelude += "import os; r, w = os.pipe(); os.write(w, os.read(0, 9999)); os.close(w); os.dup2(r, 0)\n"
+        prelude += "sys.stdin = open(0)"
+    result = translate(checkpoint, "--nbest", 1, stdin=text([*ENGLISH, "", "", *ENGLISH[::-1], ""]), prelude=prelude)
+    expected = [*GERMAN, "", "", *GERMAN[::-1], ""]
+    assert [(number, line) for number, _, line in rows(result.stdout)] == list(enumerate(expected, start=1))
+
+
+def test_the_old_output_stays_until_the_new_one_is_whole(checkpoint, tmp_path):
+    (output := tmp_path / "news.pt").write_text("Uma tradução antiga.\n")
+    output.chmod(0o640)
+    prelude = (
+        "import os, signal, lsaccel.cli.translate as command\n"
+        "command._format = lambda *_: os.kill(os.getpid(), signal.SIGTERM) or []"
+    )
+    assert translate(checkpoint, "-o", output, stdin=ENGLISH[0], prelude=prelude, check=False).returncode == 143
+    assert (list(tmp_path.iterdir()), output.read_text()) == ([output], "Uma tradução antiga.\n")
+    translate(checkpoint, "-o", output, stdin=ENGLISH[0])
+    assert (output.read_text(), output.stat().st_mode & 0o777) == (text(GERMAN[:1]), 0o640)
 
 
 def test_the_vocabulary_is_found_after_a_move(checkpoint, trained, tmp_path):
@@ -168,6 +241,12 @@ def test_mistakes_get_one_line(checkpoint, stock_run, tmp_path):
     (tmp_path / "cut.pt").write_bytes(checkpoint.read_bytes()[:5000])
     torch.save({"weight": torch.zeros(1)}, tmp_path / "weights.pt")
     edited(checkpoint, tmp_path / "lm.pt", lambda cfg: cfg["task"].update(_name="language_modeling"))
+    (tmp_path / "run").mkdir()
+    shutil.copy(checkpoint, tmp_path / "run/checkpoint_best.pt")
+    for name, value in (("nan.pt", math.nan), ("huge.pt", 1e6)):
+        state = load_checkpoint(checkpoint)
+        state["model"]["decoder.layers.0.fc1.weight"][0] = value
+        torch.save(state, tmp_path / name)
     for arguments, message in [
         (["absent.pt"], "absent.pt does not exist"),
         (["."], "holds neither checkpoint_best.pt"),
@@ -178,6 +257,15 @@ def test_mistakes_get_one_line(checkpoint, stock_run, tmp_path):
         ([checkpoint, "latin"], "latin, line 2: 0xf6"),
         ([checkpoint, "two", "--reference", "one"], "two has 2 lines but one has 1"),
         ([checkpoint, "two", "--output", "./two"], "would overwrite"),
+        ([".", "two", "--nbest", 6], "Pass --beam 6"),
+        ([f"{checkpoint}:absent.pt"], "absent.pt does not exist"),
+        ([f"{checkpoint}:{stock_run}/out/checkpoints"], "has a vocabulary of 200"),
+        (["nan.pt"], "nan.pt has NaN or infinity in decoder.layers.0.fc1.weight"),
+        (["huge.pt", "two", "--fp16"], "overflow in fp16"),
+        ([checkpoint, "-s", "German"], "translates en to de, not German to de"),
+        ([checkpoint, "two", "--reference", "two", "--tokenize", "moses"], "Choose from none, zh"),
+        (["run", "two", "--output", "run/checkpoint_best.pt"], "would overwrite one of the inputs"),
+        ([checkpoint, "two", "--output", "run/checkpoint_best.pt"], "would overwrite a model"),
         ([checkpoint, "two", "--output", "absent/out"], "a folder that exists"),
         ([checkpoint, "two", "--tokenize", "char"], "needs --reference"),
         ([checkpoint, "--data", "."], "not a fairseq data folder"),

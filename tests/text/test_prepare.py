@@ -13,6 +13,7 @@ from lsaccel.text import binary, vocabulary
 from lsaccel.text import prepare as preparing
 from lsaccel.text.grammar import synthetic_pairs
 from lsaccel.text.prepare import prepare
+from lsaccel.text.writing import new_folder
 from tests.support.fairseq_runs import run
 
 PAIRS = synthetic_pairs(200, seed=0)
@@ -151,6 +152,27 @@ def test_an_interruption_leaves_nothing_behind(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         prepared(tmp_path)
     assert sorted(contents(tmp_path)) == ["train.de", "train.en"]
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("existing", [False, True])
+def test_a_killed_run_can_be_repeated(tmp_path, name, existing):
+    if existing:
+        (tmp_path / "bin").mkdir()
+    prelude = (
+        "import os, signal, lsaccel.text.binary as binary\n"
+        f"binary.DatasetWriter.finish = lambda *_: os.kill(os.getpid(), signal.{name})"
+    )
+    flags = ("-s", "en", "-t", "de", "--trainpref", write(tmp_path / "train", PAIRS), "--vocab-size", 150)
+    assert run("lsaccel", "prepare", *flags, "--destdir", tmp_path / "bin", prelude=prelude, check=False).returncode
+    assert bool(list(tmp_path.rglob(".lsaccel*"))) == (name == "SIGKILL")
+    assert len(contents(prepared(tmp_path))) == 7
+    assert not list(tmp_path.rglob(".lsaccel*"))
+
+
+def test_two_runs_cannot_write_one_folder(tmp_path):
+    with new_folder(tmp_path / "bin"), pytest.raises(UserError, match="another run is writing"):
+        prepared(tmp_path)
 
 
 def test_the_suggested_vocabulary_size_works(tmp_path):

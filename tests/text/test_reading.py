@@ -2,16 +2,20 @@
 
 import bz2
 import gzip
-import io
 import lzma
+import tracemalloc
+import unicodedata
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from xopen import xopen
 
 from lsaccel.errors import UserError
+from lsaccel.text import reading
 from lsaccel.text.parallel import ParallelText
-from lsaccel.text.reading import clean, read_lines, stream_lines
+from lsaccel.text.reading import LONGEST_LINE, TOO_LONG, clean, read_lines
 
 SENTENCES = ["Größe zählt nicht.", 'He said "no", twice.', "上一个问题 😀", "ਪੰਜਾਬੀ بالعربية", "The end."]
 TEXT = "".join(f"{sentence}\n" for sentence in SENTENCES)
@@ -29,6 +33,7 @@ FORMS = {
     "bom": TEXT.encode("utf-8-sig"),
     "joined boms": b"".join(f"{sentence}\n".encode("utf-8-sig") for sentence in SENTENCES),
     "gzip of utf-16 with crlf": gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-16")),
+    "nfd": unicodedata.normalize("NFD", TEXT).encode(),
     "no final newline": TEXT.rstrip().encode(),
     "blank lines at the end": f"{TEXT}\n \t\n\r\n".encode(),
     "ctrl-z": f"{TEXT}\x1a".encode(),
@@ -49,11 +54,6 @@ def two_files(folder, source, target):
     return list(ParallelText.find(folder / "text", "en", "de"))
 
 
-def table(folder, text):
-    (folder / "text.tsv").write_bytes(text.encode())
-    return list(ParallelText.find(folder / "text", "en", "de"))
-
-
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_the_clean_pairs(tmp_path, form):
     assert two_files(tmp_path, "".join(f"{source}\n" for source, _ in PAIRS).encode(), FORMS[form]) == PAIRS
@@ -63,15 +63,59 @@ def test_each_form_gives_the_clean_pairs(tmp_path, form):
 @given(
     lines=st.lists(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\n\ufeff")), min_size=1),
     encoding=st.sampled_from(["utf-8-sig", "utf-16", "utf-32"]),
-    buffer_size=st.integers(4, 9),
+    block_bytes=st.integers(8, 13),
 )
-def test_any_text_survives_any_block_boundary(lines, encoding, buffer_size):
-    class Trickle(io.BytesIO):
-        def readinto(self, buffer):
-            return super().readinto(memoryview(buffer)[:buffer_size])
+def test_any_text_survives_any_block_boundary(tmp_path_factory, lines, encoding, block_bytes):
+    path = tmp_path_factory.getbasetemp() / "any-text"
+    path.write_bytes("".join(f"{line}\r\n" for line in lines).encode(encoding))
+    with mock.patch.object(reading, "_BLOCK_BYTES", block_bytes):
+        assert list(map(clean, read_lines(path, encoding))) == list(map(clean, lines))
 
-    stream = io.BufferedReader(Trickle("".join(f"{line}\r\n" for line in lines).encode(encoding)))
-    assert list(map(clean, stream_lines(stream, "pipe"))) == list(map(clean, lines))
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("shift", range(4))
+def test_detection_survives_a_character_cut_by_the_first_block(tmp_path, encoding, shift):
+    lines = ["a\0" + "a" * shift, *["😀问题" * 20] * 500]
+    (tmp_path / "text").write_bytes("\n".join(lines).encode(encoding))
+    assert list(read_lines(tmp_path / "text")) == lines
+
+
+def test_compression_goes_by_content(tmp_path):
+    with xopen(tmp_path / "packed.zst", "wb", threads=0) as stream:
+        stream.write(TEXT.encode())
+    for content in ((tmp_path / "packed.zst").read_bytes(), TEXT.encode(), FORMS["xz"]):
+        (tmp_path / "text.gz").write_bytes(content)
+        assert list(read_lines(tmp_path / "text.gz")) == SENTENCES
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("windows-1252", "Größe – 5 €"), ("gb18030", "上一个问题，好吗？")])
+def test_a_named_encoding_is_for_the_files_that_are_not_unicode(tmp_path, encoding, line):
+    for actual in (encoding, "utf-8", "utf-16"):
+        (tmp_path / "text").write_bytes(f"{line}\n{line}\n".encode(actual))
+        assert list(read_lines(tmp_path / "text", encoding)) == [line, line]
+
+
+def test_a_line_above_the_limit_is_refused_at_once_or_skipped_in_flat_memory(tmp_path):
+    huge = gzip.compress(b"x" * LONGEST_LINE, 1)
+    (tmp_path / "text").write_bytes(gzip.compress(b"before\n") + huge * 12 + gzip.compress(b"\nafter\n"))
+    tracemalloc.start()
+    try:
+        assert list(read_lines(tmp_path / "text", skip_long=True)) == ["before", TOO_LONG, "after"]
+        assert tracemalloc.get_traced_memory()[1] < 3 * LONGEST_LINE
+    finally:
+        tracemalloc.stop()
+    (tmp_path / "text").write_bytes(gzip.compress(b"before\n") + huge * 2 + b"damage that is never reached")
+    with pytest.raises(UserError, match="line 2 is longer than the limit of 4,000,000 characters"):
+        list(read_lines(tmp_path / "text"))
+    (tmp_path / "text").write_bytes(huge)
+    assert list(map(len, read_lines(tmp_path / "text"))) == [LONGEST_LINE]
+
+
+def test_blank_lines_at_the_end_are_not_handled_one_by_one(tmp_path):
+    blanks = b"\n \r\n" * 100_000
+    with mock.patch("lsaccel.text.parallel.clean", wraps=clean) as cleaning:
+        assert two_files(tmp_path, b"a\n" + blanks, b"b\n") == [("a", "b")]
+    assert cleaning.call_count == 2
 
 
 def test_a_long_file_with_only_carriage_returns(tmp_path):
@@ -82,9 +126,9 @@ def test_a_long_file_with_only_carriage_returns(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"fine\n" * 30_000 + "Größe\n".encode("latin-1"), r"line 30001: 0xf6 is not valid UTF-8.*iconv"),
+        (b"fine\n" * 30_000 + "Größe\n".encode("latin-1"), r"line 30001: 0xf6 is not valid UTF-8.*--encoding"),
         (b"fine\n" + "ö".encode()[:1], "line 2: 0xc3"),
-        ("fine\nfine\n".encode("utf-16") + b"\x00\xdc", "line 3: 0x00 0xdc is not valid UTF-16"),
+        (("fine\n" * 9000).encode("utf-16") + b"\x00\xdc", "line 9001: 0x00 0xdc is not valid UTF-16"),
         (gzip.compress(TEXT.encode())[:-12], "damaged or cut short"),
         (gzip.compress(TEXT.encode())[:-8] + bytes(8), "damaged or cut short"),
         (lzma.compress(TEXT.encode())[:-12], "damaged or cut short"),
@@ -109,44 +153,11 @@ def test_blank_lines_inside_keep_their_place(tmp_path):
     assert pairs == [("a", "w"), ("", ""), ("", "y"), ("d", "z"), ("", "last")]
 
 
-def spreadsheet_cell(text, always):
-    return '"' + text.replace('"', '""') + '"' if always or '"' in text else text
-
-
-ROWS = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
-TABLES = {
-    "plain": ROWS,
-    "windows": "\ufeff" + ROWS.replace("\n", "\r\n") + "\t\r\n\r\n",
-    "empty third column": ROWS.replace("\n", "\t\n"),
-    "header": f"EN\tDE\n{ROWS}",
-    "header that swaps the columns": "de\ten\n" + "".join(f"{target}\t{source}\n" for source, target in PAIRS),
-    **{
-        name: "".join("\t".join(spreadsheet_cell(cell, always) for cell in pair) + "\n" for pair in PAIRS)
-        for name, always in (("quoted where needed", False), ("all quoted", True))
-    },
-}
-
-
-@pytest.mark.parametrize("form", TABLES)
-def test_each_table_gives_the_clean_pairs(tmp_path, form):
-    assert table(tmp_path, TABLES[form]) == PAIRS
-
-
-def test_quotation_marks_that_belong_to_sentences_stay(tmp_path):
-    assert table(tmp_path, '"Hello."\t"Hallo."\nYes\tJa\n') == [('"Hello."', '"Hallo."'), ("Yes", "Ja")]
-    assert table(tmp_path, '"Hello\tHallo\nYou"\tDu\n') == [('"Hello', "Hallo"), ('You"', "Du")]
-
-
-@pytest.mark.parametrize(("row", "found"), [("no tab here", 1), ("a\tb\tc", 3)])
-def test_a_row_without_two_columns_is_named(tmp_path, row, found):
-    with pytest.raises(UserError, match=rf"text\.tsv, line 2: expected two columns.*found {found}"):
-        table(tmp_path, f"a\tb\n{row}\n")
-
-
-@pytest.mark.parametrize(("name", "prefix"), [("v1.2.tsv.gz", "v1.2"), ("pairs.txt", "pairs.txt")])
-def test_a_table_is_found_by_prefix_or_by_name(tmp_path, name, prefix):
-    (tmp_path / name).write_bytes(gzip.compress(ROWS.encode()))
-    assert list(ParallelText.find(tmp_path / prefix, "en", "de")) == PAIRS
+def test_files_are_found_under_another_spelling_of_their_language(tmp_path):
+    for name, line in (("text.eng_Latn", "a"), ("text.zh-CN.gz", "b"), ("text.zh-TW", "c")):
+        (tmp_path / name).write_text(line)
+    assert list(ParallelText.find(tmp_path / "text", "en", "zho_Hans")) == [("a", "b")]
+    assert list(ParallelText.find(tmp_path / "text", "zh_Hant", "English")) == [("c", "a")]
 
 
 def test_missing_files_are_named(tmp_path):

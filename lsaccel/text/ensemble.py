@@ -1,0 +1,153 @@
+"""Load translation checkpoints with their vocabulary, and refuse those that do not belong together."""
+
+import argparse
+import os
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq import checkpoint_utils, models, tasks, utils
+from fairseq.data import data_utils
+from fairseq.models import BaseFairseqModel
+from fairseq.tasks.translation import TranslationTask
+
+from lsaccel.errors import UserError
+from lsaccel.fairseq_ext import activate
+from lsaccel.languages import same_language
+from lsaccel.text.locating import find_data_folder
+from lsaccel.text.pieces import Tokenizer, check_model_fits, load_model, read_dictionary
+from lsaccel.text.vocabulary import MODEL_FILE, dictionary_languages, find_dictionary
+
+Checkpoint = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """One model or several, with the task and the vocabulary that they share."""
+
+    task: TranslationTask
+    models: list[BaseFairseqModel]
+    source: Tokenizer
+    target: Tokenizer
+    target_lang: str
+    files: list[Path]  # all that it was read from
+
+
+def load_ensemble(
+    checkpoints: Sequence[Path],
+    *,
+    data: Path | None = None,
+    sentencepiece_model: Path | None = None,
+    user_dir: Path | None = None,
+    languages: tuple[str | None, str | None] = (None, None),
+) -> Ensemble:
+    """The first checkpoint decides the task and the vocabulary. `languages` are for one that records none."""
+    activate()
+    if user_dir is not None:
+        if not user_dir.exists():
+            raise UserError(f"--user-dir {user_dir} does not exist")
+        utils.import_user_module(argparse.Namespace(user_dir=str(user_dir)))
+
+    state = _read(checkpoints[0])
+    data = data or find_data_folder(checkpoints[0], _training_data(state))
+    if not dictionary_languages(data):
+        raise UserError(f"{data} is not a fairseq data folder: it has no dict.*.txt")
+    pair = _language_pair(state, checkpoints[0], data, languages)
+    task = _set_up_task(state, data, pair)
+    if sentencepiece_model is None and not (data / MODEL_FILE).is_file():
+        raise UserError(f"{data} has no {MODEL_FILE}. Pass the one that split its text as --sentencepiece-model")
+    pieces_path = sentencepiece_model or data / MODEL_FILE
+    pieces = load_model(pieces_path)
+    check_model_fits(pieces, task.source_dictionary.symbols, pieces_path, data)
+
+    members = []
+    for index, path in enumerate(checkpoints):
+        if index:
+            state = _read(path)
+            _language_pair(state, path, data, pair)
+        _check_weights(state["model"], task, path, data)
+        members += checkpoint_utils.load_model_ensemble_and_task([str(path)], task=task, state=state)[0]
+    source, target = (Tokenizer(pieces, side.symbols) for side in (task.source_dictionary, task.target_dictionary))
+    return Ensemble(task, members, source, target, pair[1], [*checkpoints, pieces_path, *data.glob("dict.*.txt")])
+
+
+def _read(path: Path) -> Checkpoint:
+    try:
+        state = checkpoint_utils.load_checkpoint_to_cpu(str(path))
+        settings, model_settings = state["cfg"].task, state["cfg"].model
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is not a fairseq checkpoint: it has no training configuration") from None
+    task_name = _registered_name(settings, "task", tasks.TASK_REGISTRY, path)
+    if not issubclass(tasks.TASK_REGISTRY[task_name], TranslationTask):
+        raise UserError(f"{path} is for --task {task_name}, not for one language pair. Use fairseq-generate")
+    _registered_name(model_settings, "arch", {*models.ARCH_MODEL_REGISTRY, *models.MODEL_REGISTRY}, path)
+    return state
+
+
+def _registered_name(settings: object, flag: str, registry: Container[str], path: Path) -> str:
+    name = str(getattr(settings, "_name", None) or getattr(settings, flag, None))
+    if name not in registry:
+        raise UserError(f"{path} needs --{flag} {name}, which is not fairseq's. Pass its folder as --user-dir")
+    return name
+
+
+def _training_data(state: Checkpoint) -> Path:
+    return Path(state["cfg"].task.data.split(os.pathsep)[0])
+
+
+def _language_pair(state: Checkpoint, path: Path, data: Path, given: tuple[str | None, str | None]) -> tuple[str, str]:
+    """As the checkpoint has them; failing that as given; failing that from the names of the data's files."""
+    settings = state["cfg"].task
+    recorded = (settings.source_lang, settings.target_lang)
+    if all(recorded):
+        if not all(wanted is None or same_language(wanted, had) for wanted, had in zip(given, recorded, strict=True)):
+            asked = " to ".join(wanted or had for wanted, had in zip(given, recorded, strict=True))
+            raise UserError(f"{path} translates {recorded[0]} to {recorded[1]}, not {asked}")
+        return recorded
+    present = dictionary_languages(data)
+    source, target = given
+    if source and target:
+        return source, target
+    if (source or target) and len(
+        others := [it for it in present if not same_language(it, source or target or "")]
+    ) == 1:
+        return source or others[0], target or others[0]
+    if not (source or target):
+        for folder in filter(Path.is_dir, (data, _training_data(state))):
+            source, target = data_utils.infer_language_pair(str(folder))
+            if source in present and target in present:
+                return str(source), str(target)
+    raise UserError(
+        f"{path} does not record its languages, and {data} has dictionaries for {' and '.join(present)}. "
+        "Give the direction with --source-lang and --target-lang"
+    )
+
+
+def _set_up_task(state: Checkpoint, data: Path, languages: tuple[str, str]) -> TranslationTask:
+    settings = state["cfg"].task
+    settings.data = str(data)
+    paths = [find_dictionary(data, language) for language in languages]
+    for path in paths:
+        read_dictionary(path)  # for its message about a damaged one
+    settings.source_lang, settings.target_lang = (path.stem.removeprefix("dict.") for path in paths)
+    if getattr(settings, "eval_bleu", False):  # or building the model would need training's detokenizer
+        settings.eval_bleu = False
+    if state.get("args") is not None:  # fairseq prefers this older copy of the settings where there is one
+        state["args"].data = str(data)
+    return tasks.setup_task(settings)
+
+
+def _check_weights(weights: dict[str, torch.Tensor], task: TranslationTask, path: Path, data: Path) -> None:
+    for side, dictionary in (("encoder", task.source_dictionary), ("decoder", task.target_dictionary)):
+        table = weights.get(f"{side}.embed_tokens.weight")
+        if table is not None and len(table) != len(dictionary):
+            raise UserError(
+                f"{path} has a vocabulary of {len(table)} but {data} has one of {len(dictionary)}. "
+                "Pass the folder that it was trained on as --data"
+            )
+    for name, weight in weights.items():
+        # fairseq keeps an uninitialised tensor under this name, only for its type and device.
+        if torch.is_tensor(weight) and not name.endswith("_float_tensor") and not weight.isfinite().all():
+            raise UserError(f"{path} has NaN or infinity in {name}: its training diverged. Use an earlier checkpoint")
