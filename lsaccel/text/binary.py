@@ -1,4 +1,4 @@
-"""Write fairseq's memory-mapped data set format as a stream.
+"""Write fairseq's memory-mapped data set format as a stream, and read it.
 
 fairseq's own builder keeps every sentence's length and offset in Python lists, and imports torch.
 
@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+
+from lsaccel.errors import UserError
 
 _HEADER = struct.Struct("<9sQBQ")
 _MAGIC = b"MMIDIDX\0\0"
@@ -60,6 +62,17 @@ class DatasetWriter:
         with open(self._lengths, "rb") as stream:
             while block := stream.read(4 * _BLOCK_SENTENCES):
                 yield np.frombuffer(block, "<i4")
+
+
+def read_dataset(stem: Path) -> tuple[np.ndarray, np.ndarray]:
+    """All token ids, mapped from the file, and where each sentence starts in them, followed by their end."""
+    with open(f"{stem}.idx", "rb") as index:
+        magic, _, code, sentences = _HEADER.unpack(index.read(_HEADER.size).ljust(_HEADER.size))
+        id_type = next((name for name, known in _TYPE_CODES.items() if known == code), None)
+        if magic != _MAGIC or id_type is None:
+            raise UserError(f"{stem}.idx is not an index of token ids. Make the data with `lsaccel prepare`")
+        lengths = np.fromfile(index, "<i4", sentences)
+    return np.memmap(f"{stem}.bin", id_type, "r"), np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
 
 
 def _repeat_file(path: Path, times: int) -> None:

@@ -10,7 +10,7 @@ from lsaccel.bench.report.results import Results, Row, by_workload
 from lsaccel.bench.training.workload import SYSTEMS
 
 _NONE = "-"
-_GIB = 1 << 30
+GIB = 1 << 30
 _MODEL_TITLES = {"base": "Transformer-base", "iwslt": "The IWSLT model", "small": "A small Transformer"}
 _KERNEL_COLUMNS = ("lsaccel, µs", "GB/s", "Of a copy", "Eager, µs", "Compiled, µs", "Over eager", "Over compiled")
 
@@ -64,11 +64,11 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_co
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
-def _shown(value: float | None, pattern: str, unit: float = 1.0) -> str:
+def shown(value: float | None, pattern: str, unit: float = 1.0) -> str:
     return _NONE if value is None else pattern.format(value / unit)
 
 
-def _ratio(above: float | None, below: float | None, pattern: str = "{:.2f}×") -> str:
+def ratio(above: float | None, below: float | None, pattern: str = "{:.2f}×") -> str:
     return _NONE if above is None or below is None else pattern.format(above / below)
 
 
@@ -77,11 +77,11 @@ def _speeds(sizes: dict[int, dict[str, Row]]) -> str:
     for tokens, rows in sizes.items():
         speed: Callable[[str], float | None] = {name: row.get("words_per_second") for name, row in rows.items()}.get
         cells = [
-            _shown(speed(name), "{:,.0f}") if name not in rows or speed(name) else rows[name]["status"]
+            shown(speed(name), "{:,.0f}") if name not in rows or speed(name) else rows[name]["status"]
             for name in SYSTEMS
         ]
-        ratios = [_ratio(speed("lsaccel"), speed(name)) for name in ("stock", "fused-adam", "pytorch")]
-        lines.append([f"{tokens:,}", *cells, *ratios, _ratio(speed("lsaccel"), speed("limit"), "{:.0%}")])
+        ratios = [ratio(speed("lsaccel"), speed(name)) for name in ("stock", "fused-adam", "pytorch")]
+        lines.append([f"{tokens:,}", *cells, *ratios, ratio(speed("lsaccel"), speed("limit"), "{:.0%}")])
     header = ["--max-tokens", *SYSTEMS.values(), "Over stock", "Over fused Adam", "Over PyTorch", "Of the limit"]
     return "Words per second:\n\n" + markdown_table(header, lines)
 
@@ -94,12 +94,12 @@ def _details(sizes: dict[int, dict[str, Row]]) -> str:
             lines.append(
                 [
                     *(SYSTEMS[name], f"{tokens:,}", f"{row['ms_per_update']:.2f}", f"{row['spread']:.1%}"),
-                    *(_shown(row.get("peak_bytes"), "{:.1f}", _GIB), _shown(row.get("padding"), "{:.1%}")),
+                    *(shown(row.get("peak_bytes"), "{:.1f}", GIB), shown(row.get("padding"), "{:.1%}")),
                     *(
-                        _shown(row.get(key), "{:.1f}")
+                        shown(row.get(key), "{:.1f}")
                         for key in ("set_up_seconds", "warm_up_seconds", "capture_seconds")
                     ),
-                    *(_shown(card.get(key), "{:,.0f}") for key in ("sm_mhz", "watts")),
+                    *(shown(card.get(key), "{:,.0f}") for key in ("sm_mhz", "watts")),
                     ", ".join(f"{cause} {share:.0%}" for cause, share in card.get("throttled", {}).items()) or _NONE,
                 ]
             )
@@ -147,7 +147,7 @@ def _kernel_figures(row: Row, directions: Sequence[str]) -> list[str]:
     speed = moved / own * 1e6
     return [
         *(f"{own:,.1f}", f"{speed / 1e9:,.0f}", f"{speed / row['bandwidth']:.0%}"),
-        *(_shown(eager, "{:,.1f}"), _shown(compiled, "{:,.1f}"), _ratio(eager, own), _ratio(compiled, own)),
+        *(shown(eager, "{:,.1f}"), shown(compiled, "{:,.1f}"), ratio(eager, own), ratio(compiled, own)),
     ]
 
 
