@@ -16,8 +16,8 @@ ifeq ($(origin CUDA),undefined)
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
 	awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? 13 : 12 }')
 endif
-# PyPI's torch is built for CUDA 12 up to 2.10, and for CUDA 13 after it.
-TORCH ?= torch==$(if $(filter 12,$(CUDA)),2.10.0,2.13.0)
+# PyPI's torch is built for CUDA 12 up to 2.10, and for CUDA 13 after it. So is torchaudio, which fairseq needs.
+TORCH ?= $(if $(filter 12,$(CUDA)),torch==2.10.0 torchaudio==2.10.0,torch==2.13.0)
 DEMO_EXTRAS := fairseq$(CUDA:%=,cuda%)
 # The tests compile every kernel, which takes CuPy and NVRTC but no GPU.
 TEST_EXTRAS := fairseq,cuda$(or $(CUDA),13),dev
@@ -64,7 +64,7 @@ python-is-supported:
 
 .venv/installed-%: pyproject.toml setup.py lsaccel_startup.pth | .venv/created
 	@echo "Installing $(TORCH) and lsaccel[$*] in .venv. The first time takes a few minutes."
-	.venv/bin/python -m pip install --quiet '$(TORCH)' --editable '.[$*]'
+	.venv/bin/python -m pip install --quiet $(TORCH:%='%') --editable '.[$*]'
 	touch $@
 
 .venv-tensorflow/installed: pyproject.toml setup.py lsaccel_startup.pth | .venv-tensorflow/created

@@ -19,6 +19,8 @@ logger = logging.getLogger("lsaccel")
 # NVRTC is called directly because CuPy's own compile functions need a driver, flush denormals to
 # zero, and leave headers out of their cache key.
 _FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ftz=false")
+# Jetson and DRIVE chips. Machine code is not shared between one of these and any other architecture.
+_INTEGRATED = (72, 87, 101)
 _CUDA_HEADERS = ("cuda_fp16.h", "cuda_fp16.hpp", "cuda_bf16.h", "cuda_bf16.hpp")
 _INCLUDE = re.compile(r"^#include <(.+\.cuh)>", re.MULTILINE)
 
@@ -50,7 +52,10 @@ class Compiler:
     def target(self, arch: int) -> int:
         """The architecture to compile for: a card also runs code for earlier ones of its generation."""
         known = self.toolchain.archs
-        usable = [each for each in known if each // 10 == arch // 10 and each <= arch]
+        if arch in known:
+            return arch
+        earlier = [each for each in known if each // 10 == arch // 10 and each < arch]
+        usable = [] if arch in _INTEGRATED else [each for each in earlier if each not in _INTEGRATED]
         if usable:
             return max(usable)
         major, minor = self.toolchain.nvrtc_version

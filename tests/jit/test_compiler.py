@@ -117,6 +117,15 @@ def test_a_card_gets_code_of_its_own_generation_or_a_clear_error():
         compiler.target(130)
 
 
+def test_an_integrated_chips_code_serves_only_that_chip():
+    compiler = Compiler()
+    compiler.toolchain = compiler.toolchain._replace(archs=(70, 72, 80, 86, 87, 100, 101), nvrtc_version=(12, 8))
+    assert [compiler.target(arch) for arch in (72, 75, 87, 89, 101, 103)] == [72, 70, 87, 86, 101, 100]
+    compiler.toolchain = compiler.toolchain._replace(archs=(80, 86, 100))
+    with pytest.raises(UserError, match="sm_101"):
+        compiler.target(101)
+
+
 @pytest.mark.parametrize("major", [12, 13])
 def test_missing_cupy_names_the_install_command(monkeypatch, major):
     monkeypatch.setitem(sys.modules, "cupy", None)

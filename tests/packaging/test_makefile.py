@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+CUDA_12_TORCH, CUDA_13_TORCH = "'torch==2.10.0' 'torchaudio==2.10.0'", "'torch==2.13.0'"
 pytestmark = pytest.mark.skipif(shutil.which("make") is None, reason="needs make")
 
 
@@ -30,16 +31,14 @@ def make(folder, nvidia_smi, *args, check=True):
 @pytest.mark.parametrize(
     ("nvidia_smi", "torch", "extras"),
     [
-        ("echo NVIDIA-SMI has failed; exit 9", "2.13.0", "fairseq"),
-        ("echo 580.65.06, 9.0; echo 580.65.06, 9.0", "2.13.0", "fairseq,cuda13"),
-        ("echo 535.104.05, 8.0", "2.10.0", "fairseq,cuda12"),
-        ("echo 580.65.06, 7.0", "2.10.0", "fairseq,cuda12"),
+        ("echo NVIDIA-SMI has failed; exit 9", CUDA_13_TORCH, "fairseq"),
+        ("echo 580.65.06, 9.0; echo 580.65.06, 9.0", CUDA_13_TORCH, "fairseq,cuda13"),
+        ("echo 535.104.05, 8.0", CUDA_12_TORCH, "fairseq,cuda12"),
+        ("echo 580.65.06, 7.0", CUDA_12_TORCH, "fairseq,cuda12"),
     ],
 )
 def test_torch_and_cupy_match_the_driver_and_the_card(tmp_path, nvidia_smi, torch, extras):
-    assert f"'torch=={torch}' --editable '.[{extras}]'" in make(
-        tmp_path, nvidia_smi, "--dry-run", "PYTHON=python3", "demo"
-    )
+    assert f"{torch} --editable '.[{extras}]'" in make(tmp_path, nvidia_smi, "--dry-run", "PYTHON=python3", "demo")
 
 
 def only_python(folder, minor):
