@@ -18,7 +18,13 @@ from lsaccel.ops.adam import Moments, Settings, adam_coefficients, adam_update
 from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
 from lsaccel.ops.column_sum import add_column_sums
 from lsaccel.ops.contract import NO_DROPOUT, Backend, Call, Dropout, InOut, Out, Parameter, Tensor, wide
-from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_backward, cross_entropy_forward
+from lsaccel.ops.cross_entropy import (
+    Smoothing,
+    cross_entropy_backward,
+    cross_entropy_forward,
+    split_cross_entropy_backward,
+    split_cross_entropy_forward,
+)
 from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.embedding import embedding_forward
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
@@ -118,7 +124,10 @@ def _cross_entropy(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tenso
         smoothing, d_loss = Smoothing.over_others(0.1, vocabulary), inputs.normal(_ROWS, dtype=wide(inputs.dtype))
         losses = cross_entropy_forward(backend, logits, targets, smoothing, 1)
         results += [losses, cross_entropy_backward(backend, d_loss, logits, targets, losses, smoothing, 1)]
-    return results
+    split = inputs.normal(_ROWS, 960), inputs.normal(_ROWS, 41)
+    losses = split_cross_entropy_forward(backend, *split, targets, smoothing, 1)
+    d_loss = inputs.normal(dtype=wide(inputs.dtype))
+    return [*results, losses, *split_cross_entropy_backward(backend, d_loss, *split, targets, losses, smoothing, 1)]
 
 
 def _attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:

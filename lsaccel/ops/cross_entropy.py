@@ -4,6 +4,9 @@
 
 A row whose target is `ignore_index` gives zeros. Any other target outside the vocabulary gives NaN
 and never a wild read; callers that have the targets on the host refuse them first.
+
+cuBLAS is several times slower where a row is not a multiple of 16 bytes, as with most published vocabularies. So the
+`split_` functions take the logits in two tensors, made by two products: `aligned_width` columns, and a short tail.
 """
 
 from __future__ import annotations
@@ -13,11 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lsaccel.cuda.kernel import Kernel
-from lsaccel.ops.contract import CHUNK, Backend, Call, Int, Out, Tensor, expect, kernel, wide
+from lsaccel.ops.contract import CHUNK, Backend, Call, InOut, Int, Out, Tensor, expect, kernel, wide
 
 # The rows of the forward pass's result.
 LOSS, NLL, CORRECT, LOG_SUM_EXP = range(4)
 _THREADS = 256
+_ALIGNED_COLUMNS = 64
 
 
 class Smoothing(NamedTuple):
@@ -85,6 +89,66 @@ def cross_entropy_backward(
     return d_logits
 
 
+def aligned_width(vocabulary: int) -> int:
+    """How many columns come before the tail: all of them if the vocabulary needs no split."""
+    if vocabulary % CHUNK == 0 or vocabulary < _ALIGNED_COLUMNS:
+        return vocabulary
+    return vocabulary - vocabulary % _ALIGNED_COLUMNS
+
+
+def split_cross_entropy_forward(
+    backend: Backend, logits: Tensor, tail: Tensor, targets: Tensor, smoothing: Smoothing, ignore_index: int
+) -> Tensor:
+    """`cross_entropy_forward` of `logits` and `tail` side by side."""
+    (rows, width), dtype = backend.shape(logits), backend.dtype(logits)
+    sizes = _split_sizes(backend, logits, tail, targets)
+    (results,) = backend.run(
+        Call(
+            _kernel("split_cross_entropy_forward", dtype, width),
+            (rows,),
+            _THREADS,
+            (logits, tail, targets, Out((4, rows), wide(dtype)), *sizes, Int(ignore_index), *map(float, smoothing)),
+            _split_forward_reference,
+        )
+    )
+    return results
+
+
+def split_cross_entropy_backward(
+    backend: Backend,
+    d_loss: Tensor,
+    logits: Tensor,
+    tail: Tensor,
+    targets: Tensor,
+    results: Tensor,
+    smoothing: Smoothing,
+    ignore_index: int,
+) -> list[Tensor]:
+    """The gradients of `logits` and `tail`, in their places. `d_loss` is an fp32 scalar."""
+    (rows, width), dtype = backend.shape(logits), backend.dtype(logits)
+    sizes = _split_sizes(backend, logits, tail, targets)
+    expect(backend, "the loss's gradient", d_loss, (), wide(dtype))
+    expect(backend, "the forward results", results, (4, rows), wide(dtype))
+    return backend.run(
+        Call(
+            _kernel("split_cross_entropy_backward", dtype, width),
+            (rows,),
+            _THREADS,
+            (d_loss, InOut(logits), InOut(tail), targets, results, *sizes, Int(ignore_index), *map(float, smoothing)),
+            _split_backward_reference,
+        )
+    )
+
+
+def _split_sizes(backend: Backend, logits: Tensor, tail: Tensor, targets: Tensor) -> tuple[Int, Int]:
+    (rows, width), tail_width = backend.shape(logits), backend.shape(tail)[-1]
+    expect(backend, "the tail", tail, (rows, tail_width), backend.dtype(logits))
+    expect(backend, "targets", targets, (rows,), "int32")
+    if width != aligned_width(width + tail_width):
+        raise ValueError(f"{width + tail_width} logits are not split after {width}; use aligned_width")
+    return Int(width), Int(width + tail_width)
+
+
 def _kernel(entry: str, dtype: str, vocabulary: int) -> Kernel:
     return kernel("rowwise/cross_entropy.cu", entry, dtype, THREADS=_THREADS, WHOLE=int(vocabulary % CHUNK == 0))
 
@@ -127,3 +191,15 @@ def _backward_reference(
     d_logits *= d_loss.reshape(-1, 1)
     d_logits[~inside] = np.nan
     d_logits[ignored] = 0
+
+
+def _split_forward_reference(logits: Any, tail: Any, targets: Any, results: Any, width: int, *settings: Any) -> None:
+    _forward_reference(np.hstack([logits, tail]), targets, results, *settings)
+
+
+def _split_backward_reference(
+    d_loss: Any, logits: Any, tail: Any, targets: Any, results: Any, width: int, *settings: Any
+) -> None:
+    joined = np.hstack([logits, tail])
+    _backward_reference(d_loss, joined, targets, results, joined, 0, *settings)
+    logits[...], tail[...] = joined[:, :width], joined[:, width:]

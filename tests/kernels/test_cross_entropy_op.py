@@ -6,7 +6,17 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lsaccel.ops.cross_entropy import CORRECT, LOSS, NLL, Smoothing, cross_entropy_backward, cross_entropy_forward
+from lsaccel.ops.cross_entropy import (
+    CORRECT,
+    LOSS,
+    NLL,
+    Smoothing,
+    aligned_width,
+    cross_entropy_backward,
+    cross_entropy_forward,
+    split_cross_entropy_backward,
+    split_cross_entropy_forward,
+)
 from tests.support.backends import FLOAT_DTYPES, assert_close, compare_with_reference
 from tests.support.op_inputs import REFERENCE, Inputs, every_dtype, leaves, seeded
 
@@ -50,6 +60,23 @@ def test_peaked_and_all_negative_logits_with_the_last_target(kernel_backend, dty
     targets = torch.tensor([vocabulary - 1] * 4 + [0, PAD]).int()
     case = logits, targets, torch.tensor(128.0)
     assert_close(compare_with_reference(kernel_backend, both_ways, *case), with_autograd(*case))
+
+
+@every_dtype
+@pytest.mark.parametrize("vocabulary", [65, 127, 8259])
+def test_logits_split_for_an_odd_vocabulary(kernel_backend, dtype, vocabulary):
+    def split_both_ways(backend, logits, targets, d_loss):
+        smoothing, width = Smoothing.over_all(0.1, vocabulary), aligned_width(vocabulary)
+        split = [part.contiguous() for part in logits.split([width, vocabulary - width], dim=1)]
+        results = split_cross_entropy_forward(backend, *split, targets, smoothing, PAD)
+        d_split = split_cross_entropy_backward(backend, d_loss, *split, targets, results, smoothing, PAD)
+        return results[LOSS], results[NLL], results[CORRECT], torch.cat(d_split, dim=1)
+
+    logits = Inputs(dtype).normal(6, vocabulary)
+    logits[0] -= 60
+    logits[1, -1], logits[2, 0], logits[3, -1] = 40, 40, -40
+    case = logits, torch.tensor([vocabulary - 1] * 4 + [0, PAD]).int(), torch.tensor(128.0)
+    assert_close(compare_with_reference(kernel_backend, split_both_ways, *case), with_autograd(*case))
 
 
 @seeded
