@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.sublayer import Context, Place, Saved
-from lsaccel.ops.attention import Heads, attention_backward, attention_forward
+from lsaccel.ops.attention import Heads, RelativeBias, attention_backward, attention_forward
 from lsaccel.ops.contract import Backend, Tensor
 from lsaccel.ops.layer_norm import Norm
 
@@ -18,13 +18,16 @@ class SelfAttention(NamedTuple):
     norm: Norm
     dropout: float = 0.0
     attention_dropout: float = 0.0
+    position_bias: RelativeBias | None = None
 
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         assert context.spans is not None
         qkv = self.qkv.forward(backend, x)
         cache = None if context.extend_cache is None else context.extend_cache(place.layer, qkv)
         dropout = context.dropout(self.attention_dropout, place.site)
-        attended, log_sum_exp = attention_forward(backend, qkv, cache, context.spans, self.heads, dropout)
+        attended, log_sum_exp = attention_forward(
+            backend, qkv, cache, context.spans, self.heads, dropout, position_bias=self.position_bias
+        )
         return self.output.without_bias().forward(backend, attended), (x, qkv, attended, log_sum_exp)
 
     def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
@@ -45,6 +48,7 @@ class SelfAttention(NamedTuple):
             self.heads,
             dropout,
             q_bias=self.qkv.bias,
+            position_bias=self.position_bias,
         )
         return self.qkv.without_bias().backward(backend, x, d_qkv)
 

@@ -101,7 +101,7 @@ def attention(
     query = query.flatten(2).to(dtype)
     if key_value is None:
         if padding is None and should_hand_over(query, heads, dropout_p, is_causal):
-            return hand_over(query, heads, is_causal, dropout_p).unflatten(2, heads)
+            return hand_over(query, heads, is_causal, dropout_p).unflatten(2, (heads.count, heads.size))
         packing = Packing(batch, length, query.device, padding)
         spans, inputs = packing.self_spans(is_causal), [packing.pack(query)]
     else:
@@ -121,7 +121,7 @@ def attention(
         q, kv, out, log_sum_exp = saved
         return attention_backward(backend, d_out, q, kv, out, log_sum_exp, spans, heads, mask)[: 1 if kv is None else 2]
 
-    return packing.unpack(run_block(forward, backward, Weights(), *inputs)).unflatten(2, heads)
+    return packing.unpack(run_block(forward, backward, Weights(), *inputs)).unflatten(2, (heads.count, heads.size))
 
 
 def cross_entropy(

@@ -1,4 +1,7 @@
-"""Bias, activation and dropout in one pass: `y = dropout(activation(x + bias))`."""
+"""Bias, activation and dropout in one pass: `y = dropout(activation(x + bias))`.
+
+Where it is gated, `x + bias` has two halves `(a | b)`, and `y = dropout(activation(a) * b)`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lsaccel.cuda.kernel import Kernel
 from lsaccel.ops.column_sum import (
     TILE_COLUMNS,
     TILE_ROWS,
@@ -41,18 +45,25 @@ _MOST_GRID_ROWS = 65535
 
 
 def activation_forward(
-    backend: Backend, x: Tensor, bias: Parameter | None, activation: str, dropout: Dropout = NO_DROPOUT
+    backend: Backend,
+    x: Tensor,
+    bias: Parameter | None,
+    activation: str,
+    dropout: Dropout = NO_DROPOUT,
+    gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns `y` and what the backward pass needs. It may overwrite `x`, `[rows, width]`.
 
-    ReLU needs one bit an element, whether the gradient passes; the others need `x`.
+    Plain ReLU needs one bit an element, whether the gradient passes; the others need `x`.
     """
-    (rows, width), dtype = backend.shape(x), backend.dtype(x)
-    expect(backend, "bias", value_of(bias), (width,), dtype)
-    gated = activation == "relu"
-    y, *gates = backend.run(
+    (rows, columns), dtype = backend.shape(x), backend.dtype(x)
+    expect(backend, "bias", value_of(bias), (columns,), dtype)
+    if gated and columns % 2:
+        raise ValueError(f"a gated activation needs an even number of columns, but got {columns}")
+    width, bitmask = columns // 2 if gated else columns, activation == "relu" and not gated
+    y, *passed = backend.run(
         Call(
-            _kernel("activation_forward", dtype, width, activation),
+            _kernel("activation_forward", dtype, width, activation, gated),
             (
                 ceil_div(width, TILE_COLUMNS),
                 backend.minimum(ceil_div(rows, TILE_ROWS * _FORWARD_ROWS), _MOST_GRID_ROWS),
@@ -61,53 +72,68 @@ def activation_forward(
             (
                 x,
                 value_of(bias),
-                Out((rows, width), dtype, x if gated else None),
-                Out((rows, ceil_div(width, CHUNK)), "uint8") if gated else None,
+                Out((rows, width), dtype, x if bitmask else None),
+                Out((rows, ceil_div(width, CHUNK)), "uint8") if bitmask else None,
                 Int(rows),
                 *dropout.args(),
             ),
-            functools.partial(_forward_reference, activation),
+            functools.partial(_forward_reference, activation, gated),
         )
     )
-    return y, gates[0] if gated else x
+    return y, passed[0] if bitmask else x
 
 
 def activation_backward(
-    backend: Backend, d_y: Tensor, saved: Tensor, bias: Parameter | None, activation: str, dropout: Dropout = NO_DROPOUT
+    backend: Backend,
+    d_y: Tensor,
+    saved: Tensor,
+    bias: Parameter | None,
+    activation: str,
+    dropout: Dropout = NO_DROPOUT,
+    gated: bool = False,
 ) -> Tensor:
     """Returns the gradient of `x`, which may overwrite `d_y`, and adds to that of `bias`."""
     (rows, width), dtype = backend.shape(d_y), backend.dtype(d_y)
     grid = resident_tile_grid(backend, rows, width)
-    x, gates = (None, saved) if activation == "relu" else (saved, None)
-    expect(backend, "the saved input", x, (rows, width), dtype)
-    expect(backend, "the saved gates", gates, (rows, ceil_div(width, CHUNK)), "uint8")
+    columns = 2 * width if gated else width
+    x, passed = (None, saved) if activation == "relu" and not gated else (saved, None)
+    expect(backend, "the saved input", x, (rows, columns), dtype)
+    expect(backend, "the saved bitmask", passed, (rows, ceil_div(width, CHUNK)), "uint8")
     d_x, partials = backend.run(
         Call(
-            _kernel("activation_backward", dtype, width, activation),
+            _kernel("activation_backward", dtype, width, activation, gated),
             grid,
             TILE_THREADS,
             (
                 d_y,
                 x,
-                gates,
+                passed,
                 value_of(bias),
-                Out((rows, width), dtype, d_y),
-                Out((grid[1], width), wide(dtype)),
+                Out((rows, columns), dtype, None if gated else d_y),
+                Out((grid[1], columns), wide(dtype)),
                 Int(rows),
                 *dropout.args(),
             ),
-            functools.partial(_backward_reference, activation),
+            functools.partial(_backward_reference, activation, gated),
         )
     )
     add_partials(backend, partials, [bias])
     return d_x
 
 
-def _kernel(entry: str, dtype: str, width: int, activation: str) -> Any:
+def _kernel(entry: str, dtype: str, width: int, activation: str, gated: bool) -> Kernel:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, but is {activation!r}")
     index = ACTIVATIONS.index(activation)
-    return kernel("rowwise/activation.cu", entry, dtype, WIDTH=width, ACTIVATION=index, FORWARD_ROWS=_FORWARD_ROWS)
+    return kernel(
+        "rowwise/activation.cu",
+        entry,
+        dtype,
+        WIDTH=width,
+        ACTIVATION=index,
+        GATED=int(gated),
+        FORWARD_ROWS=_FORWARD_ROWS,
+    )
 
 
 def _value_and_slope(activation: str, x: Any) -> tuple[Any, Any]:
@@ -129,23 +155,25 @@ def _value_and_slope(activation: str, x: Any) -> tuple[Any, Any]:
     if activation == "linear":
         return x, 1.0
     positive = np.maximum(x, 0)
-    return (positive, None) if activation == "relu" else (positive * positive, 2 * positive)
+    return (positive, x > 0) if activation == "relu" else (positive * positive, 2 * positive)
 
 
 def _forward_reference(
-    activation: str, x: Any, bias: Any, y: Any, gates: Any, rows: int, seed: Any, site: int, rate: float
+    activation: str, gated: bool, x: Any, bias: Any, y: Any, passed: Any, rows: int, seed: Any, site: int, rate: float
 ) -> None:
-    value, _ = _value_and_slope(activation, x if bias is None else x + bias)
-    np.multiply(value, dropout_factors(x, seed, site, rate), out=y)
-    if gates is not None:
-        gates[...] = np.packbits(y > 0, axis=1, bitorder="little")
+    x, width = x if bias is None else x + bias, y.shape[1]
+    value, _ = _value_and_slope(activation, x[:, :width])
+    np.multiply(value * x[:, width:] if gated else value, dropout_factors(y, seed, site, rate), out=y)
+    if passed is not None:
+        passed[...] = np.packbits(y > 0, axis=1, bitorder="little")
 
 
 def _backward_reference(
     activation: str,
+    gated: bool,
     d_y: Any,
     x: Any,
-    gates: Any,
+    passed: Any,
     bias: Any,
     d_x: Any,
     partials: Any,
@@ -154,10 +182,12 @@ def _backward_reference(
     site: int,
     rate: float,
 ) -> None:
-    if gates is not None:
-        np.multiply(d_y, np.unpackbits(gates, axis=1, count=d_y.shape[1], bitorder="little"), out=d_x)
+    if passed is not None:
+        np.multiply(d_y, np.unpackbits(passed, axis=1, count=d_y.shape[1], bitorder="little"), out=d_x)
         d_x *= keep_scale(rate)
     else:
-        _, slope = _value_and_slope(activation, x if bias is None else x + bias)
-        d_x[...] = d_y * slope * dropout_factors(d_y, seed, site, rate)
+        x, width = x if bias is None else x + bias, d_y.shape[1]
+        value, slope = _value_and_slope(activation, x[:, :width])
+        d_y = d_y * dropout_factors(d_y, seed, site, rate)
+        d_x[...] = np.hstack([d_y * slope * x[:, width:], d_y * value]) if gated else d_y * slope
     write_partials(partials, d_x)

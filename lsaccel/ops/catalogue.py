@@ -15,7 +15,7 @@ import numpy as np
 from lsaccel.cuda.kernel import Device
 from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.adam import Moments, Settings, adam_coefficients, adam_update
-from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
+from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward, attention_forward
 from lsaccel.ops.column_sum import add_column_sums
 from lsaccel.ops.contract import NO_DROPOUT, Backend, Call, Dropout, InOut, Out, Parameter, Tensor, wide
 from lsaccel.ops.cross_entropy import (
@@ -152,6 +152,26 @@ def _attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     return results
 
 
+def _t5(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    """RMSNorm, the gated activation and attention with a relative position bias."""
+    heads, dropout = Heads(2, sizes.width // sizes.heads, scale=0.1), inputs.dropout()
+    norm = Norm(Parameter(inputs.normal(sizes.width)), None, rms=True)
+    normed, total, statistics = layer_norm_forward(backend, inputs.normal(_ROWS, sizes.width), norm)
+    d_total, _ = layer_norm_backward(backend, inputs.normal(_ROWS, sizes.width), total, statistics, norm)
+    options = (None, "gelu_tanh", dropout, True)
+    hidden, saved = activation_forward(backend, inputs.normal(_ROWS, 2 * sizes.feed_forward), *options)
+    d_expanded = activation_backward(backend, inputs.normal(_ROWS, sizes.feed_forward), saved, *options)
+    all_rows = inputs.tensor([[0, _ROWS]] * _ROWS, "int32")
+    spans, qkv = Spans(all_rows, all_rows), inputs.normal(_ROWS, 3 * heads.width)
+    bias = RelativeBias(Parameter(inputs.normal(32, heads.count)), bidirectional=True)
+    out, log_sum_exp = attention_forward(backend, qkv, None, spans, heads, dropout, position_bias=bias)
+    d_out = inputs.normal(_ROWS, heads.width)
+    d_qkv, _ = attention_backward(
+        backend, d_out, qkv, None, out, log_sum_exp, spans, heads, dropout, position_bias=bias
+    )
+    return [normed, d_total, hidden, d_expanded, out, d_qkv, bias.table.gradient]
+
+
 def _padded_rows(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     batch, length = len(_LENGTHS), max(_LENGTHS)
     spans = padded_spans(backend, inputs.tensor(_LENGTHS, "int64"), batch, length, length, causal=True)
@@ -181,6 +201,7 @@ SAMPLES: dict[str, Sample] = {
     "activation": _activation,
     "bias gradient": _bias_gradient,
     "attention": _attention,
+    "T5 layers": _t5,
     "padded rows": _padded_rows,
     "cross-entropy": _cross_entropy,
     "dropout": _dropout,

@@ -60,7 +60,7 @@ def add_column_sums(backend: Backend, x: Tensor, target: Parameter | None) -> No
 
 
 def add_partials(backend: Backend, partials: Tensor, targets: Sequence[Parameter | None]) -> None:
-    """Adds `partials`, `[parts, len(targets) * width]`, to the gradients of up to three vectors."""
+    """Adds `partials`, `[parts, len(targets) * width]`, to the gradients of up to three parameters."""
     wanted = {slot: target for slot, target in enumerate(targets) if target is not None and target.trainable}
     if not wanted:
         return
@@ -69,7 +69,8 @@ def add_partials(backend: Backend, partials: Tensor, targets: Sequence[Parameter
     dtype = backend.dtype(next(iter(wanted.values())).value)
     outputs: list[Any] = [None] * _MOST_TARGETS
     for slot, target in wanted.items():
-        outputs[slot] = InOut(target.gradient) if target.filled else Out((width,), dtype, target.gradient)
+        shape = tuple(backend.shape(target.value))
+        outputs[slot] = InOut(target.gradient) if target.filled else Out(shape, dtype, target.gradient)
     filled = sum(target.filled << slot for slot, target in wanted.items())
     call = Call(
         kernel("rowwise/column_sum.cu", "add_partials", dtype),
@@ -100,5 +101,5 @@ def _partials_reference(x: Any, partials: Any, rows: int, width: int) -> None:
 def _finish_reference(partials: Any, first: Any, second: Any, third: Any, parts: int, width: int, filled: int) -> None:
     for slot, gradient in enumerate((first, second, third)):
         if gradient is not None:
-            total = partials[:, slot * width : (slot + 1) * width].sum(axis=0)
+            total = partials[:, slot * width : (slot + 1) * width].sum(axis=0).reshape(gradient.shape)
             gradient[...] = gradient + total if filled >> slot & 1 else total

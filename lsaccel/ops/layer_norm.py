@@ -1,7 +1,7 @@
 """The joint between two sublayers, in one pass:
 
     total = residual + dropout(x + bias)
-    normed = LayerNorm(total)
+    normed = LayerNorm(total), or RMSNorm(total)
 
 Every part but `x` is optional, so this is also the plain LayerNorm.
 """
@@ -44,6 +44,7 @@ class Norm(NamedTuple):
     weight: Parameter | None
     bias: Parameter | None
     epsilon: float = 1e-5
+    rms: bool = False  # RMSNorm: the mean is not subtracted
 
 
 class Normed(NamedTuple):
@@ -68,7 +69,8 @@ def layer_norm_forward(
     for name, vector in (("bias", value_of(bias)), ("the norm's weight", gamma), ("the norm's bias", beta)):
         expect(backend, name, vector, (width,), dtype)
     changed = bias is not None or residual is not None or dropout.rate > 0
-    geometry = _geometry(dtype, width)
+    rms = norm is not None and norm.rms
+    geometry = _geometry(dtype, width, rms)
     outputs = backend.run(
         Call(
             geometry.forward,
@@ -83,7 +85,7 @@ def layer_norm_forward(
                 0.0 if norm is None else float(norm.epsilon),
                 *dropout.args(),
             ),
-            _forward_reference,
+            functools.partial(_forward_reference, rms),
         )
     )
     total = outputs[0] if changed else x
@@ -110,7 +112,8 @@ def layer_norm_backward(
     total = None if norm is None else total
     expect(backend, "the saved input", total, (rows, width), dtype)
     expect(backend, "the stream's gradient", d_stream, (rows, width), dtype)
-    geometry = _geometry(dtype, width)
+    rms = norm is not None and norm.rms
+    geometry = _geometry(dtype, width, rms)
     blocks = backend.minimum(
         ceil_div(rows, geometry.backward_rows), backend.device.multiprocessors * _BACKWARD_RESIDENT
     )
@@ -128,7 +131,7 @@ def layer_norm_backward(
                 Int(int(stream_is_normed)),
                 *dropout.args(),
             ),
-            _backward_reference,
+            functools.partial(_backward_reference, rms),
         )
     )
     add_partials(backend, partials, [None, None, bias] if norm is None else [norm.weight, norm.bias, bias])
@@ -145,7 +148,7 @@ class _Geometry(NamedTuple):
 
 
 @functools.cache
-def _geometry(dtype: str, width: int) -> _Geometry:
+def _geometry(dtype: str, width: int, rms: bool) -> _Geometry:
     def row_threads(chunks_each: int) -> int:
         return min(ceil_div(width, CHUNK * chunks_each * 32) * 32, _MOST_ROW_THREADS)
 
@@ -156,6 +159,7 @@ def _geometry(dtype: str, width: int) -> _Geometry:
         "layer_norm_forward",
         dtype,
         WIDTH=width,
+        RMS=int(rms),
         FORWARD_ROW_THREADS=forward_row,
         FORWARD_ROWS=forward_rows,
         BACKWARD_ROW_THREADS=backward_row,
@@ -169,6 +173,7 @@ def _geometry(dtype: str, width: int) -> _Geometry:
 
 
 def _forward_reference(
+    rms: bool,
     x: Any,
     bias: Any,
     residual: Any,
@@ -190,7 +195,7 @@ def _forward_reference(
         total[...] = x
     if normed is None:
         return
-    statistics[:, 0] = x.mean(axis=1)
+    statistics[:, 0] = 0 if rms else x.mean(axis=1)
     np.subtract(x, statistics[:, :1], out=normed)
     statistics[:, 1] = 1 / np.sqrt(np.einsum("rc,rc->r", normed, normed) / x.shape[1] + epsilon)
     normed *= statistics[:, 1:]
@@ -201,6 +206,7 @@ def _forward_reference(
 
 
 def _backward_reference(
+    rms: bool,
     d_output: Any,
     d_stream: Any,
     total: Any,
@@ -224,7 +230,8 @@ def _backward_reference(
         gamma_terms = d_output * standard
         scaled = d_output if gamma is None else d_output * gamma
         standard *= np.einsum("rc,rc->r", scaled, standard)[:, None] / total.shape[1]
-        gradient = (scaled - scaled.mean(axis=1, keepdims=True) - standard) * statistics[:, 1:]
+        centred = scaled if rms else scaled - scaled.mean(axis=1, keepdims=True)
+        gradient = (centred - standard) * statistics[:, 1:]
     d_total[...] = gradient if d_stream is None else gradient + d_stream
     if d_x is not None:
         np.multiply(d_total, dropout_factors(d_total, seed, site, rate), out=d_x)

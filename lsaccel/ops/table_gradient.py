@@ -40,8 +40,8 @@ class _Tiling(NamedTuple):
     block_warps: int = 4
     most_rare: int = 12  # rows
     slab_items: int = 4
-    crews: int = 32
-    crew_chunks: int = 4
+    groups: int = 32  # of blocks that sum the frequent ids
+    group_chunks: int = 4
 
 
 def add_table_gradient(
@@ -80,7 +80,7 @@ def add_table_gradient(
     marks = run("mark_rows", ceil_div(rows, threads), (ids, InOut(marks), *sizes), _mark)
 
     family_blocks = ceil_div(chunks, _WARP * tiling.lane_chunks) * _WARP // tiling.block_warps
-    blocks = tiling.crews * ceil_div(chunks, tiling.crew_chunks) + families * family_blocks
+    blocks = tiling.groups * ceil_div(chunks, tiling.group_chunks) + families * family_blocks
     gradient = InOut(table.gradient) if table.filled else Out((vocabulary, width), dtype, table.gradient)
     args = (
         *(d_y, ids, marks, gradient, *sizes, Int(_COMMON_ROWS + rows // _COMMON_SHARE), Int(int(table.filled))),

@@ -23,9 +23,9 @@ IN_PYTORCH = {
 }
 
 
-def both_ways(backend, x, bias, d_y, activation, drop):
-    y, saved = activation_forward(backend, x, bias, activation, drop)
-    return y, activation_backward(backend, d_y, saved, bias, activation, drop)
+def both_ways(backend, x, bias, d_y, activation, drop, gated=False):
+    y, saved = activation_forward(backend, x, bias, activation, drop, gated)
+    return y, activation_backward(backend, d_y, saved, bias, activation, drop, gated)
 
 
 def check(backend, dtype, rows, width, activation, rate=0.2, biased=True):
@@ -74,6 +74,29 @@ def test_large_inputs_stay_finite_and_a_nan_shows(kernel_backend, activation):
     x = torch.linspace(-1, 1, 37) * torch.tensor([[30.0], [200.0], [6e4], [math.nan]])
     y, d_x = compare_with_reference(kernel_backend, both_ways, x, None, torch.ones_like(x), activation, dropout(0))
     assert y[:3].isfinite().all() and d_x[:3].isfinite().all() and y[3].isnan().all()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gated_reference_matches_autograd(activation):
+    inputs, drop = Inputs(torch.float64), dropout(0.25)
+    x, d_y, bias = inputs.normal(9, 42, scale=2), inputs.normal(9, 21), inputs.parameter(42)
+    x_leaf, bias_leaf = leaves(x, bias.value)
+    gate, factor = (x_leaf + bias_leaf).chunk(2, dim=1)
+    expected = IN_PYTORCH[activation](gate) * factor * mask_of(drop, d_y)
+    expected.backward(d_y)
+    y, d_x = both_ways(REFERENCE, x, bias, d_y, activation, drop, gated=True)
+    assert_close((y, d_x, bias.gradient), (expected, x_leaf.grad, bias_leaf.grad))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activation", "width", "biased"),
+    [(torch.bfloat16, "gelu_tanh", 512, False), (torch.float16, "silu", 264, True), (torch.float32, "relu", 37, True)],
+    ids=str,
+)
+def test_gated(kernel_backend, dtype, activation, width, biased):
+    inputs = Inputs(dtype)
+    x, d_y, bias = inputs.normal(70, 2 * width), inputs.normal(70, width), inputs.parameter(2 * width)
+    compare_with_reference(kernel_backend, both_ways, x, bias if biased else None, d_y, activation, dropout(0.2), True)
 
 
 def test_an_unknown_activation_is_refused():

@@ -20,7 +20,7 @@ def mask(seed=1, site=0, rate=0.1, heads=1, queries=512, keys=512):
 
 def by_autograd(case):
     """One dense matrix of all queries by all keys."""
-    width, (count, size) = case.heads.width, case.heads
+    width, (count, size, _) = case.heads.width, case.heads
     kv = case.q[:, width:] if case.kv is None else case.kv[:, case.kv_start :]
     leaves = [part.nan_to_num().requires_grad_() for part in (case.q[:, :width], *kv[:, : 2 * width].split(width, 1))]
     q, k, v = (leaf.view(-1, count, size).transpose(0, 1) for leaf in leaves)

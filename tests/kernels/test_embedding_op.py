@@ -84,7 +84,7 @@ def test_runs_of_one_id_across_blocks(kernel_backend, runs):
 
 @pytest.mark.parametrize(("width", "dtype"), [(72, torch.float32), (1032, torch.float16)], ids=str)
 def test_rare_common_and_frequent_ids(kernel_backend, width, dtype):
-    # Ids 128 apart share a family, and those 32 apart a crew.
+    # Ids 128 apart share a family, and those 32 apart a group of blocks.
     ids = shuffled({PAD: 40, 2: 1, 130: 12, 3: 13, 131: 70, 4: 104, 5: 105, 133: 400, 37: 300})
     case = make(dtype, len(ids), width, 134, positioned=False) | {"ids": ids}
     compare_with_reference(kernel_backend, both_ways, **case)

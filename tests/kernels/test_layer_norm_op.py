@@ -105,6 +105,22 @@ def test_any_row_count(kernel_backend, rows, width, dtype, parts):
     check(kernel_backend, dtype, rows, width, parts)
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 37), (torch.bfloat16, 768)], ids=str)
+def test_rms_norm_matches_autograd(kernel_backend, dtype, width):
+    inputs = Inputs(dtype)
+    x, d_y, weight = inputs.normal(19, width, mean=2), inputs.normal(19, width), inputs.parameter(width, mean=1)
+    x_leaf, weight_leaf = leaves(x.double(), weight.value.double())
+    expected = x_leaf * (x_leaf.square().mean(1, keepdim=True) + 1e-6).rsqrt() * weight_leaf
+    expected.backward(d_y.double())
+
+    def both_ways(backend, x, d_y, norm):
+        y, total, statistics = layer_norm_forward(backend, x, norm)
+        return y, layer_norm_backward(backend, d_y, total, statistics, norm)[0], norm.weight.gradient
+
+    results = compare_with_reference(kernel_backend, both_ways, x, d_y, Norm(weight, None, 1e-6, rms=True))
+    assert_close(results, (expected, x_leaf.grad, weight_leaf.grad))
+
+
 def test_a_large_mean_does_not_swamp_the_variance(kernel_backend):
     x = Inputs(torch.float16).normal(5, 512, mean=1000)
     normed = compare_with_reference(kernel_backend, layer_norm_forward, x, Norm(None, None))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from lsaccel.engine.backend import ReferenceBackend
-from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward
+from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward, attention_forward
 from lsaccel.ops.contract import Dropout, Parameter
 from tests.support.backends import TOLERANCES, assert_close, to_backend
 
@@ -45,6 +45,7 @@ class Case(NamedTuple):
     kv_start: int
     d_kv: torch.Tensor | None
     q_bias: Parameter
+    position_bias: RelativeBias | None = None
 
 
 def make_case(spans, heads, dtype, packed=True, rate=0.1, kv_start=0, seed=0):
@@ -57,11 +58,18 @@ def make_case(spans, heads, dtype, packed=True, rate=0.1, kv_start=0, seed=0):
     return Case(d_out, q, kv, spans, heads, dropout, kv_start, d_kv, Parameter(torch.zeros(q.shape[1], dtype=dtype)))
 
 
+def with_position_bias(case, bidirectional, buckets=32, max_distance=128):
+    table = torch.randn(buckets, case.heads.count, generator=torch.Generator().manual_seed(1)).to(case.q.dtype)
+    return case._replace(position_bias=RelativeBias(Parameter(table), bidirectional, max_distance))
+
+
 def forward_and_backward(backend, case):
     """Returns out, log_sum_exp, dQ, dK and dV."""
     inputs, options = (case.q, case.kv), (case.spans, case.heads, case.dropout, case.kv_start)
-    out, log_sum_exp = attention_forward(backend, *inputs, *options)
-    d_q, d_kv = attention_backward(backend, case.d_out, *inputs, out, log_sum_exp, *options, case.d_kv, case.q_bias)
+    out, log_sum_exp = attention_forward(backend, *inputs, *options, case.position_bias)
+    d_q, d_kv = attention_backward(
+        backend, case.d_out, *inputs, out, log_sum_exp, *options, case.d_kv, case.q_bias, case.position_bias
+    )
     width = case.heads.width
     d_keys = d_q[:, width:] if d_kv is None else d_kv[:, case.kv_start :]
     return out, log_sum_exp, d_q[:, :width], d_keys[:, :width], d_keys[:, width : 2 * width]
@@ -82,7 +90,8 @@ def check(backend, case, files=None):
     assert ran == (files or files_for(backend, case))
 
     out, log_sum_exp, *gradients = results
-    wanted_out, wanted_log_sum_exp, *wanted = forward_and_backward(ReferenceBackend(), case)
+    reference = to_backend(ReferenceBackend(), case)
+    wanted_out, wanted_log_sum_exp, *wanted = forward_and_backward(ReferenceBackend(), reference)
     assert_close(out, wanted_out)
     assert_close(log_sum_exp, wanted_log_sum_exp)
     # A query with one key has gradients that cancel to zero, so dQ and dK can be judged alone only without those.
@@ -91,6 +100,9 @@ def check(backend, case, files=None):
         assert_close(gradients, wanted, 2 * TOLERANCES[case.q.dtype])
     d_q = torch.cat(gradients, dim=1) if case.kv is None else gradients[0]
     assert_close(own.q_bias.gradient, d_q.double().sum(0))
+    if case.position_bias is not None:
+        tables = (each.position_bias.table.gradient for each in (own, reference))
+        assert_close(*tables, 2 * TOLERANCES[case.q.dtype])
 
     for tensor, spans in zip((out, *gradients), [case.spans.keys] * 2 + [case.spans.queries] * 2, strict=True):
         assert not tensor[spans[:, 0] == spans[:, 1]].any()

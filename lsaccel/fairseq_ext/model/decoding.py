@@ -132,8 +132,10 @@ class DecodingCache:
         if layer not in self._alignment_keys:
             assert self._memory_kv is not None
             keys = self._memory_kv[:, cross.kv_start : cross.kv_start + heads.width] * heads.size**-0.5
-            self._alignment_keys[layer] = keys.view(len(self._source_padding), -1, *heads).transpose(1, 2).contiguous()
+            self._alignment_keys[layer] = (
+                keys.view(len(self._source_padding), -1, *heads[:2]).transpose(1, 2).contiguous()
+            )
         keys = self._alignment_keys[layer].index_select(0, sentences)
-        scores = (keys @ queries.view(-1, *heads, 1)).squeeze(3)
+        scores = (keys @ queries.view(-1, *heads[:2], 1)).squeeze(3)
         scores.masked_fill_(self._source_padding.index_select(0, sentences), -torch.inf)
         return scores.softmax(dim=2, dtype=torch.float32)[:, :most_heads].mean(dim=1, keepdim=True).to(queries.dtype)

@@ -1,4 +1,4 @@
-"""Fused attention over packed rows: `out = dropout(softmax(Q K^T / sqrt(size))) V` for each head.
+"""Fused attention over packed rows: `out = dropout(softmax(scale Q K^T + bias)) V` for each head.
 
 Each query names the rows of keys that it attends to, which covers packed sentences, causal and cross
 attention, padding and decoding caches. Launches depend on row counts alone, so a CUDA graph can be
@@ -7,10 +7,13 @@ replayed with other spans.
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import NamedTuple
 
 from lsaccel.ops.attention import reference
 from lsaccel.ops.attention.launch import Launch, Problem, backward_launch, forward_launch
+from lsaccel.ops.attention.relative_bias import RelativeBias
 from lsaccel.ops.column_sum import add_column_sums, add_partials
 from lsaccel.ops.contract import (
     CHUNK,
@@ -25,6 +28,7 @@ from lsaccel.ops.contract import (
     Size,
     Tensor,
     expect,
+    value_of,
     wide,
 )
 
@@ -52,6 +56,11 @@ def are_long(queries: Size | float, keys: Size | float, causal: bool = False) ->
 class Heads(NamedTuple):
     count: int  # type: ignore[assignment]
     size: int
+    scale: float | None = None  # of the scores, if not 1 / sqrt(size)
+
+    @property
+    def score_scale(self) -> float:
+        return self.size**-0.5 if self.scale is None else self.scale
 
     @property
     def width(self) -> int:
@@ -66,23 +75,28 @@ def attention_forward(
     heads: Heads,
     dropout: Dropout = NO_DROPOUT,
     kv_start: int = 0,
+    position_bias: RelativeBias | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `out [queries, width]` and `log_sum_exp [heads, queries]`.
 
     With `kv=None`, `q` is `[tokens, 3 * width]` and holds Q, K and V. Otherwise Q is the first `width`
     columns of `q`, K is the `width` columns of `kv` from `kv_start`, and V is the next `width`.
+
+    `position_bias` is for self-attention. A separate `kv` is then a cache, where a query's own key ends its span.
     """
+    cached = kv is not None and position_bias is not None
     kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
     dtype, (queries, q_stride), kv_stride = backend.dtype(q), backend.shape(q), backend.shape(kv)[1]
-    launch = forward_launch(backend, _problem(backend, q, kv, spans, heads, dropout, kv_start))
+    problem = _problem(backend, q, kv, spans, heads, dropout, kv_start, position_bias)._replace(cached=cached)
+    launch = forward_launch(backend, problem)
     args = (
         *(q, kv, spans.keys, Out((queries, heads.width), dtype), Out((heads.count, queries), wide(dtype))),
         *(Int(kv_start), Int(heads.count), *dropout.args()),
         *map(Int, (queries, q_stride, kv_stride)),
+        None if position_bias is None else position_bias.table.value,
     )
-    out, log_sum_exp = backend.run(
-        Call(launch.kernel, launch.grid, launch.block, args, reference.forward, launch.shared_memory)
-    )
+    forward = functools.partial(reference.forward, reference.Scoring(heads.score_scale, problem.buckets, cached))
+    out, log_sum_exp = backend.run(Call(launch.kernel, launch.grid, launch.block, args, forward, launch.shared_memory))
     return out, log_sum_exp
 
 
@@ -99,14 +113,18 @@ def attention_backward(
     kv_start: int = 0,
     d_kv: Tensor | None = None,
     q_bias: Parameter | None = None,
+    position_bias: RelativeBias | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns `d_q` and `d_kv`. With `kv=None`, `d_q` is the one packed gradient and `d_kv` is `None`.
 
     Otherwise `d_q` is `[queries, width]`, and the columns of K and V are overwritten in the given
     `d_kv`, which may be left out when `kv` has no other columns. The column sums of `d_q` are added
-    to the gradient of `q_bias`, the bias of the projection that made `q`.
+    to the gradient of `q_bias`, the bias of the projection that made `q`. The table of `position_bias` gets
+    its gradient too.
     """
     packed = kv is None
+    if position_bias is not None and not packed:
+        raise ValueError("a position bias has a gradient only for packed Q, K and V")
     kv, kv_start = _checked_keys(backend, q, kv, spans, heads, kv_start)
     dtype, (queries, q_stride), (keys, kv_stride) = backend.dtype(q), backend.shape(q), backend.shape(kv)
     if spans.queries is None:
@@ -128,7 +146,12 @@ def attention_backward(
     else:
         raise ValueError("kv has columns besides K and V, so d_kv must be given")
 
-    launch = backward_launch(backend, _problem(backend, q, kv, spans, heads, dropout, kv_start))
+    problem = _problem(backend, q, kv, spans, heads, dropout, kv_start, position_bias)
+    launch = backward_launch(backend, problem)
+    table = None if position_bias is None else position_bias.table
+    bias_sums = None
+    if table is not None and table.trainable:
+        bias_sums = Out((launch.bias_tiles, math.prod(backend.shape(table.value))), wide(dtype))
     d_q_width = q_stride if packed else heads.width
     summed = q_bias is not None and q_bias.trainable and launch.query_tiles is not None
     args = [
@@ -136,12 +159,14 @@ def attention_backward(
         Out((launch.query_tiles, d_q_width), "float32") if summed else None,
         *(Int(kv_start), Int(heads.count), *dropout.args()),
         *map(Int, (queries, keys, q_stride, kv_stride, packed)),
+        *(value_of(table), bias_sums),
     ]
     if launch.preparation is not None:
         args.append(_query_facts(backend, launch.preparation, d_out, out, log_sum_exp, dropout))
-    d_q, *others = backend.run(
-        Call(launch.kernel, launch.grid, launch.block, args, reference.backward, launch.shared_memory)
-    )
+    backward = functools.partial(reference.backward, reference.Scoring(heads.score_scale, problem.buckets))
+    d_q, *others = backend.run(Call(launch.kernel, launch.grid, launch.block, args, backward, launch.shared_memory))
+    if bias_sums is not None:
+        add_partials(backend, others.pop(), [table])
     if summed:
         add_partials(backend, others[-1], [q_bias])
     else:
@@ -163,6 +188,8 @@ def _checked_keys(
     """The tensor that holds K and V, and K's first column."""
     if heads.count < 1 or heads.size < 1:
         raise ValueError(f"attention needs at least one head of at least one element, but got {heads}")
+    if not 0 < heads.score_scale < math.inf:
+        raise ValueError(f"the scale of attention's scores must be positive and finite, but is {heads.scale}")
     expect(backend, "q", q, (None, 3 * heads.width if kv is None else None), backend.dtype(q))
     expect(backend, "kv", kv, (None, None), backend.dtype(q))
     queries, q_stride = backend.shape(q)
@@ -181,10 +208,23 @@ def _checked_keys(
 
 
 def _problem(
-    backend: Backend, q: Tensor, kv: Tensor, spans: Spans, heads: Heads, dropout: Dropout, kv_start: int
+    backend: Backend,
+    q: Tensor,
+    kv: Tensor,
+    spans: Spans,
+    heads: Heads,
+    dropout: Dropout,
+    kv_start: int,
+    position_bias: RelativeBias | None,
 ) -> Problem:
+    if position_bias is not None:
+        expect(backend, "the position bias's table", position_bias.table.value, (None, heads.count), backend.dtype(q))
     (queries, q_stride), (keys, kv_stride) = backend.shape(q), backend.shape(kv)
     aligned = all(columns % CHUNK == 0 for columns in (heads.size, q_stride, kv_stride, kv_start))
     return Problem(
-        backend.dtype(q), heads.count, heads.size, aligned, queries, keys, spans.decoding, spans.long, dropout.rate > 0
+        *(backend.dtype(q), heads.count, heads.size, aligned, queries, keys, spans.decoding, spans.long),
+        dropout=dropout.rate > 0,
+        scale=heads.scale,
+        buckets=None if position_bias is None else position_bias.buckets(),
+        cached=False,
     )

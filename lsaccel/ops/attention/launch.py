@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lsaccel.cuda.kernel import Device, Kernel
+from lsaccel.ops.attention.relative_bias import Buckets
 from lsaccel.ops.contract import CHUNK, Backend, Size, ceil_div, kernel
 
 TENSOR_CORE_HEAD_SIZES = range(16, 129, 16)
@@ -23,6 +24,9 @@ class Problem(NamedTuple):
     decoding: bool
     long: bool
     dropout: bool
+    scale: float | None  # of the scores, where it is not the usual one
+    buckets: Buckets | None  # of the position bias
+    cached: bool  # that bias is for keys in a cache
 
 
 class Launch(NamedTuple):
@@ -32,6 +36,7 @@ class Launch(NamedTuple):
     shared_memory: int = 0
     query_tiles: Size | None = None  # rows of partial column sums, where the kernel offers them
     preparation: Launch | None = None  # of the queries' facts, where the kernel takes those as its last argument
+    bias_tiles: Size | None = None  # rows of partial sums of the position bias's gradient
 
 
 class Tiling(NamedTuple):
@@ -68,6 +73,12 @@ _FORWARD_SWEEPS = (Sweep(4, 3, 64, 2, 1), Sweep(4, 2, 64, 2, 1))
 _BACKWARD_SWEEPS = (Sweep(4, 2, 64, 2, 1, 2, 1), Sweep(4, 2, 64, 1, 2, 1, 1))
 
 
+def scoring_defines(scale: float | None, buckets: Buckets | None) -> dict[str, int | str]:
+    """What attention/attention.cuh and attention/relative_bias.cuh need to know of the scores."""
+    defines: dict[str, int | str] = {} if scale is None else {"SCORE_SCALE": f"{float(scale)!r}f"}
+    return defines if buckets is None else defines | buckets.defines()
+
+
 def forward_launch(backend: Backend, problem: Problem) -> Launch:
     if not _fits_tensor_cores(backend.device, problem):
         return _general_launch("attention_forward", problem, problem.queries)
@@ -90,12 +101,22 @@ def backward_launch(backend: Backend, problem: Problem) -> Launch:
         return launch._replace(preparation=Launch(launch.kernel._replace(entry="query_facts"), grid, launch.block))
     row_bytes = 4 * _row_bytes(problem) + 20  # Q, dO, K and V; a query's facts and a key's word
     tilings = _BACKWARD_TILINGS[problem.head_size > 64]
-    tiling = next((each for each in tilings if each.window * row_bytes <= backend.device.shared_memory), tilings[-1])
+    if problem.buckets is not None:
+        # The bias and each warp's sums of its gradient take the place of some of the window's rows.
+        taken = [4 * ceil_div((each.warps + 1) * problem.buckets.array_bytes(), 4 * row_bytes) for each in tilings]
+        tilings = [each._replace(window=each.window - rows) for each, rows in zip(tilings, taken, strict=True)]
+    else:
+        taken = [0] * len(tilings)
+    fitting = (
+        each
+        for each, rows in zip(tilings, taken, strict=True)
+        if each.tile <= each.window and (each.window + rows) * row_bytes <= backend.device.shared_memory
+    )
+    tiling = next(fitting, tilings[-1])
     tiles = ceil_div(queries + keys - backend.minimum(queries, keys), tiling.tile)
     variant = _tiled_kernel("attention_backward", problem, tiling)
-    return Launch(
-        variant, (problem.heads, tiles), 32 * tiling.warps, tiling.window * row_bytes, ceil_div(queries, tiling.tile)
-    )
+    launch = Launch(variant, (problem.heads, tiles), 32 * tiling.warps, tiling.window * row_bytes)
+    return launch._replace(query_tiles=ceil_div(queries, tiling.tile), bias_tiles=tiles)
 
 
 def _fits_tensor_cores(device: Device, problem: Problem) -> bool:
@@ -105,6 +126,7 @@ def _fits_tensor_cores(device: Device, problem: Problem) -> bool:
         and problem.head_size in TENSOR_CORE_HEAD_SIZES
         and problem.aligned
         and not problem.decoding
+        and not problem.cached
     )
 
 
@@ -125,18 +147,21 @@ def _tiled_kernel(entry: str, problem: Problem, tiling: Tiling) -> Kernel:
         TILE_WARPS=tiling.warps,
         MIN_BLOCKS=tiling.blocks,
         WINDOW=tiling.window,
+        **scoring_defines(problem.scale, problem.buckets),
     )
 
 
 def _sweep_launch(entry: str, problem: Problem, sweep: Sweep) -> Launch:
     defines = {name.upper(): value for name, value in sweep._asdict().items()}
+    defines |= scoring_defines(problem.scale, problem.buckets)
     variant = kernel(
         _file_of(entry), entry, problem.dtype, HEAD_SIZE=problem.head_size, DROPS=int(problem.dropout), **defines
     )
     owners = ((problem.queries, sweep.query_strips), (problem.keys, sweep.key_strips))
     tiles = sum(ceil_div(rows, sweep.tile_warps * strips * _STRIP) for rows, strips in owners if strips)
     shared_memory = 2 * sweep.window * (2 * _row_bytes(problem) + 16)
-    return Launch(variant, (problem.heads, tiles), 32 * sweep.tile_warps, shared_memory)
+    bias_tiles = ceil_div(problem.queries, sweep.tile_warps * sweep.query_strips * _STRIP)
+    return Launch(variant, (problem.heads, tiles), 32 * sweep.tile_warps, shared_memory, bias_tiles=bias_tiles)
 
 
 def _general_launch(entry: str, problem: Problem, *row_counts: Size) -> Launch:
@@ -150,5 +175,8 @@ def _general_launch(entry: str, problem: Problem, *row_counts: Size) -> Launch:
         TEAM=lanes,
         HEADS_ALIGNED=int(problem.aligned),
         DECODING=int(problem.decoding),
+        CACHED=int(problem.cached),
+        **scoring_defines(problem.scale, problem.buckets),
     )
-    return Launch(variant, (sum(ceil_div(count, rows) for count in row_counts), problem.heads), _GENERAL_THREADS)
+    grid = (sum(ceil_div(count, rows) for count in row_counts), problem.heads)
+    return Launch(variant, grid, _GENERAL_THREADS, bias_tiles=ceil_div(problem.queries, rows))

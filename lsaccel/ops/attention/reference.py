@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lsaccel.ops.attention.relative_bias import Buckets
 from lsaccel.ops.column_sum import write_partials
 from lsaccel.ops.random import drop_threshold, keep_scale, philox
 
 _MOST_SCORES = 1 << 22  # in one batch, unless a single sentence has more
+
+
+class Scoring(NamedTuple):
+    """What the kernels are compiled to know of the scores."""
+
+    scale: float
+    buckets: Buckets | None = None
+    cached: bool = False  # a query's position is that of its last key
 
 
 class _Batch(NamedTuple):
@@ -78,15 +87,33 @@ def _factors(seed: np.ndarray | None, site: int, rate: float, like: np.ndarray, 
     return kept(seed, site, rate, like.shape[1], queries.rows, keys.rows) * like.dtype.type(keep_scale(rate))
 
 
-def _scores(q: np.ndarray, k: np.ndarray, attends: np.ndarray) -> np.ndarray:
+def _buckets(scoring: Scoring, spans: np.ndarray, queries: _Batch, keys: _Batch) -> np.ndarray | None:
+    """`[sentences, queries, keys]`, or None without a position bias."""
+    if scoring.buckets is None:
+        return None
+    positions = spans[queries.rows, 1] - 1 if scoring.cached else queries.rows
+    return scoring.buckets.of(keys.rows[:, None] - positions[..., None])
+
+
+def _scores(
+    q: np.ndarray,
+    k: np.ndarray,
+    attends: np.ndarray,
+    scale: float,
+    table: np.ndarray | None,
+    buckets: np.ndarray | None,
+) -> np.ndarray:
     scores = q @ k.swapaxes(2, 3)
-    scores *= q.shape[3] ** -0.5
+    scores *= scale
+    if table is not None:
+        scores += table[buckets].transpose(0, 3, 1, 2)
     np.copyto(scores, -np.inf, where=~attends)
     return scores
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def forward(
+    scoring: Scoring,
     q: np.ndarray,
     kv: np.ndarray,
     key_spans: np.ndarray,
@@ -97,14 +124,18 @@ def forward(
     seed: np.ndarray | None,
     site: int,
     rate: float,
-    *_sizes: int,
+    _queries: int,
+    _q_stride: int,
+    _kv_stride: int,
+    bias_table: np.ndarray | None,
 ) -> None:
     width = out.shape[1]
     size = width // heads
     out[...] = 0
     log_sum_exp[...] = 0
     for queries, keys, attends in _batches(key_spans, heads):
-        weights = _scores(queries.gather(q, 0, heads, size), keys.gather(kv, kv_start, heads, size), attends)
+        query, key = queries.gather(q, 0, heads, size), keys.gather(kv, kv_start, heads, size)
+        weights = _scores(query, key, attends, scoring.scale, bias_table, _buckets(scoring, key_spans, queries, keys))
         peak = weights.max(axis=3, keepdims=True)
         weights -= peak
         np.exp(weights, out=weights)
@@ -116,6 +147,7 @@ def forward(
 
 @np.errstate(invalid="ignore", over="ignore")
 def backward(
+    scoring: Scoring,
     d_out: np.ndarray,
     q: np.ndarray,
     kv: np.ndarray,
@@ -131,17 +163,27 @@ def backward(
     seed: np.ndarray | None,
     site: int,
     rate: float,
-    *_sizes: int,
+    _queries: int,
+    _keys: int,
+    _q_stride: int,
+    _kv_stride: int,
+    _packed: int,
+    bias_table: np.ndarray | None,
+    bias_sums: np.ndarray | None,
+    *_facts: np.ndarray,
 ) -> None:
     width = out.shape[1]
     size = width // heads
     d_kv = d_q if d_kv is None else d_kv
     d_q[:, :width] = 0
+    if bias_sums is not None:
+        bias_sums[...] = 0
     d_kv[:, kv_start : kv_start + 2 * width] = 0
     for queries, keys, attends in _batches(key_spans, heads):
         query, d_result, result = (queries.gather(matrix, 0, heads, size) for matrix in (q, d_out, out))
         key, value = (keys.gather(kv, start, heads, size) for start in (kv_start, kv_start + width))
-        weights = _scores(query, key, attends & queries.real[:, None, :, None])
+        buckets = _buckets(scoring, key_spans, queries, keys)
+        weights = _scores(query, key, attends & queries.real[:, None, :, None], scoring.scale, bias_table, buckets)
         weights -= queries.gather(log_sum_exp.T, 0, heads, 1)
         np.exp(weights, out=weights)
         factors = _factors(seed, site, rate, weights, queries, keys)
@@ -149,7 +191,10 @@ def backward(
         d_scores *= factors
         d_scores -= np.einsum("shqd,shqd->shq", d_result, result)[..., None]
         d_scores *= weights
-        d_scores *= size**-0.5
+        if bias_sums is not None and buckets is not None:
+            columns = buckets[:, None] * heads + np.arange(heads)[:, None, None]
+            bias_sums[0] += np.bincount(columns.ravel(), d_scores.ravel(), bias_sums.shape[1])
+        d_scores *= scoring.scale
         weights *= factors
         queries.scatter(d_q, 0, d_scores @ key)
         keys.scatter(d_kv, kv_start, d_scores.swapaxes(2, 3) @ query)

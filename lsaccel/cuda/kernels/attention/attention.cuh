@@ -6,7 +6,23 @@
 
 constexpr float LN_2 = 0.6931471805599453f;
 
-DEVICE float score_scale() { return 1.f / sqrtf(HEAD_SIZE); }
+#ifndef SCORE_SCALE
+#define SCORE_SCALE (1.f / sqrtf(HEAD_SIZE))
+#endif
+
+DEVICE float score_scale() { return SCORE_SCALE; }
+
+// Of N values in each of N neighbouring lanes, returns the sum over those lanes of value (lane % N).
+template <int N>
+DEVICE float sum_in_turns(float (&values)[N]) {
+  UNROLL for (int half = N / 2; half > 0; half /= 2) {
+    const bool upper = threadIdx.x & half;
+    UNROLL for (int i = 0; i < half; ++i) {
+      values[i] = (upper ? values[i + half] : values[i]) + shuffle_xor(upper ? values[i] : values[i + half], half);
+    }
+  }
+  return values[0];
+}
 
 // Each (head, query) and (head, key) draws an odd word from Philox, and a pair is kept when the product
 // of its two words, modulo 2^32, is large enough. Odd words form a group, so the products are uniform

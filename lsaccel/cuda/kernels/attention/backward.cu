@@ -1,11 +1,12 @@
 // The gradient of attention/forward.cu, in one launch and without atomics.
 //
 //   dS = P * (dropout(dO V^T) - delta),  delta = rowsum(dO * out),  P recomputed from log_sum_exp
-//   dQ = dS K / sqrt(HEAD_SIZE),  dK = dS^T Q / sqrt(HEAD_SIZE),  dV = dropout(P)^T dO
+//   dQ = scale dS K,  dK = scale dS^T Q,  dV = dropout(P)^T dO
 //
 // A block owns tile blockIdx.y of the queries and of the keys, for head blockIdx.x; see attention/tiles.cuh.
 // It sums dQ for the former, then dK and dV for the latter. For self-attention over short sentences, one
-// copy into shared memory serves both. It can also write the tile's column sums, for the gradient of a bias.
+// copy into shared memory serves both. It can also write the tile's column sums, for the gradient of Q's bias,
+// and its sums of dS by bucket, for that of the position bias.
 #include <attention/tiles.cuh>
 
 // The rows of Q and dO that are in shared memory.
@@ -70,12 +71,15 @@ struct KeyWindow {
 DEVICE int own_offset(Range tile, int row) { return min(strip_start() + row_in_strip(row), tile.size() - 1); }
 
 DEVICE void add_query_gradient(Result& d_query, Range tile, const TileSpans& spans, const QueryWindow& own,
-                               const KeyWindow& other, const PairDropout& dropout) {
+                               const KeyWindow& other, const PairDropout& dropout, const PositionBias& bias,
+                               const BiasGradient<TILE_WARPS>& d_bias) {
   const int first = tile.begin - own.rows.begin;
   const Strip queries(own.queries + first * PITCH, tile.size()), d_results(own.d_results + first * PITCH, tile.size());
   const QueryFacts facts[2] = {own.facts[first + own_offset(tile, 0)], own.facts[first + own_offset(tile, 1)]};
   spans.for_each_piece(other.rows, [&](const Piece& piece) {
     Scores scores = queries.dot(other.keys, piece), d_scores = d_results.dot(other.values, piece);
+    const int distance = other.rows.begin + piece.start - tile.begin - strip_start();
+    bias.add_to<false>(scores, distance);
     UNROLL for (int i = 0; i < 4; ++i) {
       const u32 word = other.words[piece.start + column_in_piece(i)];
       UNROLL for (int row = 0; row < 2; ++row) {
@@ -84,17 +88,19 @@ DEVICE void add_query_gradient(Result& d_query, Range tile, const TileSpans& spa
         d_scores.at(row, i) = piece.attends(row, i) ? d_score : 0.f;
       }
     }
+    d_bias.add(d_scores, distance);
     add_weighted(d_query, d_scores, other.keys, piece);
   });
 }
 
 DEVICE void add_key_gradients(Result& d_key, Result& d_value, Range tile, const TileSpans& spans, const KeyWindow& own,
-                              const QueryWindow& other, const PairDropout& dropout) {
+                              const QueryWindow& other, const PairDropout& dropout, const PositionBias& bias) {
   const int first = tile.begin - own.rows.begin;
   const Strip keys(own.keys + first * PITCH, tile.size()), values(own.values + first * PITCH, tile.size());
   const u32 words[2] = {own.words[first + own_offset(tile, 0)], own.words[first + own_offset(tile, 1)]};
   spans.for_each_piece(other.rows, [&](const Piece& piece) {
     Scores scores = keys.dot(other.queries, piece), d_scores = values.dot(other.d_results, piece);
+    bias.add_to<true>(scores, tile.begin + strip_start() - other.rows.begin - piece.start);
     UNROLL for (int i = 0; i < 4; ++i) {
       const QueryFacts facts = other.facts[piece.start + column_in_piece(i)];
       UNROLL for (int row = 0; row < 2; ++row) {
@@ -141,7 +147,7 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
                    const T* __restrict__ out, const float* __restrict__ log_sum_exp,
                    const int2* __restrict__ key_spans, const int2* __restrict__ query_spans, T* d_q, T* d_kv,
                    float* d_q_sums, i64 kv_start, i64 heads, const u64* seed, i64 site, float rate, i64 queries,
-                   i64 keys, i64 q_stride, i64 kv_stride, i64 packed) {
+                   i64 keys, i64 q_stride, i64 kv_stride, i64 packed, const T* bias_table, float* bias_sums) {
   const u32 head = blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const u32 d_q_stride = packed ? q_stride : width;
   const PairDropout dropout(seed, site, rate, head);
@@ -169,6 +175,8 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
     if (summed) rounded.add_column_sums(sum);
   };
   const float gradient_scale = dropout.scale * score_scale();
+  const PositionBias bias(bias_table, heads, head);
+  const BiasGradient<TILE_WARPS> d_bias;
 
   if (!query_tile.empty()) {
     Result d_query;
@@ -184,7 +192,7 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
       });
       while (true) {
         __syncthreads();
-        add_query_gradient(d_query, query_tile, of_queries, query_window, key_window, dropout);
+        add_query_gradient(d_query, query_tile, of_queries, query_window, key_window, dropout, bias, d_bias);
         if (key_window.rows.end >= reach.end) break;
         __syncthreads();
         key_window.start_filling<WINDOW>(reach.part(key_window.rows.end, WINDOW));
@@ -209,13 +217,14 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
         query_window.fill(reach.part(start, WINDOW), dropout, 1.f - rate, [] {});
         __syncthreads();
       }
-      add_key_gradients(d_key, d_value, key_tile, of_keys, key_window, query_window, dropout);
+      add_key_gradients(d_key, d_value, key_tile, of_keys, key_window, query_window, dropout, bias);
     }
     T* d_k = (packed ? d_q : d_kv) + kv_start + column;
     finish(d_key, gradient_scale, {d_k, u32(kv_stride)}, key_tile, sums[1], d_q_sums && packed);
     finish(d_value, dropout.scale, {d_k + width, u32(kv_stride)}, key_tile, sums[2], d_q_sums && packed);
   }
 
+  if (bias_sums) d_bias.store(bias_sums + blockIdx.y * heads * BUCKETS, heads, head, dropout.scale);
   if (d_q_sums && !query_tile.empty()) {
     store_column_sums(sums, packed ? 3 : 1, d_q_sums + i64(blockIdx.y) * d_q_stride + column, width);
   }

@@ -1,6 +1,6 @@
 // Attention on tensor cores, for 16-bit elements and heads of 16 to 128 in steps of 16.
 //
-//   P = softmax(Q K^T / sqrt(HEAD_SIZE)) over each query's span of keys,  out = dropout(P) V
+//   P = softmax(scale Q K^T + bias) over each query's span of keys,  out = dropout(P) V
 //
 // A block owns one tile of queries (blockIdx.y) of one head (blockIdx.x); see attention/tiles.cuh. The softmax is
 // accumulated piece by piece in base 2, rescaling whenever a row's peak rises.
@@ -9,7 +9,7 @@
 KERNEL(THREADS, MIN_BLOCKS)
 attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                   T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
-                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
+                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride, const T* bias_table) {
   const u32 head = blockIdx.x, column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const PairDropout dropout(seed, site, rate, head);
   const Range tile = tile_rows(blockIdx.y, queries);
@@ -21,6 +21,7 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
   T* values = keys + WINDOW * PITCH;
 
   if (!spans.reach.empty()) start_copy<TILE>(own_queries, {q + column, u32(q_stride)}, tile);
+  const PositionBias bias(bias_table, heads, head);
   Result result;
   float peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
   for (int start = spans.reach.begin; start < spans.reach.end; start += WINDOW) {
@@ -37,6 +38,7 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
     const Strip strip(own_queries, tile.size());
     spans.for_each_piece(window, [&](const Piece& piece) {
       Scores scores = strip.dot(keys, piece);
+      bias.add_to<false>(scores, start + piece.start - tile.begin - strip_start());
       UNROLL for (int row = 0; row < 2; ++row) {
         float peak = peaks[row];
         UNROLL for (int i = 0; i < 4; ++i) {

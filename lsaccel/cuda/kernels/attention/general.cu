@@ -1,10 +1,10 @@
 // Attention for any element type, head size and card, and for decoding.
 //
-//   P = softmax(Q K^T / sqrt(HEAD_SIZE)) over each query's span of keys,  out = dropout(P) V
+//   P = softmax(scale Q K^T + bias) over each query's span of keys,  out = dropout(P) V
 //
 // A team of TEAM lanes holds one row of one head in registers and walks along its span, a few rows at
 // a time; neighbouring teams read the same rows, so the L1 cache serves most loads. blockIdx.y is the head.
-#include <attention/attention.cuh>
+#include <attention/relative_bias.cuh>
 
 constexpr int THREADS = 128;
 constexpr int TEAMS = THREADS / TEAM;
@@ -61,6 +61,10 @@ DEVICE float dot(const Share& a, const Share& b) {
   return warp_reduce<TEAM>(sum, Sum());
 }
 
+DEVICE float biased(float score, const PositionBias& bias, int distance) {
+  return BIASED ? score + bias.at(distance) : score;
+}
+
 DEVICE void add_scaled(Share& sum, const Share& term, float scale) {
   UNROLL for (int i = 0; i < SHARE; ++i) sum[i] += term[i] * scale;
 }
@@ -76,10 +80,11 @@ template <class V>
 DEVICE V from_teammate(V value, int teammate) { return shuffle(value, threadIdx.x % WARP / TEAM * TEAM + teammate); }
 
 // With DECODING there are few queries, so a whole warp takes each, and its teams divide the span.
+// With CACHED the keys have rows of their own, and a query's position is that of its last key.
 KERNEL(THREADS)
 attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                   T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
-                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
+                  i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride, const T* bias_table) {
   constexpr int SPLITS = DECODING ? WARP / TEAM : 1, BATCH = PARTS == 1 ? 4 : 1;
   const int head = blockIdx.y, split = threadIdx.x / TEAM % SPLITS;
   const i64 query = (i64(blockIdx.x) * TEAMS + threadIdx.x / TEAM) / SPLITS;
@@ -88,6 +93,9 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
   const int2 span = query < queries ? key_spans[query] : make_int2(0, 0);
   const Share own = load_share(q + query * q_stride + column, span.x < span.y);
   const u32 own_word = dropout.query_word(query);
+  const PositionBias bias(bias_table, heads, head);
+  const int position = CACHED ? span.y - 1 : int(query);
+  if (BIASED) __syncthreads();
 
   Share result;
   float peak = LOWEST, total = 0.f;
@@ -103,7 +111,7 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
     float scores[BATCH];
     const float old_peak = peak;
     UNROLL for (int i = 0; i < BATCH; ++i) {
-      scores[i] = __fmul_rn(dot(own, keys[i]), score_scale() * LOG2_E);
+      scores[i] = __fmul_rn(biased(dot(own, keys[i]), bias, first + i - position), score_scale() * LOG2_E);
       if (first + i < span.y) peak = fmaxf(peak, scores[i]);
     }
     const float decay = fast_exp2(old_peak - peak);
@@ -130,7 +138,42 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
 }
 
 #if !DECODING
-// dS = P * (dropout(dO V^T) - rowsum(dO * out)),  dQ = dS K,  dK = dS^T Q,  dV = dropout(P)^T dO
+// The gradient of one head's position bias. Each team has its own sums by bucket, so their order is fixed.
+struct TeamBiasGradient {
+  float* by_team = nullptr;
+  unsigned char* buckets = nullptr;  // by distance
+
+  // The whole block must call this and `store`.
+  DEVICE TeamBiasGradient() {
+    if constexpr (BIASED) {
+      __shared__ float sums[TEAMS * BUCKETS + 1];
+      __shared__ unsigned char owners[DISTANCES];
+      by_team = sums, buckets = owners;
+      for (int i = threadIdx.x; i < TEAMS * BUCKETS; i += THREADS) sums[i] = 0.f;
+      for_each_bucket([&](int bucket, int begin, int end) {
+        for (int i = begin + threadIdx.x % 4; i < end; i += 4) owners[i] = bucket;
+      });
+      __syncthreads();
+    }
+  }
+
+  DEVICE void add(float d_score, int distance) const {
+    if (!BIASED || threadIdx.x % TEAM) return;
+    by_team[threadIdx.x / TEAM * BUCKETS + buckets[distance_index(distance)]] += d_score;
+  }
+
+  DEVICE void store(float* partials, int heads, int head) const {
+    if (!BIASED) return;
+    __syncthreads();
+    for (int bucket = threadIdx.x; bucket < BUCKETS; bucket += THREADS) {
+      float sum = 0.f;
+      for (int team = 0; team < TEAMS; ++team) sum += by_team[team * BUCKETS + bucket];
+      partials[bucket * heads + head] = sum;
+    }
+  }
+};
+
+// dS = P * (dropout(dO V^T) - rowsum(dO * out)),  dQ = scale dS K,  dK = scale dS^T Q,  dV = dropout(P)^T dO
 //
 // The first blocks own queries and the others own keys, so that each sum has one owner.
 KERNEL(THREADS)
@@ -138,11 +181,14 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
                    const T* __restrict__ out, const float* __restrict__ log_sum_exp,
                    const int2* __restrict__ key_spans, const int2* __restrict__ query_spans, T* d_q, T* d_kv,
                    float* /* column sums are left to the caller */, i64 kv_start, i64 heads, const u64* seed,
-                   i64 site, float rate, i64 queries, i64 keys, i64 q_stride, i64 kv_stride, i64 packed) {
+                   i64 site, float rate, i64 queries, i64 keys, i64 q_stride, i64 kv_stride, i64 packed,
+                   const T* bias_table, float* bias_sums) {
   constexpr int BATCH = PARTS == 1 ? 4 : 1;
   const int head = blockIdx.y;
   const i64 width = heads * HEAD_SIZE, column = i64(head) * HEAD_SIZE, query_blocks = (queries + TEAMS - 1) / TEAMS;
   const PairDropout dropout(seed, site, rate, head);
+  const PositionBias bias(bias_table, heads, head);
+  const TeamBiasGradient d_bias;
   log_sum_exp += head * queries;
 
   if (blockIdx.x < query_blocks) {
@@ -161,13 +207,16 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
         const bool wanted = first + i < span.y;
         const T* row = kv + (first + i) * kv_stride + kv_start + column;
         const Share key = load_share(row, wanted), value = load_share(row + width, wanted);
-        const float weight = fast_exp2((dot(own, key) * score_scale() - normalizer) * LOG2_E);
+        const int distance = first + i - int(query);
+        const float weight = fast_exp2((biased(dot(own, key), bias, distance) * score_scale() - normalizer) * LOG2_E);
         const float factor = dropout.keeps(own_word, from_teammate(word, i)) ? dropout.scale : 0.f;
         const float d_score = weight * (dot(d_result, value) * factor - delta);
         add_scaled(d_query, key, wanted ? d_score : 0.f);
+        if (wanted) d_bias.add(d_score, distance);
       }
     }
     if (query < queries) store_share(d_q + query * (packed ? q_stride : width) + column, d_query, score_scale());
+    if (bias_sums) d_bias.store(bias_sums + blockIdx.x * heads * BUCKETS, heads, head);
     return;
   }
 
@@ -185,7 +234,7 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
       const Share query = load_share(q + row * q_stride + column, wanted);
       const Share d_result = load_share(d_out + row * width + column, wanted);
       Share excess = load_share(out + row * width + column, wanted);
-      const float score = dot(own, query) * score_scale();
+      const float score = biased(dot(own, query), bias, int(key) - row) * score_scale();
       const float weight = wanted ? fast_exp2((score - log_sum_exp[row]) * LOG2_E) : 0.f;
       const float factor = dropout.keeps(own_word, from_teammate(word, i)) ? dropout.scale : 0.f;
       add_scaled(excess, value, -factor);

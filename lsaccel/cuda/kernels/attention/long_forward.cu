@@ -10,7 +10,7 @@ constexpr float HEADROOM = 8.f;  // in base 2; weights of up to 256 fit 16 bits
 KERNEL(THREADS, MIN_BLOCKS)
 long_attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                        T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64* seed,
-                       i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride) {
+                       i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride, const T* bias_table) {
   const u32 head = blockIdx.x, first_column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const PairDropout dropout(seed, site, rate, head);
   const T* k = kv + kv_start + first_column;
@@ -18,6 +18,7 @@ long_attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const 
   // Under a causal mask late tiles take longest, so they go first.
   const OwnRows<STRIPS> own(key_spans, gridDim.y - 1 - blockIdx.y, queries);
   const Operand<STRIPS> own_queries({q + first_column, u32(q_stride)}, own);
+  const PositionBias bias(bias_table, heads, head);
   const float to_base_2 = score_scale() * LOG2_E;
 
   Result results[STRIPS];
@@ -31,6 +32,7 @@ long_attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const 
   own.sweep<QUERY_PIECES>(source, [&](const Window& window, auto step) {
     Scores scores[STRIPS][decltype(step)::PIECES];
     own_queries.dot(scores, window.first, step);
+    for_each_tile(scores, own, step, [&](Scores& tile, int distance) { bias.add_to<false>(tile, distance); });
     float largest[STRIPS][2] = {};
     for_each_score(scores, [&](int strip, int row, int piece, int column) {
       float& score = scores[strip][piece].at(row, column);

@@ -2,7 +2,7 @@
 // into shared memory.
 #pragma once
 
-#include <attention/attention.cuh>
+#include <attention/relative_bias.cuh>
 #include <common/tensor_core.cuh>
 
 constexpr int STRIP = 16;
@@ -120,18 +120,6 @@ struct Rounded {
     }
   }
 };
-
-// Of N values in each of N neighbouring lanes, returns the sum over those lanes of value (lane % N).
-template <int N>
-DEVICE float sum_in_turns(float (&values)[N]) {
-  UNROLL for (int half = N / 2; half > 0; half /= 2) {
-    const bool upper = lane_index() & half;
-    UNROLL for (int i = 0; i < half; ++i) {
-      values[i] = (upper ? values[i + half] : values[i]) + shuffle_xor(upper ? values[i] : values[i + half], half);
-    }
-  }
-  return values[0];
-}
 
 // What the backward pass needs to know of a query.
 struct alignas(16) QueryFacts {

@@ -21,7 +21,7 @@ struct Window {
 template <int COUNT>
 struct Inside {
   static constexpr int PIECES = COUNT;
-  int start;
+  int window_begin, start;
 
   DEVICE bool attends(int, int, int) const { return true; }
   DEVICE const T* row_in(const T* window, int row) const { return window + (start + row) * PITCH; }
@@ -31,7 +31,7 @@ struct Inside {
 template <int STRIPS>
 struct Edge {
   static constexpr int PIECES = 1;
-  int start;
+  int window_begin, start;
   u32 masks[STRIPS][2];
   u32 covered;  // the rows that any own row attends to
 
@@ -81,7 +81,9 @@ struct OwnRows {
       __syncthreads();
       if (begin + WINDOW < reach.end) start_filling(windows[turn ^ 1], reach.part(begin + WINDOW, WINDOW));
       if (begin >= every.begin && begin + WINDOW <= every.end) {
-        UNROLL for (int start = 0; start < WINDOW; start += PIECES * STRIP) visit(windows[turn], Inside<PIECES>{start});
+        UNROLL for (int start = 0; start < WINDOW; start += PIECES * STRIP) {
+          visit(windows[turn], Inside<PIECES>{begin, start});
+        }
       } else if (begin < some.end && begin + WINDOW > some.begin) {
         _Pragma("unroll 1") for (int start = 0; start < WINDOW; start += STRIP) {
           const Edge<STRIPS> edge = edge_at(begin, start);
@@ -93,7 +95,7 @@ struct OwnRows {
 
   // The spans are read again, from the cache, to leave registers to the products.
   DEVICE Edge<STRIPS> edge_at(int window_begin, int start) const {
-    Edge<STRIPS> edge = {start};
+    Edge<STRIPS> edge = {window_begin, start};
     const int begin = window_begin + start;
     if (begin >= some.end || begin + STRIP <= some.begin) return edge;
     const auto below = [&](int row) { return (1u << min(max(row - begin, 0), STRIP)) - 1; };
@@ -168,6 +170,16 @@ DEVICE void for_each_score(Scores (&)[STRIPS][PIECES], Each each) {
     UNROLL for (int column = 0; column < 4; ++column) {
       UNROLL for (int i = 0; i < 2 * STRIPS; ++i) each(i / 2, i % 2, piece, column);
     }
+  }
+}
+
+// Calls `each(scores, distance)` for each 16 x 16 tile of a step, with how far its first column is past its first row.
+template <int STRIPS, class Step, class Each>
+DEVICE void for_each_tile(Scores (&scores)[STRIPS][Step::PIECES], const OwnRows<STRIPS>& own, const Step& step,
+                          Each each) {
+  UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+    const int distance = step.window_begin + step.start - own.tile.begin - own.strip_start(strip);
+    UNROLL for (int piece = 0; piece < Step::PIECES; ++piece) each(scores[strip][piece], distance + piece * STRIP);
   }
 }
 

@@ -3,7 +3,7 @@
 // `clear_marks` and `mark_rows` prepare embedding/marked_rows.cuh. `sum_rows` gives an id more threads the more rows it has:
 //   rare      a warp for each PART_CHUNKS chunks of columns, from the FAMILY_BLOCKS blocks of its family
 //   common    each of those blocks, afterwards, for SLAB_CHUNKS chunks
-//   frequent  each block of a crew, for a narrower slab. The crews come first in the grid, since they take longest.
+//   frequent  each block of one of GROUPS groups, for GROUP_CHUNKS chunks. They take longest, so they come first.
 #include <embedding/marked_rows.cuh>
 #include <common/random.cuh>
 
@@ -12,8 +12,8 @@ constexpr int CHUNKS = (WIDTH + CHUNK - 1) / CHUNK;
 constexpr int THREADS = BLOCK_WARPS * WARP;
 constexpr int PART_CHUNKS = WARP * LANE_CHUNKS, PARTS = (CHUNKS + PART_CHUNKS - 1) / PART_CHUNKS;
 constexpr int SLAB_CHUNKS = BLOCK_WARPS * LANE_CHUNKS, FAMILY_BLOCKS = WARP * PARTS / BLOCK_WARPS;
-constexpr int CREW_BLOCKS = (CHUNKS + CREW_CHUNKS - 1) / CREW_CHUNKS;
-static_assert(WARP % SLAB_CHUNKS == 0 && WARP % CREW_CHUNKS == 0 && MOST_RARE <= MOST_LISTED - WARP);
+constexpr int GROUP_BLOCKS = (CHUNKS + GROUP_CHUNKS - 1) / GROUP_CHUNKS;
+static_assert(WARP % SLAB_CHUNKS == 0 && WARP % GROUP_CHUNKS == 0 && MOST_RARE <= MOST_LISTED - WARP);
 
 KERNEL(THREADS) clear_marks(uint4* marks, i64 count) {
   const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
@@ -128,8 +128,8 @@ sum_rows(const T* d_y, const int* ids, const u32* marks, T* gradient, i64 rows, 
   const Problem problem = {d_y, ids, gradient, u32(rows), scale, filled != 0, Dropout(seed, site, rate), lists[warp]};
   const auto family_at = [&](int index) { return Family<const u32>(marks, index, families, words); };
 
-  if (blockIdx.x >= CREWS * CREW_BLOCKS) {
-    const u32 index = blockIdx.x - CREWS * CREW_BLOCKS, block = index % FAMILY_BLOCKS, own = block * BLOCK_WARPS + warp;
+  if (blockIdx.x >= GROUPS * GROUP_BLOCKS) {
+    const u32 index = blockIdx.x - GROUPS * GROUP_BLOCKS, block = index % FAMILY_BLOCKS, own = block * BLOCK_WARPS + warp;
     const Family<const u32> family = family_at(index / FAMILY_BLOCKS);
     const u32 count = family.counts[lane_index()];
     if (family.id(own / PARTS) < vocabulary) problem.sum_part(family, own / PARTS, own % PARTS);
@@ -138,19 +138,19 @@ sum_rows(const T* d_y, const int* ids, const u32* marks, T* gradient, i64 rows, 
     return;
   }
 
-  // A crew serves every CREWS-th family. Most have nothing to do, so a thread looks at several counts at once.
+  // A group serves every GROUPS-th family. Most have nothing to do, so a thread looks at several counts at once.
   constexpr int AT_ONCE = 8;
-  const int crew = blockIdx.x / CREW_BLOCKS;
-  for (int first = crew; first < families; first += AT_ONCE * BLOCK_WARPS * CREWS) {
+  const int group = blockIdx.x / GROUP_BLOCKS;
+  for (int first = group; first < families; first += AT_ONCE * BLOCK_WARPS * GROUPS) {
     u32 most = 0;
     UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-      const int index = first + (i * BLOCK_WARPS + warp) * CREWS;
+      const int index = first + (i * BLOCK_WARPS + warp) * GROUPS;
       most = max(most, family_at(index < families ? index : first).counts[lane_index()]);
     }
     if (!__syncthreads_or(most > most_common)) continue;
-    for (int index = first; index < min(first + AT_ONCE * BLOCK_WARPS * CREWS, int(families)); index += CREWS) {
+    for (int index = first; index < min(first + AT_ONCE * BLOCK_WARPS * GROUPS, int(families)); index += GROUPS) {
       const u32 frequent = ballot(family_at(index).counts[lane_index()] > most_common);
-      problem.sum_slab<CREW_CHUNKS>(family_at(index), frequent, blockIdx.x % CREW_BLOCKS, team_sums);
+      problem.sum_slab<GROUP_CHUNKS>(family_at(index), frequent, blockIdx.x % GROUP_BLOCKS, team_sums);
     }
   }
 }

@@ -1,6 +1,6 @@
 // total = residual + dropout(x + bias);  normed = (total - mean) / deviation * gamma + beta
-// over [rows, WIDTH]. A null pointer leaves its part out. A group of threads holds one row in
-// registers, and a block holds a few rows.
+// over [rows, WIDTH]. A null pointer leaves its part out, and RMS takes the mean to be zero. A group of threads
+// holds one row in registers, and a block holds a few rows.
 #include <common/random.cuh>
 
 constexpr bool WHOLE = WIDTH % CHUNK == 0;
@@ -55,8 +55,8 @@ KERNEL(FORWARD_THREADS) layer_norm_forward(const T* x, const T* bias, const T* r
   }
   if (!normed) return;
 
-  group_reduce<FORWARD_ROW_THREADS>(sum, Sum(), scratch[0]);
-  const float mean = sum[0] * (1.f / WIDTH);
+  if (!RMS) group_reduce<FORWARD_ROW_THREADS>(sum, Sum(), scratch[0]);
+  const float mean = RMS ? 0.f : sum[0] * (1.f / WIDTH);
   float squares[1] = {};
   UNROLL for (int item = 0; item < Row::ITEMS; ++item) {
     UNROLL for (int i = 0; i < CHUNK; ++i) {
@@ -156,7 +156,7 @@ layer_norm_backward(const T* d_output, const T* d_stream, const T* total, const 
         }
       }
       group_reduce<BACKWARD_ROW_THREADS>(sums, Sum(), scratch[turn]);
-      const float mean = sums[0] * (1.f / WIDTH), along = sums[1] * (1.f / WIDTH);
+      const float mean = RMS ? 0.f : sums[0] * (1.f / WIDTH), along = sums[1] * (1.f / WIDTH);
       UNROLL for (int item = 0; item < Row::ITEMS; ++item) {
         UNROLL for (int i = 0; i < CHUNK; ++i) {
           gradient[item][i] = (gradient[item][i] - mean - standard[item][i] * along) * inputs.reciprocal;
