@@ -1,46 +1,41 @@
-"""Parameters and gradients as named views of two flat buffers."""
+"""Parameters and their gradients, side by side in two flat buffers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from lsaccel.engine.storage import locate, with_own_storage
+
 _ALIGNMENT = 128  # elements; keeps every group on the boundary that cuBLAS likes best
 _ATTRIBUTE = "_lsaccel_flat"
 
-Group = Sequence[torch.nn.Parameter]
+Group = Sequence[torch.Tensor]
+
+# What `flatten` has built, by buffer. An optimizer sees only parameters, and finds their gradients' buffer here.
+_FLAT_MODELS: weakref.WeakValueDictionary[Hashable, FlatParameters] = weakref.WeakValueDictionary()
 
 
 class FlatParameters:
-    """Moves parameters into one buffer, `values`, and keeps a twin, `gradients`.
+    """Parameters that lie in one buffer, `values`, and a buffer of the same layout for their `gradients`.
 
-    The members of a group lie side by side, so `joined` can view them as one matrix. The gaps
-    between groups are zero in both buffers. `p.grad is None` means that p's part of `gradients`
-    holds nothing, whatever bytes are there.
+    `p.grad is None` means that p's part of `gradients` holds nothing, whatever bytes are there.
     """
 
-    def __init__(self, groups: Iterable[Group]) -> None:
-        self.parameters: list[torch.nn.Parameter] = []
-        self._offsets: dict[int, int] = {}
-        size = 0
-        for group in groups:
-            for parameter in group:
-                if id(parameter) not in self._offsets:
-                    self.parameters.append(parameter)
-                    self._offsets[id(parameter)] = size
-                    size += parameter.numel()
-            size += -size % _ALIGNMENT
-        kinds = {(parameter.dtype, parameter.device) for parameter in self.parameters}
-        if len(kinds) != 1:
-            raise ValueError(f"flat buffers need parameters of one dtype on one device, but got {kinds or 'none'}")
-        self.values = self.parameters[0].new_zeros(size, requires_grad=False)
-        self.gradients = torch.zeros_like(self.values)
-        self.gradient_views = [self.view(self.gradients, parameter) for parameter in self.parameters]
-        for parameter in self.parameters:
-            parameter.data = self.view(self.values, parameter).copy_(parameter.detach())
+    @torch.inference_mode(False)
+    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+        self.parameters = list(parameters)
+        self._offsets = {id(parameter): locate(parameter)[1] for parameter in self.parameters}
         self._addresses = [parameter.data_ptr() for parameter in self.parameters]
+        first = self.parameters[0].detach()
+        self.values = first.new_empty(0).set_(locate(first)[0])
+        self.gradients = torch.zeros_like(self.values)
+        self.gradient_views = [with_own_storage(self.view(self.gradients, p)) for p in self.parameters]
 
     def __contains__(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._offsets
@@ -50,8 +45,7 @@ class FlatParameters:
 
     def view(self, buffer: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         """The part of `buffer`, any tensor laid out like `values`, that belongs to `parameter`."""
-        start = self.offset(parameter)
-        return buffer[start : start + parameter.numel()].view(parameter.shape)
+        return buffer.as_strided(parameter.shape, parameter.stride(), buffer.storage_offset() + self.offset(parameter))
 
     def joined(self, buffer: torch.Tensor, group: Group) -> torch.Tensor:
         """A group's part of `buffer`, stacked along the first dimension."""
@@ -66,27 +60,32 @@ class FlatParameters:
         """False once `.to()`, `.half()` or an assignment to `.data` has moved a parameter out."""
         return list(map(torch.Tensor.data_ptr, self.parameters)) == self._addresses
 
-    def gather_gradients(self) -> list[torch.nn.Parameter]:
-        """Makes `gradients` whole: copies in what autograd left elsewhere, and zeroes the rest.
+    def gather_gradients(
+        self, indices: Sequence[int] | None = None, *, zero_missing: bool = True, replace_grad: bool = True
+    ) -> list[torch.Tensor]:
+        """Copies into `gradients` what autograd left elsewhere, and returns the parameters that have no gradient.
 
-        Returns the parameters that have no gradient; their `.grad` stays None.
+        `indices` picks among `parameters`, and the others' parts are not touched. With `replace_grad`, each
+        `.grad` then is its view of `gradients`. A missing one stays None, and `zero_missing` zeroes its part.
         """
+        parameters, views = self.parameters, self.gradient_views
         missing, stale, targets, sources = [], [], [], []
-        for parameter, view in zip(self.parameters, self.gradient_views, strict=True):
-            gradient = parameter.grad
+        for index in range(len(parameters)) if indices is None else indices:
+            gradient = parameters[index].grad
+            if gradient is views[index]:
+                continue
             if gradient is None:
-                missing.append(parameter)
-                stale.append(view)
-            elif gradient is not view:
-                targets.append(view)
-                sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
-                parameter.grad = view
-        with torch.no_grad():
-            if len(stale) == len(self.parameters):
-                self.gradients.zero_()
-            elif stale:
-                torch._foreach_zero_(stale)
-            if targets:
+                missing.append(parameters[index])
+                stale.append(views[index])
+                continue
+            targets.append(views[index])
+            sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
+            if replace_grad:
+                parameters[index].grad = views[index]
+        if stale and zero_missing:
+            torch._foreach_zero_([self.gradients] if len(stale) == len(parameters) else stale)
+        if targets:
+            with torch.no_grad():
                 torch._foreach_copy_(targets, sources)
         return missing
 
@@ -105,10 +104,76 @@ def flatten(model: torch.nn.Module) -> FlatParameters:
     """The model's flat buffers, built at first use and again after its parameters have moved.
 
     They hold every parameter, frozen ones too. A model that defines `parameter_groups()` sets the
-    order and the grouping; parameters that it leaves out come last.
+    order and the grouping; parameters that it leaves out come last. The members of a group lie side by side,
+    so `joined` can view them as one matrix. The gaps between groups are zero in both buffers.
     """
     holder = model.__dict__.setdefault(_ATTRIBUTE, Transient())
     if holder.value is None or not holder.value.intact():
         groups = model.parameter_groups() if hasattr(model, "parameter_groups") else []  # type: ignore[operator]
-        holder.value = FlatParameters([*groups, *([parameter] for parameter in model.parameters())])
+        holder.value = flat = FlatParameters(_move_together([*groups, *([each] for each in model.parameters())]))
+        _FLAT_MODELS[_buffer_key(flat.values)] = flat
     return holder.value
+
+
+def move_loose_parameters(parameters: Iterable[torch.Tensor]) -> None:
+    """Moves parameters that own their memory into one buffer for each type and device.
+
+    Those that already lie in a larger buffer stay: a fused model or cuDNN relies on where they are.
+    """
+    loose = defaultdict(list)
+    for parameter in parameters:
+        if not parameter.permute(sorted(range(parameter.dim()), key=parameter.stride, reverse=True)).is_contiguous():
+            raise ValueError(f"flat buffers need dense parameters, but one has strides {parameter.stride()}")
+        if locate(parameter)[0].nbytes() == parameter.nbytes and _buffer_key(parameter) not in _FLAT_MODELS:
+            loose[parameter.dtype, parameter.device].append(parameter)
+    for members in loose.values():
+        _refuse_overlap(members)
+        if len(members) > 1 or members[0].data_ptr() % 16:
+            _move_together([[parameter] for parameter in members], keep_strides=True)
+
+
+def flatten_parameters(parameters: Sequence[torch.Tensor]) -> list[FlatParameters]:
+    """Flat buffers that between them hold any list of parameters. Those of a flattened model are its own."""
+    move_loose_parameters(parameters)
+    by_buffer = defaultdict(list)
+    for parameter in parameters:
+        by_buffer[_buffer_key(parameter)].append(parameter)
+    found = []
+    for key, members in by_buffer.items():
+        _refuse_overlap(members)
+        flat = _FLAT_MODELS.get(key)
+        usable = flat is not None and flat.intact() and all(parameter in flat for parameter in members)
+        found.append(flat if flat is not None and usable else FlatParameters(members))
+    return found
+
+
+@torch.inference_mode(False)
+def _move_together(groups: Sequence[Group], keep_strides: bool = False) -> list[torch.Tensor]:
+    """Moves the parameters into a new buffer, and returns each of them once, in its order."""
+    places: dict[torch.Tensor, int] = {}
+    size = 0
+    for group in groups:
+        for parameter in group:
+            if parameter not in places:
+                places[parameter] = size
+                size += parameter.numel()
+        size += -size % _ALIGNMENT
+    kinds = {(parameter.dtype, parameter.device) for parameter in places}
+    if len(kinds) != 1:
+        raise ValueError(f"flat buffers need parameters of one dtype on one device, but got {kinds or 'none'}")
+    buffer = next(iter(places)).detach().new_zeros(size)
+    for parameter, start in places.items():
+        part = buffer[start : start + parameter.numel()]
+        part = part.as_strided(parameter.shape, parameter.stride()) if keep_strides else part.view(parameter.shape)
+        parameter.data = with_own_storage(part.copy_(parameter.detach()))
+    return list(places)
+
+
+def _buffer_key(tensor: torch.Tensor) -> Hashable:
+    return tensor.device, tensor.dtype, locate(tensor)[0].data_ptr()
+
+
+def _refuse_overlap(parameters: Sequence[torch.Tensor]) -> None:
+    ranges = sorted((p.data_ptr(), p.data_ptr() + p.nbytes) for p in parameters if p.numel())
+    if any(end > start for (_, end), (start, _) in itertools.pairwise(ranges)):
+        raise ValueError("two parameters share their memory; tie weights by using one Parameter in both places")

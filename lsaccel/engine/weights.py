@@ -7,12 +7,13 @@ and decoding.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from lsaccel.blocks.linear import Linear
+from lsaccel.engine.storage import stacked
 from lsaccel.ops.contract import Parameter
 from lsaccel.ops.layer_norm import Norm
 
@@ -40,23 +41,6 @@ def compute_dtype(x: torch.Tensor) -> torch.dtype:
     """The type that autocast asks for, or else that of `x`."""
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
-
-
-def stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """The detached tensors, joined along dimension 0: a view where they already lie side by side."""
-    first = tensors[0].detach()
-    if len(tensors) == 1:
-        return first
-    end = first.data_ptr()
-    for tensor in tensors:
-        if tensor.data_ptr() != end or not tensor.is_contiguous():
-            break
-        end += tensor.nbytes
-    else:
-        storage = first.untyped_storage()
-        if end <= storage.data_ptr() + storage.nbytes():
-            return first.as_strided((sum(map(len, tensors)), *first.shape[1:]), first.stride())
-    return torch.cat([tensor.detach() for tensor in tensors])
 
 
 def parameters_in(description: Any) -> Iterator[Parameter]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -9,12 +10,15 @@ from typing import Any
 
 import torch
 
+from lsaccel.engine.flat import move_loose_parameters
 from lsaccel.engine.launches import is_capturing
+from lsaccel.engine.storage import with_own_storage
 from lsaccel.ops.adam import Settings
-from lsaccel.optim.buffers import Buffer, find_buffers, share_storage
-from lsaccel.optim.state import upload
+from lsaccel.optim.flat_adam import FlatAdam
+from lsaccel.optim.state import Member
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+_INCREMENTS_LISTS = torch.__version__ >= "2.6"
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -44,14 +48,17 @@ class FusedAdam(torch.optim.Optimizer):
     `max_grad_norm` clips the norm over all groups, after unscaling, and skips a step whose norm is not finite.
     `grad_norm` then holds the latest norm before clipping, on the device. `.grad` itself is never changed.
 
-    Parameters that own their memory become views of one buffer when they are added. Change a group
+    `foreach`, `fused` and `capturable` choose among torch's implementations of one update. Here there is one,
+    which is both fused and capturable. They are kept in the groups, for a torch optimizer that loads the state.
+
+    Parameters that own their memory move into one buffer when they are added. Change a group
     through `param_groups`: the dictionaries passed to the constructor are copied.
     """
 
     _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf` around `step`
 
     grad_norm: torch.Tensor | None
-    _settings: dict[torch.device, torch.Tensor]
+    _adam: FlatAdam | None
     _captured: bool
 
     def __init__(
@@ -63,7 +70,11 @@ class FusedAdam(torch.optim.Optimizer):
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         *,
+        foreach: bool | None = None,
         maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         max_grad_norm: float | None = None,
     ) -> None:
@@ -72,10 +83,18 @@ class FusedAdam(torch.optim.Optimizer):
         self._max_grad_norm = max_grad_norm
         self._forget_device_state()
         self._constructed = False
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
-        super().__init__(params, {**defaults, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay})
+        defaults: dict[str, Any] = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+        }
+        defaults |= {"maximize": maximize, "foreach": foreach, "capturable": capturable}
+        defaults |= {"differentiable": differentiable, "fused": fused, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, defaults)
         self._constructed = True
-        share_storage([parameter for parameter, _, _ in self._members()])
+        move_loose_parameters(member.parameter for member in self._members())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._captured:
@@ -89,9 +108,8 @@ class FusedAdam(torch.optim.Optimizer):
             if parameter.dtype not in _FLOAT_TYPES and (parameter.dtype != torch.float64 or parameter.is_cuda):
                 self.param_groups.pop()
                 raise TypeError(f"FusedAdam takes float32, float16 or bfloat16 parameters, not {parameter.dtype}")
-        self._settings = {}  # they need another row
         if self._constructed:
-            share_storage([parameter for parameter in group["params"] if parameter.requires_grad])
+            move_loose_parameters(parameter for parameter in group["params"] if parameter.requires_grad)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -100,34 +118,32 @@ class FusedAdam(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._bind()
-        work = [(buffer.state, gradients) for buffer in self._buffers if (gradients := buffer.gradients()) is not None]
-        if not work:
+        if any(p.grad is not None and p.grad.is_sparse for group in self.param_groups for p in group["params"]):
+            raise RuntimeError("FusedAdam does not support sparse gradients; torch.optim.SparseAdam does")
+        adam = self._follow_changes()
+        if adam is None or not (updated := adam.gather_gradients(skip_missing=True, replace_grad=False)):
             return loss
-        self._refresh_settings()
-        loss_scale, skip = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
+        if len(self._shown) < len(adam.entries):  # as in torch, a parameter gets state with its first gradient
+            self._show_state(adam, [parameter for parameter in updated if parameter not in self._shown])
+        self._refresh_settings(adam)
+        loss_scale, skip = (_flag(getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
         norm = None
         if self._max_grad_norm is not None:
-            norm = work[0][0].total_norm([state.square_sums(gradients) for state, gradients in work])
-            self.grad_norm = (norm[0] if loss_scale is None else norm[0] / loss_scale.to(norm).reshape(())).float()
-        for state, gradients in work:
-            device = gradients.device
-            state.update(
-                gradients,
-                self._settings[device],
-                norm=None if norm is None else norm.to(device),
-                loss_scale=_flag(loss_scale, device),
-                skip=_flag(skip, device),
-                follow_copy=True,
-            )
+            norm = adam.gradient_norm()
+            self.grad_norm = (norm if loss_scale is None else norm / loss_scale.to(norm))[0].float()
+        adam.update(norm=norm, loss_scale=loss_scale, skip=skip, follow_copy=True)
+        # Autograd cannot see the kernel's writes. It must refuse a backward pass that saved the old weights.
+        for changed in [updated] if _INCREMENTS_LISTS else updated:
+            torch.autograd.graph.increment_version(changed)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """What `torch.optim.Adam` saves, with a `master` entry for each 16-bit parameter."""
 
         def steps_as_in_torch(_: Any, saved: dict[str, Any]) -> None:
-            entries = saved["state"].items()
-            saved["state"] = {key: entry | {"step": entry["step"].cpu().float()} for key, entry in entries if entry}
+            for key, entry in saved["state"].items():
+                if "step" in entry:
+                    saved["state"][key] = entry | {"step": torch.as_tensor(entry["step"]).to("cpu", torch.float32)}
 
         with self.register_state_dict_post_hook(steps_as_in_torch, prepend=True):
             return super().state_dict()
@@ -149,7 +165,8 @@ class FusedAdam(torch.optim.Optimizer):
                 if self._captured:  # the graph reads the learning rate from where it was then
                     group["lr"] = rate.fill_(float(group["lr"])) if _on_gpu(rate) else float(group["lr"])
             self.state = defaultdict(dict, {p: dict(entries[i]) for i, p in enumerate(parameters) if entries[i]})
-            self._bind(restore=True)
+            if self.state or self._adam is not None:
+                self._rebuild()
             self._watch_groups()
 
         with (
@@ -162,7 +179,7 @@ class FusedAdam(torch.optim.Optimizer):
         return {**super().__getstate__(), "_max_grad_norm": self._max_grad_norm, "_constructed": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_buffers" not in vars(self):  # a copy or a pickle, rather than load_state_dict
+        if "_adam" not in vars(self):  # a copy or a pickle, rather than load_state_dict
             self._forget_device_state()
         earlier = getattr(self, "param_groups", state["param_groups"])
         super().__setstate__(state)
@@ -171,75 +188,114 @@ class FusedAdam(torch.optim.Optimizer):
 
     def _forget_device_state(self) -> None:
         self.grad_norm = None
-        self._buffers: list[Buffer] = []
-        self._signature: list[Any] = []
-        self._settings = {}
-        self._uploaded: list[Settings] = []
+        self._adam = None
+        self._shown: set[torch.Tensor] = set()  # the parameters whose entries in `state` are `_adam`'s memory
+        self._built_for: list[Any] = []
+        self._parameter_marks: list[Any] = []
+        self._state_marks: list[int] | None = []
         self._captured = False
 
-    def _members(self) -> list[tuple[torch.Tensor, int, bool]]:
+    def _members(self) -> list[Member]:
         """A frozen parameter gets state only once it trains."""
         return [
-            (parameter, index, bool(group["amsgrad"]))
+            Member(parameter, index, bool(group["amsgrad"]))
             for index, group in enumerate(self.param_groups)
             for parameter in group["params"]
-            if parameter.requires_grad or parameter.grad is not None or parameter in self.state
+            if parameter.requires_grad or parameter.grad is not None or self.state.get(parameter)
         ]
 
-    def _bind(self, restore: bool = False) -> None:
-        """Builds the flat state at first use and after parameters have moved, carrying over `self.state`."""
-        members = self._members()
-        if _signature(members) != self._signature:
-            if self._captured or any(is_capturing(parameter.device) for parameter, _, _ in members[:1]):
-                raise RuntimeError(
-                    "FusedAdam's parameters must not move or change once a CUDA graph captures it; "
-                    "run one ordinary step before capturing"
-                )
-            self._buffers = find_buffers(members)
-            self._signature = _signature(members)
-            self._settings = {}
-        elif not restore and len(self.state) >= len(members):  # deleting an entry resets it, as in torch
-            return
-        for buffer in self._buffers:
-            for slot, parameter in enumerate(buffer.parameters):
-                buffer.state.restore(slot, self.state.get(parameter, {}))
-                self.state[parameter] = buffer.state.entry(slot)
+    def _mark_parameters(self) -> list[Any]:
+        """Changes when a parameter moves, joins, leaves or begins to train."""
+        return [
+            ([p.data_ptr() for p in group["params"] if p.requires_grad or p.grad is not None], group["amsgrad"])
+            for group in self.param_groups
+        ]
 
-    def _refresh_settings(self) -> None:
+    def _mark_state(self) -> list[int] | None:
+        """Changes when anything in `state` is replaced or moved. None if it holds more than tensors."""
+        values = itertools.chain.from_iterable(map(dict.values, self.state.values()))
+        try:
+            return [*map(id, self.state), *map(torch.Tensor.data_ptr, values)]
+        except TypeError:
+            return None
+
+    def _follow_changes(self) -> FlatAdam | None:
+        """Makes the flat state agree with `param_groups` and `state`, which anyone may have changed."""
+        marks = self._mark_parameters(), self._mark_state()
+        if marks[1] is None or marks != (self._parameter_marks, self._state_marks):
+            if self._adam is None or self._layout() != self._built_for or self._state_was_replaced(self._adam):
+                self._rebuild()
+            self._parameter_marks, self._state_marks = self._mark_parameters(), self._mark_state()
+        return self._adam
+
+    def _layout(self) -> list[Any]:
+        return [(id(parameter), parameter.data_ptr(), *rest) for parameter, *rest in self._members()]
+
+    def _state_was_replaced(self, adam: FlatAdam) -> bool:
+        for parameter, views in adam.entries.items():
+            entry = self.state.get(parameter) or {}
+            for name, view in views.items() if entry or parameter in self._shown else ():
+                value = entry.get(name)
+                if not isinstance(value, torch.Tensor) or value.data_ptr() != view.data_ptr():
+                    return True
+        return False
+
+    def _rebuild(self) -> None:
+        """Copies `state` into flat memory. The memory is new unless a graph uses it: old tensors may have owners."""
+        members = self._members()
+        if any(is_capturing(member.parameter.device) for member in members[:1]) or (
+            self._captured and self._layout() != self._built_for
+        ):
+            raise RuntimeError(
+                "FusedAdam's parameters must not move or change once a CUDA graph captures it; "
+                "run one ordinary step before capturing"
+            )
+        saved = {parameter: entry for parameter, _, _ in members if (entry := self.state.get(parameter))}
+        self._shown, self._state_marks = set(), None
+        if self._captured:  # an entry may hold another parameter's memory, which is about to be overwritten
+            saved = {p: {k: v.clone() if torch.is_tensor(v) else v for k, v in e.items()} for p, e in saved.items()}
+        else:
+            self._adam = None  # frees the old memory first, if `state` has let go of it
+            self._adam, self._built_for = FlatAdam(members) if members else None, self._layout()
+        if self._adam is not None:
+            for parameter in self._adam.entries if self._captured else saved:
+                self._adam.restore(parameter, saved.get(parameter, {}))
+            self._show_state(self._adam, list(self._adam.entries if self._captured else saved))
+
+    def _show_state(self, adam: FlatAdam, parameters: list[torch.Tensor]) -> None:
+        for parameter in parameters:
+            views = {name: with_own_storage(view) for name, view in adam.entries[parameter].items()}
+            self.state[parameter] = self.state.get(parameter, {}) | views
+        self._shown.update(parameters)
+
+    def _refresh_settings(self, adam: FlatAdam) -> None:
         self._watch_groups()
-        capturing = any(map(is_capturing, self._settings))
+        capturing = any(map(is_capturing, adam.settings))
         self._captured |= capturing
         for index, group in enumerate(self.param_groups):
             if _on_gpu(group["lr"]):
-                for settings in self._settings.values():
+                for settings in adam.settings.values():
                     settings[index, 0].copy_(group["lr"].reshape(()))
             elif capturing and (isinstance(group["lr"], torch.Tensor) or not isinstance(group, _WatchedGroup)):
                 raise RuntimeError("a CUDA graph can follow only a float or a GPU tensor in FusedAdam's own groups")
 
     def _watch_groups(self) -> None:
-        self._upload_settings()
+        self._send_settings()
         for group in self.param_groups:
             if isinstance(group, _WatchedGroup):
-                group.on_change = weakref.WeakMethod(self._upload_settings)
+                group.on_change = weakref.WeakMethod(self._send_settings)
 
-    def _upload_settings(self) -> None:
-        rows = [_settings_row(group, self._max_grad_norm) for group in self.param_groups]
-        if not self._settings:
-            devices = {buffer.state.values.device for buffer in self._buffers}
-            self._settings, self._uploaded = {device: upload(rows, torch.float64, device) for device in devices}, rows
-        if rows == self._uploaded:
-            return
-        if any(map(is_capturing, self._settings)):
-            raise RuntimeError("a CUDA graph would freeze this setting; step the scheduler outside the graph")
-        for device, settings in self._settings.items():
-            settings.copy_(upload(rows, torch.float64, device))
-        self._uploaded = rows
+    def _send_settings(self) -> None:
+        if self._adam is not None:
+            self._adam.send_settings([_settings_row(group, self._max_grad_norm) for group in self.param_groups])
 
 
 def _check_settings(group: dict[str, Any]) -> None:
     for name in ("lr", "eps", "weight_decay"):
         if not group[name] >= 0:
             raise ValueError(f"{name} must not be negative, but is {group[name]}")
+    if group.get("differentiable"):
+        raise ValueError("FusedAdam cannot be differentiable; torch.optim.Adam can")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise ValueError(f"betas must be two numbers from 0 up to, but not including, 1; they are {group['betas']}")
 
@@ -263,9 +319,5 @@ def _on_gpu(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cuda
 
 
-def _signature(members: list[tuple[torch.Tensor, int, bool]]) -> list[Any]:
-    return [(parameter.data_ptr(), group, amsgrad) for parameter, group, amsgrad in members]
-
-
-def _flag(value: torch.Tensor | None, device: torch.device) -> torch.Tensor | None:
-    return None if value is None else value.to(device, torch.float32, non_blocking=True).reshape(1)
+def _flag(value: torch.Tensor | None) -> torch.Tensor | None:
+    return None if value is None else value.float().reshape(1)

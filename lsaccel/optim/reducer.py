@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from lsaccel.engine.flat import flatten
+from lsaccel.engine.flat import FlatParameters, flatten
 from lsaccel.errors import UserError
 from lsaccel.optim.state import upload
 
@@ -15,7 +15,9 @@ from lsaccel.optim.state import upload
 class _Bucket(NamedTuple):
     end: int
     gradients: torch.Tensor
-    members: list[tuple[torch.nn.Parameter, torch.Tensor]]  # each with its view of `gradients`
+    flat: FlatParameters
+    indices: list[int]  # into `flat.parameters`
+    members: list[tuple[torch.Tensor, torch.Tensor]]  # those parameters, each with its view of `gradients`
 
 
 class GradientReducer:
@@ -87,37 +89,26 @@ class GradientReducer:
         layout = (flat, [parameter.requires_grad for parameter in flat.parameters])
         if layout == self._layout:
             return
-        runs: list[list[tuple[torch.nn.Parameter, torch.Tensor]]] = [[]]
+        runs: list[list[int]] = [[]]
         size = 0
-        for parameter, view in zip(flat.parameters, flat.gradient_views, strict=True):
+        for index, parameter in enumerate(flat.parameters):
             if size >= self._bucket_bytes or not parameter.requires_grad:
                 runs.append([])
                 size = 0
             if parameter.requires_grad:
-                runs[-1].append((parameter, view))
-                size += view.nbytes
+                runs[-1].append(index)
+                size += parameter.nbytes
         self._layout, self._buckets = layout, []
         for run in filter(None, runs):
-            end = flat.offset(run[-1][0]) + run[-1][0].numel()
-            self._buckets.append(_Bucket(end, flat.gradients[flat.offset(run[0][0]) : end], run))
+            members = [(flat.parameters[index], flat.gradient_views[index]) for index in run]
+            first, last = members[0][0], members[-1][0]
+            end = flat.offset(last) + last.numel()
+            self._buckets.append(_Bucket(end, flat.gradients[flat.offset(first) : end], flat, run, members))
         if not hasattr(self._module, "parameter_groups"):  # then the buffer is in the order of the forward pass
             self._buckets.reverse()
 
-    @torch.no_grad()
     def _gathered(self, bucket: _Bucket) -> _Bucket:
-        # Not `gather_gradients`, which would also write to buckets that are in flight.
-        targets, sources = [], []
-        for parameter, view in bucket.members:
-            gradient = parameter.grad
-            if gradient is None:
-                self._missing.add(id(parameter))
-                view.zero_()
-            elif gradient is not view:
-                targets.append(view)
-                sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
-                parameter.grad = view
-        if targets:
-            torch._foreach_copy_(targets, sources)
+        self._missing.update(map(id, bucket.flat.gather_gradients(bucket.indices)))
         return bucket
 
     def _launch(self, bucket: _Bucket) -> None:

@@ -3,110 +3,108 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from lsaccel.engine.backend import TorchBackend, backend_for
+from lsaccel.engine.flat import FlatParameters
 from lsaccel.engine.launches import Repeated, is_capturing
 from lsaccel.ops.adam import Moments, adam_coefficients, adam_update
 from lsaccel.ops.flat_tiles import cut_into_tiles
-from lsaccel.ops.gradient_norm import gradient_norm, square_sums
+from lsaccel.ops.gradient_norm import square_sums
 
-LEFT_OUT = -1  # the group of a parameter that an update must not touch
+_LEFT_OUT = -1  # the group of a parameter that an update must not touch
+
+
+class Member(NamedTuple):
+    """A parameter to optimize, with its row of the settings."""
+
+    parameter: torch.Tensor
+    group: int = 0
+    amsgrad: bool = False
 
 
 def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Sends a few numbers to the device without waiting for the work that is queued there."""
-    tensor = torch.tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    tensor = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return tensor.to(device, non_blocking=True)
 
 
 class AdamState:
     """Moments, step counts and, for 16-bit parameters, fp32 master weights.
 
-    `parameters` are dense views of the vector `values`, which may hold other things too. A parameter's
-    position in the list is its slot. Step counts live on the device, which alone knows of a skipped update.
+    `members` are some of `flat`'s parameters, all with AMSGrad or all without. A member's position in the list
+    is its slot. Step counts live on the device, which alone knows of a skipped update.
     """
 
-    def __init__(self, values: torch.Tensor, parameters: Sequence[torch.Tensor], amsgrad: bool = False) -> None:
-        self.values = values
-        self.parameters = list(parameters)
-        self.offsets = [int(p.storage_offset() - values.storage_offset()) for p in self.parameters]
-        tiling = cut_into_tiles([(start, p.numel()) for start, p in zip(self.offsets, self.parameters, strict=True)])
-        self._state_starts = tiling.state_starts
-        self._tiles = torch.from_numpy(tiling.table).to(values.device)
-        self._steps = values.new_zeros(len(self.parameters), dtype=torch.int64)
-        self._groups: tuple[Sequence[int], torch.Tensor] | None = None
+    def __init__(self, flat: FlatParameters, members: Sequence[Member]) -> None:
+        self.flat, self.parameters = flat, [member.parameter for member in members]
+        values = flat.values
+        positions = {id(parameter): index for index, parameter in enumerate(flat.parameters)}
+        self._indices = [positions[id(parameter)] for parameter in self.parameters]
+        self._groups = [member.group for member in members]
+        self._active: tuple[list[int], torch.Tensor] | None = None  # the groups of the coming update
         self._captured_groups: list[torch.Tensor] = []  # a graph goes on reading the table that it saw
 
+        tiling = cut_into_tiles([(flat.offset(parameter), parameter.numel()) for parameter in self.parameters])
+        self._tiles = torch.from_numpy(tiling.table).to(values.device)
+        self.steps = values.new_zeros(len(members), dtype=torch.int64)
         has_masters = values.element_size() == 2
-        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad, *["master"] * has_masters]
+        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * members[0].amsgrad, *["master"] * has_masters]
         dtype = torch.float32 if has_masters else values.dtype
-        self._vectors = {name: values.new_zeros(tiling.state_size, dtype=dtype) for name in names}
-        moments = Moments(
-            self._vectors.get("master", values), *map(self._vectors.get, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"))
-        )
+        vectors = {name: values.new_zeros(tiling.state_size, dtype=dtype) for name in names}
+        # Views of each parameter's state, under the names that torch's Adam uses.
+        self.entries = [
+            {"step": step, **{name: v.as_strided(p.shape, p.stride(), start) for name, v in vectors.items()}}
+            for p, step, start in zip(self.parameters, self.steps, tiling.state_starts, strict=True)
+        ]
+        for parameter, entry in zip(self.parameters, self.entries, strict=True) if has_masters else ():
+            entry["master"].copy_(parameter.detach())
+
+        moments = Moments(vectors.get("master", values), *map(vectors.get, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")))
         backend, copy = backend_for(values), values if has_masters else None
-        self._square_sums, self._gradient_norm = Repeated(backend, square_sums), Repeated(backend, gradient_norm)
-        self._update = Repeated(backend, functools.partial(_update, self._steps, moments, copy, self._tiles))
-        if has_masters:
-            for slot, parameter in enumerate(self.parameters):
-                self.entry(slot)["master"].copy_(parameter.detach())
+        self._square_sums = Repeated(backend, square_sums)
+        self._update = Repeated(backend, functools.partial(_update, self.steps, moments, copy, self._tiles))
 
-    def entry(self, slot: int) -> dict[str, torch.Tensor]:
-        """Views of one parameter's state, under the names that torch's Adam uses."""
-        parameter, start = self.parameters[slot], self._state_starts[slot]
-        views = {name: v.as_strided(parameter.shape, parameter.stride(), start) for name, v in self._vectors.items()}
-        return {"step": self._steps[slot], **views}
+    def gather_gradients(self, skip_missing: bool, replace_grad: bool) -> list[torch.Tensor]:
+        """Prepares the launches that follow, and returns the parameters that they will update."""
+        missing = self.flat.gather_gradients(self._indices, zero_missing=not skip_missing, replace_grad=replace_grad)
+        groups, updated = self._groups, self.parameters
+        if missing and skip_missing:
+            groups = [_LEFT_OUT if p.grad is None else group for p, group in zip(updated, groups, strict=True)]
+            updated = [parameter for parameter in updated if parameter.grad is not None]
+        if updated:
+            self._assign_groups(groups)
+        return updated
 
-    def restore(self, slot: int, saved: Mapping[str, Any]) -> None:
-        """Copies in an `entry`. What it lacks starts afresh."""
-        for name, view in self.entry(slot).items():
-            if name not in saved:
-                view.copy_(self.parameters[slot].detach()) if name == "master" else view.zero_()
-                continue
-            value = torch.as_tensor(saved[name])
-            if name != "step" and value.shape != view.shape:
-                raise ValueError(f"the saved {name} has shape {tuple(value.shape)}, not {tuple(view.shape)}")
-            view.copy_(value.detach().reshape(view.shape))
+    def square_sums(self) -> torch.Tensor:
+        assert self._active is not None
+        return self._square_sums(self.flat.gradients, self._tiles, self._active[1])
 
-    def assign_groups(self, groups: Sequence[int]) -> None:
-        """Sets each slot's row of the settings, or `LEFT_OUT`, for the launches that follow."""
-        capturing = is_capturing(self.values.device)
-        if self._groups is None or self._groups[0] != groups:
+    def update(
+        self,
+        settings: torch.Tensor,
+        norm: torch.Tensor | None,
+        loss_scale: torch.Tensor | None,
+        skip: torch.Tensor | None,
+        follow_copy: bool,
+    ) -> None:
+        """One step of Adam; `lsaccel.ops.adam` describes the arguments."""
+        assert self._active is not None
+        self._update(self.flat.gradients, settings, self._active[1], norm, loss_scale, skip, follow_copy)
+
+    def _assign_groups(self, groups: list[int]) -> None:
+        capturing = is_capturing(self.steps.device)
+        if self._active is None or self._active[0] != groups:
             if capturing:
                 raise RuntimeError(
                     "before capturing the optimizer, run a step in which the same parameters get gradients"
                 )
-            self._groups = groups, upload(groups, torch.int32, self.values.device)
+            self._active = groups, upload(groups, torch.int32, self.steps.device)
         if capturing:
-            self._captured_groups.append(self._groups[1])
-
-    def square_sums(self, gradients: torch.Tensor) -> torch.Tensor:
-        """`gradients` is laid out like `values`. Only the slots that have a group are read."""
-        assert self._groups is not None
-        return self._square_sums(gradients, self._tiles, self._groups[1])
-
-    def update(
-        self,
-        gradients: torch.Tensor,
-        settings: torch.Tensor,
-        *,
-        norm: torch.Tensor | None = None,
-        loss_scale: torch.Tensor | None = None,
-        skip: torch.Tensor | None = None,
-        follow_copy: bool = False,
-    ) -> None:
-        """One step of Adam; `lsaccel.ops.adam` describes the arguments."""
-        assert self._groups is not None
-        self._update(gradients, settings, self._groups[1], norm, loss_scale, skip, follow_copy)
-
-    def total_norm(self, sums: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The norm over the `square_sums` of several states, as float64 `[1]` on this one's device."""
-        sums = [part.to(self.values.device) for part in sums]
-        return self._gradient_norm(sums[0] if len(sums) == 1 else torch.cat(sums))
+            self._captured_groups.append(self._active[1])
 
 
 def _update(

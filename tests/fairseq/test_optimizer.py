@@ -86,7 +86,6 @@ def test_two_ranks_match_stock(corpus, tmp_path):
     ("flags", "kept"),
     [
         (("--use-old-adam",), "LSAdam"),
-        (("--amp",), "AMPOptimizer"),
         (("--memory-efficient-fp16", *FP16), "MemoryEfficientFP16Optimizer"),
     ],
 )

@@ -1,6 +1,7 @@
 """The fused optimizer beside fairseq's own, given the same gradients."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.trainer.amp_optimizer import FusedAMPOptimizer
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
 from tests.support.backends import assert_close
 
@@ -41,6 +43,8 @@ def pair(device, dtype, **common):
     cfg, ours = config(dtype, **common), modules(device, dtype)
     theirs = copy.deepcopy(ours)
     trained = [p for p in theirs.parameters() if p.requires_grad]
+    if common.get("amp"):
+        return (FusedAMPOptimizer(cfg, list(ours)), ours), (optim.AMPOptimizer.build_optimizer(cfg, trained), theirs)
     if dtype == torch.float32:
         stock = optim.build_optimizer(cfg.optimizer, trained)
     else:
@@ -64,7 +68,7 @@ def update(optimizer, network, step, max_norm=0.0, factor=1.0, overlapped=False)
         optimizer.launch_update(max_norm)
         return optimizer.finish_update()
     norm = optimizer.clip_grad_norm(max_norm)
-    if norm.isfinite():
+    if norm.isfinite() or isinstance(optimizer, optim.AMPOptimizer):
         optimizer.step()
     return norm
 
@@ -133,6 +137,43 @@ def test_state_follows_parameters_that_move(device):
         update(*fused, step)
         update(*stock, step)
     assert_close(snapshot(*fused), snapshot(*stock))
+
+
+@pytest.fixture
+def amp_pair(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda.amp, "GradScaler", functools.partial(torch.amp.GradScaler, device))
+    return functools.partial(pair, device, torch.float32, amp=True, amp_scale_window=1, amp_init_scale=2)
+
+
+@pytest.mark.parametrize("max_norm", [0.0, 0.5])
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_amp_matches_stock_through_overflows_and_growth(amp_pair, max_norm, overlapped):
+    fused, stock = amp_pair()
+    scales = []
+    for step in range(8):
+        factor = float("inf") if step in (1, 2) else 1.0
+        norm = update(*fused, step, max_norm, factor, overlapped)
+        expected = update(*stock, step, max_norm, factor)
+        assert bool(norm.isfinite()) == bool(expected.isfinite()) == (factor == 1.0)
+        if factor == 1.0:
+            assert_close(norm, expected)
+        scales.append(fused[0].scaler.get_scale())
+        assert scales[-1] == stock[0].scaler.get_scale()
+    assert scales == [8, 4, 2, 2, 4, 4, 8, 8]
+    assert_close(snapshot(*fused), snapshot(*stock))
+    assert isinstance(fused[0], optim.AMPOptimizer) and fused[0].state_dict().keys() == stock[0].state_dict().keys()
+
+
+def test_amp_without_clipping_unscales_once_and_stops_at_the_minimum_scale(amp_pair):
+    runs = amp_pair(min_loss_scale=3.0)
+    for optimizer, network in runs:
+        for step, factor in enumerate([1.0, float("inf"), 1.0]):
+            optimizer.zero_grad()
+            backward(optimizer, network, step, factor)
+            optimizer.step()
+        with pytest.raises(FloatingPointError, match="Minimum loss scale"):
+            update(optimizer, network, 3, factor=float("inf"))
+    assert_close(*(snapshot(*run) for run in runs))
 
 
 def test_state_from_apex_is_read():

@@ -18,11 +18,6 @@ from tests.support.fairseq_runs import run_python
 SHAPES = [(), (3,), (33, 31), (1025,), (0, 4), (2, 3, 4, 5)]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 def make(device, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
     tensors = [torch.randn(shape, generator=generator).to(device, dtype) for shape in SHAPES]

@@ -8,36 +8,13 @@ from typing import Any
 import torch
 from fairseq import optim
 
-from lsaccel.engine.flat import FlatParameters, flatten
+from lsaccel.engine.flat import flatten
 from lsaccel.errors import UserError
 from lsaccel.ops.adam import Settings
-from lsaccel.optim.state import LEFT_OUT, AdamState
+from lsaccel.optim.flat_adam import FlatAdam
+from lsaccel.optim.state import Member
 
 _CLIP_EPSILON = 1e-6  # stock adds this to the norm, except where it scales the loss
-
-
-class _Owner:
-    """The optimized parameters of one module, model or criterion, in its flat buffers."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
-        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self.flat: FlatParameters = flatten(module)
-        self.state = AdamState(self.flat.values, self.parameters)
-        self._everyone = [0] * len(self.parameters)
-
-    def gather(self, skip_missing: bool) -> None:
-        flat = flatten(self.module)
-        if flat is not self.flat:  # someone has moved the parameters
-            moved = AdamState(flat.values, self.parameters)
-            for slot in range(len(self.parameters)):
-                moved.restore(slot, self.state.entry(slot))
-            self.flat, self.state = flat, moved
-        missing = flat.gather_gradients()
-        if missing and skip_missing:
-            self.state.assign_groups([LEFT_OUT if p.grad is None else 0 for p in self.parameters])
-        else:
-            self.state.assign_groups(self._everyone)
 
 
 class FusedOptimizer(optim.FairseqOptimizer):
@@ -51,27 +28,29 @@ class FusedOptimizer(optim.FairseqOptimizer):
     _divisor: torch.Tensor | None  # and divided by, where that is known only to the device
 
     def __init__(self, cfg: Any, modules: Sequence[torch.nn.Module]) -> None:
-        self._owners = [_Owner(module) for module in modules if any(p.requires_grad for p in module.parameters())]
-        self._parameters = [parameter for owner in self._owners for parameter in owner.parameters]
+        self._modules = [module for module in modules if any(p.requires_grad for p in module.parameters())]
+        self._parameters = [p for module in self._modules for p in module.parameters() if p.requires_grad]
+        self._flats = list(map(flatten, self._modules))
+        self._adam = FlatAdam([Member(parameter) for parameter in self._parameters])
         self._device = self._parameters[0].device
         # Stock's own objects parse the flags and hold the learning rate for the schedulers. They never step.
         self._stock = optim.build_optimizer(cfg.optimizer, self._parameters)
-        super().__init__(self._stock.cfg)
+        optim.FairseqOptimizer.__init__(self, self._stock.cfg)
         self._optimizer = self._stock.optimizer
         self._in_16_bits = bool(cfg.common.fp16 or cfg.common.bf16)
-        self.scaler = optim.FP16Optimizer(cfg, [], None, None).scaler if self._in_16_bits else None
+        self._scaler = optim.FP16Optimizer(cfg, [], None, None).scaler if self._in_16_bits else None
         self.stock_class_name = "FP16Optimizer" if self._in_16_bits else "FairseqAdam"
 
         on_gpu = self._device.type == "cuda"
         self._host_norm = torch.zeros(1, dtype=torch.float64, device="cpu", pin_memory=on_gpu)
         self._norm_arrived = torch.cuda.Event() if on_gpu else None
-        self._host_settings = torch.zeros(
-            1, len(Settings._fields), dtype=torch.float64, device="cpu", pin_memory=on_gpu
-        )
-        self._settings_sent = torch.cuda.Event() if on_gpu else None
-        self._settings = self._host_settings.to(self._device)
-        self._norm_array, self._settings_array = self._host_norm.numpy(), self._host_settings.numpy()
+        self._norm_array = self._host_norm.numpy()
         self._forget_factors()
+
+    @property
+    def scaler(self) -> Any:
+        """What scales the loss, or None."""
+        return self._scaler
 
     @property
     def optimizer_config(self) -> dict[str, Any]:
@@ -112,8 +91,7 @@ class FusedOptimizer(optim.FairseqOptimizer):
         self._factor /= scale
         self._gather()
         self._launch_adam(None, 0.0)
-        if self.scaler is not None:
-            self.scaler.update()
+        self._update_loss_scale()
 
     def launch_update(self, max_norm: float) -> None:
         """Queues the norm and Adam. The device changes nothing if the norm is not finite."""
@@ -122,24 +100,24 @@ class FusedOptimizer(optim.FairseqOptimizer):
     def finish_update(self) -> torch.Tensor:
         """Waits for the norm of `launch_update`, but not for Adam; returns and raises like `clip_grad_norm`."""
         norm = self._await_norm()
-        if self.scaler is not None:
-            self.scaler.update()
+        self._update_loss_scale()
         return norm
 
     def master_weights(self) -> list[torch.Tensor]:
         """Views of the fp32 weights behind 16-bit parameters; none in fp32."""
-        entries = (state.entry(slot) for state, slot in self._slots())
+        entries = (self._adam.entries[parameter] for parameter in self._parameters)
         return [entry["master"] for entry in entries if "master" in entry]
 
     def state_dict(self) -> dict[str, Any]:
         """What stock's Adam saves when its parameters are not flattened."""
         state = self._optimizer.state_dict()
-        for position, (owner, slot) in enumerate(self._slots()):
-            entry = owner.entry(slot)
-            if step := int(entry["step"]):
+        steps = self._adam.step_counts()
+        for position, parameter in enumerate(self._parameters):
+            entry = self._adam.entries[parameter]
+            if step := steps[parameter]:
                 state["state"][position] = {"step": step, **{key: entry[key] for key in ("exp_avg", "exp_avg_sq")}}
-        if self.scaler is not None:
-            state["loss_scale"] = self.scaler.loss_scale
+        if self._scaler is not None:
+            state["loss_scale"] = self._scaler.loss_scale
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None) -> None:
@@ -152,35 +130,36 @@ class FusedOptimizer(optim.FairseqOptimizer):
         group.update(optimizer_overrides or {})
         if group.get("amsgrad"):
             raise UserError("The fused optimizer does not run amsgrad. Add --use-old-adam to keep stock's optimizer.")
-        for key, (state, slot) in zip(saved["params"], self._slots(), strict=True):
+        for key, parameter in zip(saved["params"], self._parameters, strict=True):
             entry = {"step": saved.get("step", 0), **state_dict["state"].get(key, {})}  # apex counts in the group
             for moment in ("exp_avg", "exp_avg_sq"):
                 if f"{moment}_scale" in entry:  # saved under --fp16-adam-stats
                     entry[moment] = entry[moment].float() * entry[f"{moment}_scale"]
-            state.restore(slot, entry)
-        if self.scaler is not None:
-            self.scaler.loss_scale = state_dict.get("loss_scale", self.scaler.loss_scale)
+            self._adam.restore(parameter, entry)
+        if self._scaler is not None:
+            self._scaler.loss_scale = state_dict.get("loss_scale", self._scaler.loss_scale)
         self._forget_factors()
 
-    def _slots(self) -> list[tuple[AdamState, int]]:
-        return [(owner.state, slot) for owner in self._owners for slot in range(len(owner.parameters))]
-
     def _forget_factors(self) -> None:
-        self._factor = 1.0 if self.scaler is None else 1.0 / float(self.scaler.loss_scale)
+        self._factor = 1.0 if self._scaler is None else 1.0 / float(self._scaler.loss_scale)
         self._divisor = None
 
     def _clip_epsilon(self) -> float:
-        return _CLIP_EPSILON if self.scaler is None else 0.0
+        return _CLIP_EPSILON if self._scaler is None else 0.0
 
     def _gather(self) -> None:
+        flats = list(map(flatten, self._modules))
+        if flats != self._flats:  # someone has moved the parameters
+            moved = FlatAdam([Member(parameter) for parameter in self._parameters])
+            for parameter, entry in self._adam.entries.items():
+                moved.restore(parameter, entry)
+            self._flats, self._adam = flats, moved
         # In fp32 stock leaves a parameter without a gradient alone; in 16 bits it steps it with zeros.
-        for owner in self._owners:
-            owner.gather(skip_missing=not self._in_16_bits)
+        self._adam.gather_gradients(skip_missing=not self._in_16_bits, replace_grad=True)
 
     def _launch_norm(self) -> torch.Tensor:
         self._gather()
-        sums = [owner.state.square_sums(owner.flat.gradients) for owner in self._owners]
-        norm = self._owners[0].state.total_norm(sums)
+        norm = self._adam.gradient_norm()
         self._host_norm.copy_(norm if self._divisor is None else norm / self._divisor, non_blocking=True)
         if self._norm_arrived is not None:
             self._norm_arrived.record()
@@ -190,11 +169,19 @@ class FusedOptimizer(optim.FairseqOptimizer):
         if self._norm_arrived is not None:
             self._norm_arrived.synchronize()
         norm = torch.scalar_tensor(abs(self._norm_array.item() * self._factor), dtype=torch.float64).float()
-        if self.scaler is not None:
-            self.scaler.check_overflow(float(norm))
+        self._check_overflow(float(norm))
         return norm
 
-    def _launch_adam(self, norm: torch.Tensor | None, max_norm: float) -> None:
+    def _check_overflow(self, norm: float) -> None:
+        if self._scaler is not None:
+            self._scaler.check_overflow(norm)
+
+    def _update_loss_scale(self) -> None:
+        if self._scaler is not None:
+            self._scaler.update()
+
+    def _launch_adam(self, norm: torch.Tensor | None, max_norm: float, after_clipping: float = 1.0) -> None:
+        """`after_clipping` is one more factor for the gradients, which the norm does not see."""
         (group,) = self._optimizer.param_groups
         row = Settings(
             float(group["lr"]),
@@ -202,15 +189,9 @@ class FusedOptimizer(optim.FairseqOptimizer):
             beta2=group["betas"][1],
             epsilon=group["eps"],
             weight_decay=group["weight_decay"],
-            gradient_scale=self._factor,
-            max_norm=max_norm,
-            clip_epsilon=self._clip_epsilon(),
+            gradient_scale=self._factor * after_clipping,
+            max_norm=max_norm * after_clipping,
+            clip_epsilon=self._clip_epsilon() * after_clipping,
         )
-        if self._settings_sent is not None:
-            self._settings_sent.synchronize()  # the previous row may not have left yet
-        self._settings_array[0] = row
-        if self._settings_sent is not None:
-            self._settings.copy_(self._host_settings, non_blocking=True)
-            self._settings_sent.record()
-        for owner in self._owners:
-            owner.state.update(owner.flat.gradients, self._settings, norm=norm, loss_scale=self._divisor)
+        self._adam.send_settings([row])
+        self._adam.update(norm=norm, loss_scale=self._divisor)

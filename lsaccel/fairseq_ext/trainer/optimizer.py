@@ -11,6 +11,7 @@ from fairseq.trainer import Trainer
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options
+from lsaccel.fairseq_ext.trainer.amp_optimizer import FusedAMPOptimizer
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
 
 
@@ -21,7 +22,8 @@ def build_fused_optimizer(trainer: Trainer) -> bool:
         options.report("optimizer", reason is None, reason or "")
     trainer._optimizer = trainer._lr_scheduler = None  # on resuming, frees the first optimizer's memory
     if reason is None:
-        trainer._optimizer = FusedOptimizer(trainer.cfg, [trainer.get_model(), trainer.get_criterion()])
+        kind = FusedAMPOptimizer if trainer.cfg.common.amp else FusedOptimizer
+        trainer._optimizer = kind(trainer.cfg, [trainer.get_model(), trainer.get_criterion()])
         trainer._lr_scheduler = build_lr_scheduler(trainer.cfg.lr_scheduler, trainer._optimizer)
         trainer._lr_scheduler.step_update(0)
     return reason is None
@@ -31,7 +33,7 @@ def _reason_to_keep_stock(trainer: Any) -> str | None:
     cfg = trainer.cfg
     name = getattr(cfg.optimizer, "_name", None)
     if name not in ("adam", "ls_adam"):
-        return f"--optimizer {name} has no fused twin"
+        return f"--optimizer {name} has no fused version"
     if name == "adam" and not options.wanted(cfg, "optimizer"):
         return "it is not among the chosen parts"
     half_statistics = getattr(cfg.optimizer, "fp16_adam_stats", False)
@@ -41,7 +43,7 @@ def _reason_to_keep_stock(trainer: Any) -> str | None:
     flags = {
         "--fp16-adam-stats": half_statistics,
         "--use-old-adam": getattr(cfg.optimizer, "use_old_adam", False),
-        "--amp": common.amp,
+        "--amp with --bf16": common.amp and common.bf16,
         "--memory-efficient-bf16": common.memory_efficient_bf16,
         "--memory-efficient-fp16": common.memory_efficient_fp16,
         "--tpu": trainer.tpu,
