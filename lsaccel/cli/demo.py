@@ -137,7 +137,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _say(message: str) -> None:
-    print(message, flush=True)
+    encoding = sys.stdout.encoding  # an ASCII locale cannot show the sample sentences
+    print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Decide which two columns of a table, or keys of a record, hold the sentences."""
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ _TARGET_WORDS = {"target", "tgt", "trg", "translation", "translated"}
 _TEXT_WORDS = {"text", "sentence", "sentences", "sent", "segment", "string"}
 _OTHER_WORDS = {"input", "output", "reference", "ref", "col", "column", "lang", "language", "side", "id", "a", "b"}
 _LONGEST_LABEL = 60
+_SHORTEST_BOILERPLATE = 6  # characters at the start of every cell, as in a licence
 
 
 def match_header(labels: Sequence[str], languages: tuple[str, str]) -> Columns | None:
@@ -66,15 +68,18 @@ def looks_like_header(row: Sequence[str], languages: tuple[str, str]) -> bool:
 
 
 def text_columns(rows: Sequence[Sequence[str]], width: int) -> Columns | None:
-    """The first two columns that hold sentences, passing over ids, scores, dates and tags."""
+    """The first two columns that hold sentences, passing over ids, scores, tags and licences."""
     if width == 2:
         return 0, 1
-    found = []
+    found, varied = [], []
     for index in range(width):
         cells = [row[index] for row in rows if index < len(row) and row[index]]
         prose = sum(map(_is_prose, cells))
         if prose > len(cells) / 10 and (len(cells) < 3 or len(set(cells)) > 1):
             found.append(index)
+            if len(os.path.commonprefix(cells)) < _SHORTEST_BOILERPLATE:
+                varied.append(index)
+    found = varied if len(varied) > 1 else found
     return (found[0], found[1]) if len(found) > 1 else None
 
 

@@ -40,14 +40,17 @@ def read_dictionary(path: Path) -> list[str]:
 
 def check_model_fits(model: SentencePieceProcessor, symbols: Iterable[str], model_path: Path, folder: Path) -> None:
     """Another corpus's model cuts text into other pieces, which would be translated into fluent nonsense."""
-    # A dictionary for one language lacks the other's pieces, but it has few that its model lacks: rare characters,
-    # language tags and fairseq's padding.
     pieces = set(model.id_to_piece(list(range(len(model)))))
-    words = [symbol for symbol in symbols if len(symbol) > 1 and not symbol.startswith(("<", "[", "__", "madeupword"))]
-    missing = sum(word not in pieces for word in words)
-    if missing > len(words) / 20:
+    entries = set(symbols)
+    shared = len(pieces & entries)
+    # A dictionary for one language rightly lacks the other's pieces, and any may hold tags and unknown characters.
+    # What gives another corpus away is that each side has many word beginnings that the other lacks.
+    foreign = sum(entry.startswith("▁") for entry in entries - pieces)
+    words = sum(entry.startswith("▁") for entry in entries)
+    if shared < len(pieces) / 10 or (foreign > words / 20 and shared < 0.95 * len(pieces)):
         raise UserError(
-            f"{model_path} does not match the dictionary in {folder}: it lacks {missing} of its {len(words)} pieces"
+            f"{model_path} does not match the dictionary in {folder}: only {shared} of its {len(pieces)} pieces "
+            "are there"
         )
 
 

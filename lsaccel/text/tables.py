@@ -45,8 +45,9 @@ class Table:
     def open(self) -> "JsonLines | DelimitedText":
         """A reader for the form that the file's first line shows."""
         first = next((line.strip() for _, line in self.filled_lines() if line != TOO_LONG), "")
-        is_json = self.suffix in (".jsonl", ".ndjson", ".json") and first.startswith(("{", "["))
-        return JsonLines(self) if is_json or re.match(r'\{\s*"[^"\t]*"\s*:[^\t]*$', first) else DelimitedText(self)
+        named_json = self.suffix in (".jsonl", ".ndjson", ".json") and first != ""
+        is_json = "\t" not in first and (named_json or re.match(r'\{\s*"[^"]*"\s*:', first))
+        return JsonLines(self) if is_json or (named_json and first.startswith("{")) else DelimitedText(self)
 
     @property
     def suffix(self) -> str:
@@ -138,7 +139,7 @@ class DelimitedText:
             self.description += f", starting at line {self._first_line}"
 
     def __iter__(self) -> Iterator[Pair]:
-        (source, target), previous = self._columns, None
+        source, target = self._columns
         header = set(self._header)
         for number, cells in self._rows(self._delimiter, strict=True):
             if number < self._first_line:
@@ -153,16 +154,12 @@ class DelimitedText:
             pair = clean(cells[source]), clean(cells[target])
             if pair[0] in header and {*map(clean, cells), ""} == header | {""}:  # files joined with `cat`
                 source, target = (list(map(clean, cells)).index(self._header[column]) for column in self._columns)
-                previous = None
             elif any(pair):
-                if previous and self._delimiter == "\t" and not self._quoted:
-                    yield from itertools.repeat(("", ""), number - previous - 1)
-                previous = number
                 yield pair
 
-    def _rows(self, delimiter: str, strict: bool) -> Iterator[Row]:
+    def _rows(self, delimiter: str, strict: bool, quoted: bool = False) -> Iterator[Row]:
         """The rows that are not blank, each with the line that it starts on."""
-        quoting = csv.QUOTE_NONE if delimiter == "\t" and not self._quoted else csv.QUOTE_MINIMAL
+        quoting = csv.QUOTE_MINIMAL if quoted or delimiter != "\t" or self._quoted else csv.QUOTE_NONE
         start: list[int] = []
 
         def lines() -> Iterator[str]:
@@ -201,8 +198,16 @@ class DelimitedText:
                 elif _QUOTED_CELL.fullmatch(cell):
                     doubled = doubled or '""' in cell[1:-1]
                 else:
-                    return False
+                    return self._even_only_if_quoted()
         return doubled or all_wrapped
+
+    def _even_only_if_quoted(self) -> bool:
+        """A spreadsheet also wraps a cell that holds a tab or a line break."""
+        tabs = {line.count("\t") for _, line in self._table.filled_lines() if line != TOO_LONG}
+        try:
+            return len(tabs) > 1 and len({len(cells) for _, cells in self._rows("\t", strict=True, quoted=True)}) == 1
+        except UserError:
+            return False
 
     def _sample(self, delimiter: str) -> list[Row]:
         rows = (row for row in self._rows(delimiter, strict=False) if row[1] != [TOO_LONG])
@@ -245,9 +250,9 @@ class DelimitedText:
             self._width = max(_filled_width(self._header), max(self._columns) + 1)
             return
         opening = sample[: _MOST_TITLE_ROWS + 1]
-        # A title has no delimiter. A row with one, but only one sentence, is a pair with an empty side.
-        self._first_line = next((number for number, cells in opening if len(cells) > 1), 1)
         number, first = next((row for row in opening if sum(map(bool, row[1])) > 1), opening[0])
+        # A title fills one cell. In a table of two columns, though, that may be a pair with an empty side.
+        self._first_line = next((line for line, cells in opening if line == number or len(cells) == 2), number)
         rows = [row for row in sample if row[0] >= self._first_line]
         self._width = _usual_width(rows)
         if chosen:
@@ -264,6 +269,8 @@ class DelimitedText:
         advice = "Mend that line"
         if found > expected and self._delimiter == "\t":
             advice += " or, if the extra cells are notes, give the columns' numbers, as in --columns 1,2"
+        elif found == 1 and number == self._first_line:
+            advice += " or, if the file is CSV without a header, end its name in .csv"
         return UserError(
             f"{self._table.path}, line {number}: expected {expected} columns with {_DELIMITERS[self._delimiter]} "
             f"between them, but found {found}. {advice}"

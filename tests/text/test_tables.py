@@ -48,6 +48,11 @@ TABLES = {
     "titles.tsv": tabs([("My corpus", ""), (), ("Made:", "in May"), ("de", "en"), *SWAPPED]),
     "a title alone.tsv": tabs([("# My corpus",), *PAIRS]),
     "licences.tsv": tabs((*pair, f"CC BY, number {number}") for number, pair in enumerate(PAIRS)),
+    "licences first.tsv": tabs([("Title", "", ""), *((f"CC BY, by {pair[0][0]}", *pair) for pair in PAIRS)]),
+    "blank rows.tsv": tabs([PAIRS[0], ("", ""), (" ",), *PAIRS[1:]]),
+    "tabs and line breaks in cells.tsv": saved(
+        [(source.replace(" ", "\n", 1), target.replace(" ", "\t", 1)) for source, target in PAIRS], delimiter="\t"
+    ),
     "ids.tsv": tabs((number, "eng", source, f"s-{number}", target) for number, (source, target) in enumerate(PAIRS)),
     "three languages.tsv": tabs([("id", "fr", "de", "en"), *((1, "Oui.", *pair) for pair in SWAPPED)]),
     "two joined.tsv": tabs([("en", "de"), *PAIRS[:2], ("de", "en"), *SWAPPED[2:]]),
@@ -120,8 +125,8 @@ def test_quotation_marks_that_belong_to_sentences_stay(tmp_path):
     assert read(tmp_path, "tsv", '"Hello\tHallo\nYou"\tDu\n') == [('"Hello', "Hallo"), ('You"', "Du")]
 
 
-def test_empty_sides_and_blank_rows_keep_their_place(tmp_path):
-    pairs = [("a", ""), ("b", "c"), ("", ""), ("", "d")]
+def test_a_pair_with_an_empty_side_keeps_its_place(tmp_path):
+    pairs = [("a", ""), ("b", "c"), ("", "d")]
     assert read(tmp_path, "tsv", tabs(pairs)) == pairs
 
 
@@ -137,6 +142,7 @@ def test_empty_sides_and_blank_rows_keep_their_place(tmp_path):
         ("jsonl", '{"en": "a", "de": "b"}\n{"en": "a", "de"', "line 2 is not JSON"),
         ("jsonl", '{"en": "a", "de": "b"}\n{"en": "a"}\n', "line 2: 'de' is missing"),
         ("jsonl", '{"en": "a", "de": "\\ud800"}\n', "line 1: 'de' has half of a surrogate pair"),
+        ("jsonl", '// made in May\n{"en": "a", "de": "b"}\n', "line 1 is not JSON"),
         ("json", '[\n{"en": "a", "de": "b"}\n]\n', "line 1 is not JSON.*one whole object on each line"),
     ],
 )
