@@ -4,13 +4,16 @@ import ast
 import dis
 import importlib.util
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from lsaccel.errors import UserError
+from lsaccel.languages import closest
 
 _FAIRSEQ = ("fairseq", "fairseq_cli")
 _KNOWN_PACKAGES = (*_FAIRSEQ, "lsaccel", "lsaccel_startup", "contextlib")
@@ -34,9 +37,20 @@ def check_flags(cfg: Any) -> None:
                 json.loads(getattr(cfg.task, name, None) or "{}")
             except ValueError as error:
                 raise UserError(f"--{name.replace('_', '-')} is not valid JSON: {error}") from None
+    _check_languages(cfg.task)
     # fairseq would log this, and exit with 0.
     if cfg.checkpoint.write_checkpoints_asynchronously and importlib.util.find_spec("iopath") is None:
         raise UserError("--write-checkpoints-asynchronously needs iopath. Install it with: pip install iopath")
+
+
+def _check_languages(task: object) -> None:
+    """fairseq finds files by the exact spelling, and would only say that a dictionary is missing."""
+    folder = Path(str(getattr(task, "data", "")).split(os.pathsep)[0])
+    prepared = [path.name.split(".")[1] for path in folder.glob("dict.*.txt")]
+    for side in ("source", "target"):
+        language = getattr(task, f"{side}_lang", None)
+        if language and prepared and language not in prepared and (index := closest(language, prepared)) is not None:
+            raise UserError(f"{folder} spells {language} as {prepared[index]}. Pass --{side}-lang {prepared[index]}")
 
 
 def _is_pair(text: str) -> bool:

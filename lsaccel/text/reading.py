@@ -16,6 +16,7 @@ LONGEST_LINE = 4_000_000  # characters; a long novel has three million
 TOO_LONG = "\ud800"
 
 _BLOCK_BYTES = 1 << 16
+_PIPE_HEAD_BYTES = 1 << 10
 _UNICODE = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _CONTAINERS = {b"PK\x03\x04": "a zip archive or an Office document", b"PAR1\x15": "a Parquet file"}
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f]")
@@ -69,7 +70,8 @@ def _decompress(stream: IO[bytes], name: str) -> Iterator[bytes]:
     with open(stream.fileno(), "rb", closefd=False) as nameless:
         try:
             plain = xopen(nameless, "rb", threads=0)  # type: ignore[call-overload]
-            while block := plain.read(_BLOCK_BYTES):
+            yield plain.read(_BLOCK_BYTES if nameless.seekable() else _PIPE_HEAD_BYTES)
+            while block := plain.read1(_BLOCK_BYTES):  # whatever has arrived: a pipe's writer may wait for answers
                 yield block
         except Exception as error:  # each decompressor has its own
             raise UserError(f"{name} is damaged or cut short: {error}") from None
@@ -89,8 +91,8 @@ def _choose_encoding(head: bytes, given: str | None) -> str:
 
 
 def _whole_characters(head: bytes) -> bytes:
-    """A full block, cut where it splits no character of UTF-8, UTF-16 or UTF-32."""
-    if len(head) < _BLOCK_BYTES:
+    """The start of a file, cut where it splits no character of UTF-8, UTF-16 or UTF-32."""
+    if len(head) not in (_BLOCK_BYTES, _PIPE_HEAD_BYTES):
         return head
     cuts = range(len(head) - 4, 0, -4)
     return head[: next((cut for cut in cuts if not re.match(rb"(?s)[\x80-\xbf]|.?[\xdc-\xdf]", head[cut:])), None)]
@@ -102,7 +104,7 @@ def _decode(stream: IO[bytes], name: str, given: str | None) -> Iterator[str]:
         encoding = given or "utf-8"
     else:
         rest = _decompress(stream, name)
-        head = next(rest, b"")
+        head = next(rest)
         for signature, kind in _CONTAINERS.items():
             if head.startswith(signature):
                 raise UserError(f"{name} is {kind}. Give plain text, or text compressed with gzip, bzip2, xz or zstd")

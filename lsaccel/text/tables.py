@@ -159,7 +159,7 @@ class DelimitedText:
 
     def _rows(self, delimiter: str, strict: bool, quoted: bool = False) -> Iterator[Row]:
         """The rows that are not blank, each with the line that it starts on."""
-        quoting = csv.QUOTE_MINIMAL if quoted or delimiter != "\t" or self._quoted else csv.QUOTE_NONE
+        quoted = quoted or delimiter != "\t" or self._quoted
         start: list[int] = []
 
         def lines() -> Iterator[str]:
@@ -170,7 +170,11 @@ class DelimitedText:
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         try:
             for cells in csv.reader(
-                lines(), delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=True
+                lines(),
+                delimiter=delimiter,
+                quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+                strict=strict,
+                skipinitialspace=True,
             ):
                 yield start[0], cells
                 start.clear()

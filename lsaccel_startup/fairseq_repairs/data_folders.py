@@ -26,7 +26,7 @@ def _infer_hyphenated_languages() -> None:
     @functools.wraps(stock_infer)
     def infer_language_pair(path: str) -> Any:
         for name in PathManager.ls(path):
-            _, pair, language, *_ = *name.split("."), "", ""  # as in train.en-zh-CN.en.idx
+            pair, language = f"{name}..".split(".")[1:3]  # as in train.en-zh-CN.en.idx
             if pair.startswith(f"{language}-"):
                 source, target = language, pair[len(language) + 1 :]
                 if all(PathManager.exists(os.path.join(path, f"dict.{side}.txt")) for side in (source, target)):

@@ -21,12 +21,19 @@ def test_languages_with_hyphens_train_and_translate_without_being_named(data, tm
     assert run("lsaccel", "translate", tmp_path, "--beam", 1, stdin="A dog.").stdout.count("\n") == 1
 
 
+FLAGS = ("--arch", "transformer_tiny", "--optimizer", "adam", "--max-tokens", 100)
+
+
+def test_another_spelling_is_told_the_folders_own(data):
+    result = run("lsaccel", "train", data, *FLAGS, "-s", "en-US", "-t", "deu", check=False)
+    assert result.stderr.endswith("spells deu as de-CH. Pass --target-lang de-CH\n")
+
+
 @pytest.mark.parametrize(("suffix", "size"), [("bin", -2), ("bin", 0), ("idx", -1), ("idx", 12)])
 def test_a_truncated_file_is_named(data, tmp_path, suffix, size):
     path = shutil.copytree(data, tmp_path / "bin") / f"train.en-US-de-CH.de-CH.{suffix}"
     path.write_bytes(path.read_bytes()[:size])
-    flags = ("--arch", "transformer_tiny", "--optimizer", "adam", "--max-tokens", 100)
-    result = run("lsaccel", "train", path.parent, *flags, check=False)
+    result = run("lsaccel", "train", path.parent, *FLAGS, check=False)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert f"{path} is cut short" in result.stderr.splitlines()[-1]

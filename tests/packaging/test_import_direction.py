@@ -29,7 +29,7 @@ RULES = {
     "text": (PYTORCH_API | {"languages", "fairseq_ext"}, TENSORFLOW | TRANSFORMERS),
     "diagnosis": (TOOLKIT_PACKAGES, set()),
     "bench": (TOOLKIT_PACKAGES | {"text"}, set()),
-    "cli": (TOOLKIT_PACKAGES | {"text", "diagnosis", "bench"}, set()),
+    "cli": (TOOLKIT_PACKAGES | {"languages", "text", "diagnosis", "bench"}, set()),
 }
 
 

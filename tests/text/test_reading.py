@@ -2,7 +2,9 @@
 
 import bz2
 import gzip
+import itertools
 import lzma
+import os
 import tracemalloc
 import unicodedata
 from unittest import mock
@@ -78,6 +80,15 @@ def test_detection_survives_a_character_cut_by_the_first_block(tmp_path, encodin
     lines = ["a\0" + "a" * shift, *["😀问题" * 20] * 500]
     (tmp_path / "text").write_bytes("\n".join(lines).encode(encoding))
     assert list(read_lines(tmp_path / "text")) == lines
+
+
+@pytest.mark.parametrize("kind", ["pipe", "terminal"])
+def test_lines_are_given_while_their_writer_waits(kind):
+    reading_end, writing_end = os.pipe() if kind == "pipe" else os.openpty()[::-1]
+    lines = ["Größe"] * (2000 if kind == "pipe" else 1)
+    with open(reading_end, "rb") as reader, open(writing_end, "wb", buffering=0) as writer:
+        writer.write("".join(f"{line}\n" for line in lines).encode())
+        assert list(itertools.islice(reading.stream_lines(reader, kind), len(lines))) == lines
 
 
 def test_compression_goes_by_content(tmp_path):
