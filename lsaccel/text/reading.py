@@ -20,7 +20,8 @@ _PIPE_HEAD_BYTES = 1 << 10
 _UNICODE = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _CONTAINERS = {b"PK\x03\x04": "a zip archive or an Office document", b"PAR1\x15": "a Parquet file"}
 _CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f]")
-_MARKS_AT_LINE_EDGES = re.compile("(?<![^\n])\ufeff+|(?<!\r)\r+(?=\n)")  # `cat` leaves byte-order marks inside
+_RUN_OF_MARKS = re.compile(r"([^\w\s]{64})")
+_LINE_EDGES = re.compile("(?<![^\n])\ufeff+|(?<!\r)\r+(?=\n)")  # `cat` leaves byte-order marks inside
 
 
 def read_lines(path: Path, encoding: str | None = None, skip_long: bool = False) -> Iterator[str]:
@@ -40,7 +41,13 @@ def stream_lines(stream: IO[bytes], name: str, encoding: str | None = None) -> I
 
 def clean(line: str) -> str:
     """A sentence in NFC, with one plain space for each run of white space and control characters."""
-    return unicodedata.normalize("NFC", " ".join(_CONTROL_CHARACTERS.sub(" ", line).split()))
+    line = " ".join(_CONTROL_CHARACTERS.sub(" ", line).split())
+    if line.isascii():
+        return line
+    if len(line) < 1000:
+        return unicodedata.normalize("NFC", line)
+    # Composing a run of combining marks takes time in its length squared, so a freak run is taken in parts.
+    return "".join(unicodedata.normalize("NFC", part) for part in _RUN_OF_MARKS.split(line))
 
 
 def _line_blocks(stream: IO[bytes], name: str, encoding: str | None, skip_long: bool) -> Iterator[list[str]]:
@@ -151,7 +158,7 @@ def _split(blocks: Iterator[str]) -> Iterator[list[str]]:
             text = ("".join(unfinished) + "\n" if length <= LONGEST_LINE else "") + whole + newline
             unfinished, length = [rest], len(rest)
             if "\r" in text or "\ufeff" in text:
-                text = _MARKS_AT_LINE_EDGES.sub("", text)
+                text = _LINE_EDGES.sub("", text)
             if text:
                 yield text[:-1].split("\n")
     if last := "".join(unfinished).strip("\ufeff\x1a"):  # DOS tools end a file with Ctrl-Z

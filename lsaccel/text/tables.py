@@ -21,7 +21,6 @@ _SAMPLE_ROWS = 200
 _SAMPLE_CELL = 200  # characters
 _MOST_TITLE_ROWS = 10
 _DELIMITERS = {"\t": "a tab", ";": "a semicolon", ",": "a comma", "|": "a bar"}
-_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -199,7 +198,7 @@ class DelimitedText:
             for cell in filter(clean, line.split("\t")):
                 if '"' not in cell:
                     all_wrapped = False
-                elif _QUOTED_CELL.fullmatch(cell):
+                elif _is_wrapped(cell):
                     doubled = doubled or '""' in cell[1:-1]
                 else:
                     return self._even_only_if_quoted()
@@ -279,6 +278,10 @@ class DelimitedText:
             f"{self._table.path}, line {number}: expected {expected} columns with {_DELIMITERS[self._delimiter]} "
             f"between them, but found {found}. {advice}"
         )
+
+
+def _is_wrapped(cell: str) -> bool:
+    return len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
 
 
 def _filled_width(cells: list[str]) -> int:

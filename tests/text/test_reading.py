@@ -122,6 +122,13 @@ def test_a_line_above_the_limit_is_refused_at_once_or_skipped_in_flat_memory(tmp
     assert list(map(len, read_lines(tmp_path / "text"))) == [LONGEST_LINE]
 
 
+def test_a_long_line_is_composed_but_never_a_long_run_of_marks_at_once():
+    assert clean(unicodedata.normalize("NFD", "Größe한글" * 500)) == "Größe한글" * 500
+    with mock.patch.object(unicodedata, "normalize", wraps=unicodedata.normalize) as composing:
+        assert len(clean("q" + "\u0301\u0323" * 1000)) == 2001
+    assert max(len(call.args[1]) for call in composing.call_args_list) <= 64
+
+
 def test_blank_lines_at_the_end_are_not_handled_one_by_one(tmp_path):
     blanks = b"\n \r\n" * 100_000
     with mock.patch("lsaccel.text.parallel.clean", wraps=clean) as cleaning:
