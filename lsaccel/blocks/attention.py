@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from lsaccel.blocks.decoding import Room, StateShape, Step
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.sublayer import Context, Place, Saved
 from lsaccel.ops.attention import Heads, RelativeBias, attention_backward, attention_forward
 from lsaccel.ops.contract import Backend, Tensor
+from lsaccel.ops.decoding.attention import decode_cross_attention, decode_self_attention
 from lsaccel.ops.layer_norm import Norm
 
 
@@ -32,8 +35,6 @@ class SelfAttention(NamedTuple):
 
     def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
         assert context.spans is not None
-        if context.extend_cache is not None:
-            raise RuntimeError("there is no backward pass through a decoding cache")
         x, qkv, attended, log_sum_exp = saved
         d_attended = self.output.without_bias().backward(backend, attended, d_branch)
         dropout = context.dropout(self.attention_dropout, place.site)
@@ -51,6 +52,14 @@ class SelfAttention(NamedTuple):
             position_bias=self.position_bias,
         )
         return self.qkv.without_bias().backward(backend, x, d_qkv)
+
+    def state_shapes(self, room: Room, dtype: str) -> Sequence[StateShape]:
+        return [((room.entries, 2 * self.heads.width), dtype)]
+
+    def decode(self, backend: Backend, x: Tensor, state: Sequence[Tensor], step: Step) -> Tensor:
+        qkv, history = self.qkv.forward(backend, x), (step.index, step.parents, step.entries, step.ancestry)
+        attended = decode_self_attention(backend, qkv, state[0], *history, self.heads, self.position_bias)
+        return self.output.without_bias().forward(backend, attended)
 
 
 class CrossAttention(NamedTuple):
@@ -90,3 +99,13 @@ class CrossAttention(NamedTuple):
             q_bias=self.query.bias,
         )
         return self.query.without_bias().backward(backend, x, d_q)
+
+    def state_shapes(self, room: Room, dtype: str) -> Sequence[StateShape]:
+        return []
+
+    def decode(self, backend: Backend, x: Tensor, state: Sequence[Tensor], step: Step) -> Tensor:
+        q = self.query.forward(backend, x)
+        attended = decode_cross_attention(
+            backend, q, step.memory_kv, step.sources, self.heads, self.kv_start, step.scores
+        )
+        return self.output.without_bias().forward(backend, attended)

@@ -13,6 +13,10 @@ class Linear(NamedTuple):
     bias: Parameter | None = None
     inputs_first: bool = False
 
+    @property
+    def outputs(self) -> int:
+        return self.weight.value.shape[self.inputs_first]
+
     def without_bias(self) -> Linear:
         """For a product whose bias, and its gradient, the next kernel takes over."""
         return Linear(self.weight, None, self.inputs_first)

@@ -25,6 +25,7 @@ from lsaccel.ops.cross_entropy import (
     split_cross_entropy_backward,
     split_cross_entropy_forward,
 )
+from lsaccel.ops.decoding.samples import decoding
 from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.embedding import embedding_forward
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
@@ -202,6 +203,7 @@ SAMPLES: dict[str, Sample] = {
     "bias gradient": _bias_gradient,
     "attention": _attention,
     "T5 layers": _t5,
+    "decoding": decoding,
     "padded rows": _padded_rows,
     "cross-entropy": _cross_entropy,
     "dropout": _dropout,

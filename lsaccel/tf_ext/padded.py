@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from lsaccel.blocks.decoding import with_branch
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack
-from lsaccel.blocks.sublayer import Context
+from lsaccel.blocks.sublayer import Context, Place, Sublayer
+from lsaccel.ops.attention import attention_forward
+from lsaccel.ops.contract import Backend
 from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
 from lsaccel.tf_ext import checks, sizes
 from lsaccel.tf_ext.backend import current_backend
@@ -90,16 +93,10 @@ def run_stack(
     batch, length, _ = backend.shape(x)
     decoding = past is not None
     context = Context(seed=draw_seed() if training else None)
-    keys = length
+    keys, running = length, stack
     if past is not None:
         keys += backend.shape(past[0])[1]
-
-        def extend_cache(layer: int, qkv: tf.Tensor) -> tf.Tensor:
-            new = from_rows(qkv[:, qkv.shape[1] // 3 :], (batch, length))
-            past[layer] = tf.concat([past[layer], new], axis=1)
-            return as_rows(past[layer])
-
-        context.extend_cache = extend_cache
+        running = stack._replace(layers=[[_continuing(own, past, length), *rest] for own, *rest in stack.layers])
     lengths = _lengths("lengths", lengths, batch)
     context.spans = padded_spans(backend, lengths, batch, length, keys, causal=causal, decoding=decoding)
     inputs = [as_rows(x)]
@@ -111,17 +108,34 @@ def run_stack(
         inputs.append(context.memory_kv)
 
     def forward() -> Any:
-        y, tape = stack.forward(backend, inputs[0], context)
+        y, tape = running.forward(backend, inputs[0], context)
 
         def backward(d_y: tf.Tensor) -> list[tf.Tensor]:
             # Each layer fills in its own columns of the memory's gradient.
             shared = memory is not None and len(stack.layers) > 1
             own = dataclasses.replace(context, d_memory_kv=tf.zeros_like(context.memory_kv) if shared else None)
-            return [stack.backward(backend, d_y, tape, own), own.d_memory_kv][: len(inputs)]
+            return [running.backward(backend, d_y, tape, own), own.d_memory_kv][: len(inputs)]
 
         return y, backward
 
     return from_rows(differentiable(forward, inputs, stack), (batch, length))
+
+
+def _continuing(attention: Any, past: list[tf.Tensor], length: Any) -> Sublayer:
+    """Self-attention over `past`. NeurST reorders that cache itself, so it is a plain tensor that grows."""
+
+    def branch(backend: Backend, x: tf.Tensor, context: Context, place: Place) -> tf.Tensor:
+        assert context.spans is not None
+        qkv, earlier = attention.qkv.forward(backend, x), past[place.layer]
+        new = from_rows(qkv[:, attention.heads.width :], (backend.shape(earlier)[0], length))
+        past[place.layer] = tf.concat([earlier, new], axis=1)
+        dropout = context.dropout(attention.attention_dropout, place.site)
+        attended, _ = attention_forward(
+            backend, qkv, as_rows(past[place.layer]), context.spans, attention.heads, dropout
+        )
+        return attention.output.without_bias().forward(backend, attended)
+
+    return with_branch(attention, branch)
 
 
 def _lengths(name: str, lengths: Any, batch: Any) -> tf.Tensor | None:

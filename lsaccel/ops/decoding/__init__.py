@@ -1,0 +1,1 @@
+"""The ops of a decoding step, and of beam search."""
