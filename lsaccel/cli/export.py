@@ -1,18 +1,42 @@
-"""Turn a checkpoint into one that stock fairseq, without lsaccel, loads and resumes from.
+"""Write a model for use without lsaccel: a checkpoint that fairseq resumes from, or a self-contained folder.
 
-The result has stock's names for the model, criterion and optimizer, and the optimizer's state in stock's order.
-It lacks what only lsaccel stores (fp32 master weights and the loss scaler's counters), so keep the original
-to resume exactly.
+The result has fairseq's own names for the model, criterion and optimizer. Several checkpoints are averaged.
+Only the original resumes exactly, so keep it.
+
+examples:
+  lsaccel export checkpoints/checkpoint_last.pt stock.pt
+  lsaccel export checkpoints my-model --folder
+  lsaccel export checkpoints/checkpoint{26..30}.pt average.pt
 """
 
 import argparse
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from lsaccel.errors import UserError
+
+if TYPE_CHECKING:
+    from lsaccel.fairseq_ext.checkpoint.format import State
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="IN", type=Path, help="a checkpoint that was trained with lsaccel")
-    parser.add_argument("destination", metavar="OUT", type=Path, help="the file to write")
-    parser.add_argument(
+    add = parser.add_argument
+    add("sources", metavar="IN", type=Path, nargs="+", help="a checkpoint, or a folder with checkpoint_best.pt")
+    add("destination", metavar="OUT", type=Path, help="the file to write or, with --folder, the new folder")
+    add("--folder", action="store_true", help="write the weights, the vocabulary and the languages, for translating")
+    add("--data", type=Path, metavar="DIR", help="with --folder: the data folder, if it has moved")
+    add(
+        "--sentencepiece-model",
+        type=Path,
+        metavar="FILE",
+        help="with --folder: for a data folder that `lsaccel prepare` did not make",
+    )
+    add("--allow-other-vocabulary", action="store_true", help="go on although the vocabularies or languages differ")
+    add(
         "--weight-copies",
         action=argparse.BooleanOptionalAction,
         help="whether the fairseq that will resume keeps unused weight copies in its encoder layers: 0.12.2 from "
@@ -21,13 +45,87 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import lsaccel_startup
+    from lsaccel.text.locating import find_checkpoint
+    from lsaccel.text.writing import new_folder, replacing
 
-    args.source.open("rb").close()  # report a wrong path before the slow imports
-    lsaccel_startup.install()
-    from lsaccel.fairseq_ext.checkpoint.export import export_checkpoint
+    # Mistakes in the paths are reported before the slow imports.
+    sources = [find_checkpoint(path) if path.is_dir() else path for path in args.sources]
+    for source in sources:
+        source.open("rb").close()
+    _check_options(args, sources)
+    from lsaccel.fairseq_ext.checkpoint import export
 
-    checkpoint = export_checkpoint(args.source, args.destination, args.weight_copies)
-    resumable = checkpoint.get("last_optimizer_state") is not None
-    print(f"Wrote {args.destination}{'' if resumable else ', without optimizer state: the input has none'}.")
+    if len(sources) > 1:
+        checkpoint = export.average(sources, args.allow_other_vocabulary)
+    else:
+        checkpoint = export.read_checkpoint(sources[0])
+    remark = f", the average of {len(sources)} checkpoints" if len(sources) > 1 else ""
+    if args.folder:
+        export.keep_only_weights(checkpoint)
+        with _writing(args.destination), new_folder(args.destination) as folder:
+            _fill_folder(folder, checkpoint, sources[0], args)
+    else:
+        export.convert_optimizer_state(checkpoint, args.weight_copies)
+        if not remark and checkpoint.get("last_optimizer_state") is None:
+            remark = ", without optimizer state: the input has none"
+        with _writing(args.destination):
+            args.destination.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(args.destination) as stream:
+                _save(checkpoint, stream)
+    print(f"Wrote {args.destination}{remark}.")
     return 0
+
+
+def _check_options(args: argparse.Namespace, sources: list[Path]) -> None:
+    destination, averages = args.destination, len(sources) > 1
+    if not args.folder and (args.data or args.sentencepiece_model):
+        raise UserError("--data and --sentencepiece-model are for --folder")
+    if args.allow_other_vocabulary and not (args.folder or averages):
+        raise UserError("--allow-other-vocabulary is for --folder and for averaging")
+    if args.weight_copies is not None and (args.folder or averages):
+        raise UserError("--weight-copies is for resuming, and a folder or an average has no optimizer state")
+    if not destination.exists() or args.folder:
+        return
+    if any(map(destination.samefile, sources)):
+        raise UserError(f"{destination} is the input. Export to a new file: only the original resumes exactly.")
+    if destination.is_dir():
+        raise UserError(f"{destination} is a folder. Name the file to write, or add --folder.")
+    if averages:  # after a pattern such as checkpoint*.pt with no OUT, this is the last of the inputs
+        raise UserError(f"{destination} exists. The last name is the file to write: give the average a new one.")
+
+
+def _fill_folder(folder: Path, checkpoint: "State", source: Path, args: argparse.Namespace) -> None:
+    from lsaccel.fairseq_ext.checkpoint import model_folder
+    from lsaccel.text.locating import find_data_folder
+
+    recorded = Path(str(model_folder.task_settings(checkpoint).get("data")).split(os.pathsep)[0])
+    one_language = (place for place in (source.parent, recorded) if (place / "dict.txt").is_file())
+    data = args.data or next(one_language, None) or find_data_folder(source, recorded)
+    files = model_folder.make_self_contained(
+        checkpoint, source, data, args.sentencepiece_model, args.allow_other_vocabulary
+    )
+    for name, path in files.items():
+        shutil.copyfile(path, folder / name)
+    with open(folder / model_folder.WEIGHTS_FILE, "wb") as stream:
+        _save(checkpoint, stream)
+
+
+def _save(checkpoint: "State", stream: BinaryIO) -> None:
+    import torch
+
+    try:
+        torch.save(checkpoint, stream)
+    except RuntimeError as error:  # after a failed write, torch fails again as it closes the archive
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+@contextlib.contextmanager
+def _writing(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None and error.filename2 is None:  # it names its own file
+            raise
+        raise UserError(f"cannot write {destination}: {error.strerror}") from None

@@ -1,11 +1,12 @@
-"""The two options that lsaccel adds to fairseq, and the log lines that say what is fused.
+"""The options that lsaccel adds to fairseq, and the log lines that say what is fused.
 
-They travel as `cfg.lsaccel.parts` and `cfg.lsaccel.graphs`, and only when given. Stock ignores them in a checkpoint.
+They travel in `cfg.lsaccel`, and only when given. Stock ignores them in a checkpoint.
 """
 
 from __future__ import annotations
 
 import argparse
+import ast
 import importlib.util
 import logging
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from lsaccel.errors import UserError
 logger = logging.getLogger("lsaccel")
 
 PARTS = ("model", "criterion", "optimizer")
+OTHER_VOCABULARY, OTHER_VOCABULARY_FLAG = "allow_other_vocabulary", "--allow-other-vocabulary"
+_SWITCHES = ("graphs", OTHER_VOCABULARY)
 
 
 def wanted(cfg: Any, part: str) -> bool:
@@ -35,17 +38,23 @@ def graphs_wanted(cfg: Any) -> bool:
     return _options(cfg).get("graphs", True)
 
 
+def other_vocabulary_allowed(cfg: Any) -> bool:
+    return _options(cfg).get(OTHER_VOCABULARY, False)
+
+
 def report(part: str, fused: bool, reason: str = "") -> None:
     logger.info("%s: %s%s", part, "fused" if fused else "left as stock", f" ({reason})" if reason else "")
 
 
 def _options(cfg: Any) -> dict[str, Any]:
     given = getattr(cfg, "lsaccel", None) or {}
-    if not hasattr(given, "keys") or set(given.keys()) - {"parts", "graphs"}:
-        raise UserError(f"lsaccel's options are lsaccel.parts and lsaccel.graphs, but got {given}")
+    if not hasattr(given, "keys") or set(given.keys()) - {"parts", *_SWITCHES}:
+        names = f"lsaccel.parts and lsaccel.graphs, and lsaccel.{OTHER_VOCABULARY}"
+        raise UserError(f"lsaccel's options are {names}, but got {given}")
     given = dict(given)
-    if not isinstance(given.get("graphs", True), bool):
-        raise UserError(f"lsaccel.graphs must be true or false, not {given['graphs']!r}")
+    for name in _SWITCHES:
+        if not isinstance(given.get(name, True), bool):
+            raise UserError(f"lsaccel.{name} must be true or false, not {given[name]!r}")
     return given
 
 
@@ -69,15 +78,21 @@ def _checked_parts(text: str) -> str:
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     flags = parser._option_string_actions
     trains, infers = "--arch" in flags, "--beam" in flags or "--context-window" in flags
-    if "--lsaccel-parts" in flags or not (trains or infers):
+    if OTHER_VOCABULARY_FLAG in flags or not (trains or "--model-overrides" in flags):
         return
     group = parser.add_argument_group("lsaccel", argument_default=argparse.SUPPRESS)
     group.add_argument(
-        "--lsaccel-parts",
-        type=_checked_parts,
-        metavar="PARTS",
-        help=f"which of {','.join(PARTS)} to replace when they have stock's names, or 'none' (default: all)",
+        OTHER_VOCABULARY_FLAG,
+        action="store_true",
+        help="load a checkpoint that was trained with other dictionaries, languages or SentencePiece model",
     )
+    if trains or infers:
+        group.add_argument(
+            "--lsaccel-parts",
+            type=_checked_parts,
+            metavar="PARTS",
+            help=f"which of {','.join(PARTS)} to replace when they have stock's names, or 'none' (default: all)",
+        )
     if trains:
         group.add_argument(
             "--lsaccel-no-graphs", action="store_true", help="launch kernels one by one, with no CUDA graphs"
@@ -92,6 +107,9 @@ def wrap_parse_args_and_arch(stock_parse: Callable[..., Any]) -> Callable[..., A
         # Stock reads `--bf16` as `--bf16 --tpu`. That stays so only where XLA is the one accelerator.
         if getattr(parsed, "bf16", False) and (torch.cuda.is_available() or not importlib.util.find_spec("torch_xla")):
             parsed.tpu = parser.parse_known_args(input_args)[0].tpu
+        if getattr(parsed, OTHER_VOCABULARY, False) and hasattr(parsed, "model_overrides"):
+            # The overrides are all that fairseq hands to the function that loads models for inference.
+            parsed.model_overrides = repr({**ast.literal_eval(parsed.model_overrides), OTHER_VOCABULARY: True})
         return result
 
     return parse_args_and_arch
@@ -104,6 +122,8 @@ def wrap_override_module_args(stock_overrides: Callable[..., Any]) -> Callable[.
             overrides.append(f"+lsaccel.parts='{_checked_parts(args.lsaccel_parts)}'")
         if getattr(args, "lsaccel_no_graphs", False):
             overrides.append("+lsaccel.graphs=false")
+        if getattr(args, OTHER_VOCABULARY, False):
+            overrides.append(f"+lsaccel.{OTHER_VOCABULARY}=true")
         return overrides, deletes
 
     return override_module_args

@@ -10,15 +10,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import fairseq
+from fairseq import checkpoint_utils
+from fairseq.data import data_utils
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import utils as distributed_utils
 from fairseq.models import BaseFairseqModel
+from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options, replacing
-from lsaccel.fairseq_ext.checkpoint import optimizer_state
+from lsaccel.fairseq_ext.checkpoint import appended, loading, optimizer_state
+from lsaccel.fairseq_ext.checkpoint.saving import background
 from lsaccel.fairseq_ext.trainer import setup, shortcuts
 
 # The fused trainer follows these releases' `Trainer` step by step.
@@ -68,6 +72,60 @@ PATCHES = (
         "state_dict",
         optimizer_state.wrap_state_dict,
         "Adds what an exact resume needs: master weights, the loss scaler's counters and the parameters' names.",
+    ),
+    Patch(
+        Trainer,
+        "state_dict",
+        loading.wrap_state_dict,
+        "Records the vocabulary and the languages.",
+    ),
+    Patch(
+        Trainer,
+        "load_checkpoint",
+        loading.wrap_load_checkpoint,
+        "Refuses another vocabulary or another optimizer's state, and grows the tables for appended entries.",
+    ),
+    Patch(
+        checkpoint_utils,
+        "load_model_ensemble_and_task",
+        loading.wrap_load_ensemble,
+        "Refuses another vocabulary for inference.",
+    ),
+    Patch(
+        FairseqTask,
+        "build_bpe",
+        loading.wrap_build_bpe,
+        "Refuses another SentencePiece model, which fairseq-interactive opens after the checkpoint.",
+    ),
+    Patch(
+        data_utils,
+        "load_indexed_dataset",
+        appended.wrap_load_indexed_dataset,
+        "Reads ids that were appended to the dictionary after training as unknown.",
+    ),
+    Patch(
+        checkpoint_utils,
+        "save_checkpoint",
+        background.wrap_save_checkpoint,
+        "Takes a snapshot, and writes, copies and prunes in the background.",
+    ),
+    Patch(
+        distributed_utils,
+        "call_main",
+        background.wrap_call_main,
+        "Waits for the last checkpoint before a command ends.",
+    ),
+    Patch(
+        checkpoint_utils,
+        "load_checkpoint_to_cpu",
+        background.after_pending_save,
+        "Waits for a checkpoint that is still being written.",
+    ),
+    Patch(
+        Trainer,
+        "get_num_updates",
+        background.wrap_get_num_updates,
+        "Stops the run once a write has failed. The training loop calls this after every update.",
     ),
     Patch(
         BaseFairseqModel,

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
+from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.checkpoint.optimizer_state import refuse_other_optimizer
 from tests.fairseq.optimizer_runs import (
     FLATTEN_ON_CPU,
     FP16,
@@ -106,9 +109,9 @@ def test_stocks_names_are_saved_and_stock_translates(corpus, trained):
     assert module.startswith("fairseq.") and plugged_in == "False"
 
 
-def test_twins_resume_each_other(corpus, trained, tmp_path):
-    resume(corpus, tmp_path / "twins", trained, *LS_NAMES, "--max-update", 4)
-    resume(corpus, tmp_path / "back", last(tmp_path / "twins"))
+def test_stocks_names_and_ours_resume_each_other(corpus, trained, tmp_path):
+    resume(corpus, tmp_path / "ours", trained, *LS_NAMES, "--max-update", 4)
+    resume(corpus, tmp_path / "back", last(tmp_path / "ours"))
     resume(corpus, tmp_path / "direct", trained)
     assert torch.equal(weights(last(tmp_path / "back")), weights(last(tmp_path / "direct")))
     history = load_checkpoint(last(tmp_path / "back"))["optimizer_history"]
@@ -139,6 +142,34 @@ def test_state_that_does_not_fit_is_refused(corpus, trained, tmp_path, damage, m
     torch.save(checkpoint, tmp_path / "other.pt")
     run = resume(corpus, tmp_path, tmp_path / "other.pt", check=False)
     assert run.returncode and message in run.stderr and "--reset-optimizer" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--optimizer", "nag"), "--optimizer adam, but this run uses nag. Use the same one, or keep only the weights"),
+        (("--lr-scheduler", "inverse_sqrt"), "--reset-lr-scheduler"),
+    ],
+)
+def test_state_of_another_optimizer_or_schedule_is_refused(corpus, trained, tmp_path, flags, message):
+    flags = (*LSACCEL, *FP16, "--restore-file", trained, *flags)
+    assert message in train(corpus, tmp_path, *flags, check=False).stderr.splitlines()[-1]
+    assert train(corpus, tmp_path, *flags, "--reset-optimizer", "--max-update", 1, prelude=FLATTEN_ON_CPU).losses
+
+
+def composite(name):
+    return {"_name": "composite", "groups": {"default": {"optimizer": {"_name": name}}}}
+
+
+@pytest.mark.parametrize(
+    ("saved", "present"), [({"_name": "sgd"}, {"_name": "ls_adam"}), (composite("adam"), composite("adamax"))]
+)
+def test_optimizers_are_told_apart_behind_any_wrapper(saved, present):
+    saved, present = (OmegaConf.create({"optimizer": each}) for each in (saved, present))
+    refuse_other_optimizer("a.pt", {"cfg": saved}, present)
+    refuse_other_optimizer("a.pt", {"cfg": present, "last_optimizer_state": {}}, present)
+    with pytest.raises(UserError, match="--reset-optimizer"):
+        refuse_other_optimizer("a.pt", {"cfg": saved, "last_optimizer_state": {}}, present)
 
 
 def test_format_1_still_resumes(tmp_path):

@@ -19,6 +19,7 @@ from tests.fairseq.optimizer_runs import (
     column,
     drift,
     last,
+    weights,
 )
 from tests.support.fairseq_runs import generate, load_checkpoint, run, run_python, train
 
@@ -122,21 +123,44 @@ def test_ctranslate2_converts_an_export_and_gives_fairseqs_scores(corpus, tmp_pa
     assert scores == pytest.approx([stock[index][0] * math.log(2) for index in range(8)], rel=1e-4)
 
 
+def test_an_average_is_the_mean_of_stocks_checkpoints_and_ours(corpus, tmp_path):
+    flags = ("--share-all-embeddings", "--save-interval-updates", 1, "--disable-validation")
+    train(corpus, tmp_path, *flags, "--max-update", 1)
+    train(corpus, tmp_path, *flags, *LSACCEL, *LS_NAMES, "--max-update", 3)
+    paths = sorted(tmp_path.glob("checkpoint_1_*.pt"), reverse=True)
+    assert "average of 3" in run("lsaccel", "export", *paths, tmp_path / "mean.pt").stdout
+    torch.testing.assert_close(weights(tmp_path / "mean.pt"), sum(map(weights, paths)) / 3)
+    mean = load_checkpoint(tmp_path / "mean.pt")
+    assert "last_optimizer_state" not in mean and mean["optimizer_history"][-1]["num_updates"] == 3
+    assert len(generate(corpus, tmp_path / "mean.pt", "--beam", 1).hypotheses) == 8
+
+
+SMALL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
+
+
 @pytest.mark.parametrize(
-    ("source", "destination", "message"),
+    ("arguments", "message"),
     [
-        ("absent.pt", "out.pt", "absent.pt: No such file"),
-        ("cut.pt", "out.pt", "truncated"),
-        ("tensors.pt", "out.pt", "not a fairseq checkpoint"),
-        ("tensors.pt", "link.pt", "is the input"),
-        ("tensors.pt", ".", "is a folder"),
+        ("absent.pt out.pt", "absent.pt: No such file"),
+        ("cut.pt out.pt", "truncated"),
+        ("tensors.pt out.pt", "not a fairseq checkpoint"),
+        ("tensors.pt link.pt", "is the input"),
+        (". checkpoint_last.pt", "is the input"),
+        ("tensors.pt .", "is a folder"),
+        ("checkpoint_last.pt . --folder", "not an empty folder"),
+        ("checkpoint_last.pt wider.pt cut.pt", "cut.pt exists"),
+        ("checkpoint_last.pt wider.pt out.pt", "not the same model: weight is [9999] and [10000]"),
+        ("checkpoint_last.pt out.pt --data .", "are for --folder"),
+        ("checkpoint_last.pt cut.pt", "cannot write cut.pt: File too large"),
     ],
 )
-def test_mistakes_get_one_line_and_leave_the_files_alone(tmp_path, source, destination, message):
+def test_mistakes_get_one_line_and_leave_the_files_alone(tmp_path, arguments, message):
+    for name, size in (("checkpoint_last.pt", 9999), ("wider.pt", 10000)):
+        torch.save({"model": {"weight": torch.ones(size)}, "cfg": {}}, tmp_path / name)
     torch.save({"weight": torch.ones(99)}, tmp_path / "tensors.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "tensors.pt").read_bytes()[:500])
     (tmp_path / "link.pt").symlink_to("tensors.pt")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    result = run("lsaccel", "export", source, destination, cwd=tmp_path, check=False)
+    result = run("lsaccel", "export", *arguments.split(), cwd=tmp_path, prelude=SMALL_DISK, check=False)
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

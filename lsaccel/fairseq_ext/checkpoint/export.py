@@ -1,10 +1,10 @@
-"""Turns a checkpoint into one that stock fairseq loads and resumes from."""
+"""Turns checkpoints into one that stock fairseq opens: to resume from, or as weights alone."""
 
 from __future__ import annotations
 
 import argparse
-import os
-import tempfile
+import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from lsaccel.fairseq_ext.checkpoint.format import (
     with_copies,
     without_copies,
 )
+from lsaccel.fairseq_ext.checkpoint.vocabulary import read_vocabulary, same_vocabulary
+from lsaccel.fairseq_ext.options import OTHER_VOCABULARY_FLAG
 from lsaccel_startup.fairseq_repairs import WEIGHT_COPIES
 from lsaccel_startup.fairseq_repairs.checkpoints import load_safely
 
@@ -28,21 +30,22 @@ _NAMING_KEYS = ("_name", "arch", "criterion", "optimizer")
 _OUR_NAMES = ("ls_transformer", "ls_bart", "ls_mbart", "ls_label_smoothed_cross_entropy", "ls_adam")
 
 
-def export_checkpoint(source: Path, destination: Path, weight_copies: bool | None = None) -> State:
-    """Writes the stock form of `source`, and returns it.
+def read_checkpoint(path: Path) -> State:
+    """The checkpoint, with stock's names for its architecture, criterion and optimizer."""
+    checkpoint = load_safely(path)
+    if not isinstance(checkpoint, dict) or "model" not in checkpoint or not {"cfg", "args"} & checkpoint.keys():
+        raise UserError(f"{path} is not a fairseq checkpoint: it has no model or no configuration.")
+    _rename(checkpoint.get("cfg"))
+    _rename(checkpoint.get("args"))
+    return checkpoint
+
+
+def convert_optimizer_state(checkpoint: State, weight_copies: bool | None = None) -> None:
+    """Puts the optimizer's state in the order and the form that stock resumes from.
 
     `weight_copies` says whether the fairseq that will resume has unused copies in its encoder layers;
     by default, as the installed one does.
     """
-    if destination.exists() and destination.samefile(source):
-        raise UserError(f"{destination} is the input. Export to a new file: only the original resumes exactly.")
-    if destination.is_dir():
-        raise UserError(f"{destination} is a folder. Name the file to write.")
-    checkpoint = load_safely(source)
-    if not isinstance(checkpoint, dict) or "model" not in checkpoint or not {"cfg", "args"} & checkpoint.keys():
-        raise UserError(f"{source} is not a fairseq checkpoint: it has no model or no configuration.")
-    _rename(checkpoint.get("cfg"))
-    _rename(checkpoint.get("args"))
     state = checkpoint.get("last_optimizer_state")
     if is_positional(state) and (record := read_record(state)) is not None:
         layout, layers = record["parameters"], record["encoder_layers"]
@@ -50,11 +53,63 @@ def export_checkpoint(source: Path, destination: Path, weight_copies: bool | Non
             target = with_copies(layout, layers)
         else:
             target = without_copies(layout, layers)
-            for name in (f"{layer}.{copy}" for layer in layers for copy in WEIGHT_COPIES):
-                checkpoint["model"].pop(name, None)
+            checkpoint["model"] = _used_weights(checkpoint["model"])
         checkpoint["last_optimizer_state"] = rearrange(state, layout, target, _stock_flattens(checkpoint))
-    _save(checkpoint, destination)
-    return checkpoint
+
+
+def keep_only_weights(checkpoint: State) -> None:
+    checkpoint.pop("last_optimizer_state", None)
+    for key in ("ema", "ema_fp32_params"):
+        checkpoint.get("extra_state", {}).pop(key, None)
+    checkpoint["model"] = _used_weights(checkpoint["model"])
+
+
+def average(paths: Sequence[Path], allow_other_vocabulary: bool = False) -> State:
+    """The checkpoint with the most updates, with the mean of all the weights. The files are read one at a time."""
+    sums: dict[str, torch.Tensor] = {}
+    newest: State = {}
+    recorded = None  # the first file that names its vocabulary, and that vocabulary
+    for path in paths:
+        checkpoint = read_checkpoint(path)
+        keep_only_weights(checkpoint)
+        if (vocabulary := read_vocabulary(checkpoint)) is not None:
+            recorded = recorded or (path, vocabulary)
+            if not (allow_other_vocabulary or same_vocabulary(recorded[1], vocabulary)):
+                raise UserError(
+                    f"{recorded[0]} and {path} were trained with different vocabularies or languages. "
+                    f"Average checkpoints of one run, or add {OTHER_VOCABULARY_FLAG} if you mean it."
+                )
+        if newest:
+            _check_shapes(newest["model"], checkpoint["model"], f"{paths[0]} and {path}")
+        for name, weight in checkpoint["model"].items():
+            if isinstance(weight, torch.Tensor) and weight.is_floating_point():
+                sums[name] = sums[name].add_(weight) if name in sums else weight.to(torch.float64, copy=True)
+        if not newest or _updates(checkpoint) >= _updates(newest):
+            newest = checkpoint
+    for name, total in sums.items():
+        newest["model"][name] = (total / len(paths)).to(newest["model"][name].dtype)
+    return newest
+
+
+def _updates(checkpoint: State) -> int:
+    return (checkpoint.get("optimizer_history") or [{}])[-1].get("num_updates", 0)
+
+
+def _check_shapes(first: State, second: State, files: str) -> None:
+    for name in (*first, *second):
+        shapes = [list(getattr(each[name], "shape", ())) if name in each else "absent" for each in (first, second)]
+        if shapes[0] != shapes[1]:
+            raise UserError(f"{files} are not the same model: {name} is {shapes[0]} and {shapes[1]}.")
+
+
+def _used_weights(weights: State) -> State:
+    """Without 0.12.2's unused copies, which an encoder layer fills from the real weights as it loads."""
+    used = copy.copy(weights)  # keeps the modules' version numbers, which are an attribute
+    for name in weights:
+        layer, _, last = name.rpartition(".")
+        if last in WEIGHT_COPIES and f"{layer}.fc1.weight" in weights:
+            del used[name]
+    return used
 
 
 def _rename(node: Any) -> None:
@@ -80,12 +135,3 @@ def _stock_flattens(checkpoint: State) -> bool:
     common = checkpoint["cfg"]["common"]
     wrapped = checkpoint["optimizer_history"][-1]["optimizer_name"] == "FP16Optimizer"
     return wrapped and not common["bf16"] and not common["fp16_no_flatten_grads"]
-
-
-def _save(checkpoint: State, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=f".{destination.name}.") as folder:
-        partial = Path(folder, "checkpoint")
-        with partial.open("wb") as file:
-            torch.save(checkpoint, file)
-        os.replace(partial, destination)

@@ -81,7 +81,7 @@ def rearrange(state: State, source: Layout, target: Layout, flat: bool) -> State
     if len(entries) < len(source) or _is_flat_form_of_one(entries, source):
         entries = _split(entries[0] or {}, source)
     named = dict(zip(source, entries, strict=True))
-    entries = [named.get(name) for name in target]
+    entries = [_add_rows(named[name] or {}, source[name], target[name]) if name in named else {} for name in target]
     if flat:
         entries = [_join(entries, target)]
     return {
@@ -89,6 +89,23 @@ def rearrange(state: State, source: Layout, target: Layout, flat: bool) -> State
         "state": {position: entry for position, entry in enumerate(entries) if entry},
         "param_groups": [{**group, "params": list(range(len(entries)))}],
     }
+
+
+def has_more_rows(new: Sequence[int], old: Sequence[int]) -> bool:
+    return len(new) == len(old) > 0 and new[0] > old[0] and list(new[1:]) == list(old[1:])
+
+
+def _add_rows(entry: State, old: Sequence[int], new: Sequence[int]) -> State:
+    """The rows of entries that were appended to a dictionary start with zeros."""
+    if not has_more_rows(new, old):
+        return entry
+    grown = dict(entry)
+    for key, value in entry.items():
+        if _is_array(value) and (
+            list(value.shape) == list(old) or key == "exp_avg_sq_row"
+        ):  # the latter is Adafactor's
+            grown[key] = torch.cat([value, value.new_zeros(new[0] - old[0], *value.shape[1:])])
+    return grown
 
 
 def _is_array(value: Any) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from fairseq.dataclass.configs import FairseqConfig
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from fairseq.optim import FairseqBMUF, FP16Optimizer
 from fairseq.optim.dynamic_loss_scaler import DynamicLossScaler
@@ -19,6 +20,7 @@ from lsaccel.fairseq_ext.checkpoint.format import (
     Layout,
     State,
     fits,
+    has_more_rows,
     is_positional,
     read_record,
     rearrange,
@@ -41,10 +43,10 @@ def optimized_parameters(trainer: Any) -> dict[str, torch.nn.Parameter]:
     return {name: p for name, p in (*trainer.get_model().named_parameters(), *criterion) if p.requires_grad}
 
 
-def stock_name(part: object) -> str:
+def stock_name(component: object) -> str:
     """The class name that stock fairseq would have stored for this criterion or optimizer."""
-    own = getattr(part, "stock_class_name", None)
-    return own or next(cls.__name__ for cls in type(part).__mro__ if cls.__module__.split(".")[0] != "lsaccel")
+    own = getattr(component, "stock_class_name", None)
+    return own or next(cls.__name__ for cls in type(component).__mro__ if cls.__module__.split(".")[0] != "lsaccel")
 
 
 def wrap_state_dict(stock_state_dict: Callable[[Any], State]) -> Callable[[Any], State]:
@@ -57,14 +59,43 @@ def wrap_state_dict(stock_state_dict: Callable[[Any], State]) -> Callable[[Any],
 
 
 def prepare_resume(trainer: Any) -> None:
-    """Makes a newly built optimizer, fused or stock, resume from what its twin saved."""
-    OptimizerRecord(trainer).accept_twins(trainer._optim_history)
+    """Makes a newly built optimizer, fused or stock, resume from what either kind saved."""
+    OptimizerRecord(trainer).accept_stock_names(trainer._optim_history)
     owner = weakref.proxy(trainer)  # a cycle would keep a discarded optimizer's GPU memory
 
     def load_state_dict(state_dict: State, optimizer_overrides: State | None = None) -> None:
         OptimizerRecord(owner).load(state_dict, optimizer_overrides)
 
+    def load_schedule(state_dict: State) -> None:
+        try:
+            type(owner.lr_scheduler).load_state_dict(owner.lr_scheduler, state_dict)
+        except KeyError:
+            raise UserError(
+                "The checkpoint was trained with another --lr-scheduler. Add --reset-lr-scheduler."
+            ) from None
+
     trainer.optimizer.load_state_dict = load_state_dict
+    trainer.lr_scheduler.load_state_dict = load_schedule
+
+
+def refuse_other_optimizer(path: str, checkpoint: State, cfg: FairseqConfig) -> None:
+    """Stock compares only class names, and in 16 bits, under --amp and under BMUF those are a wrapper's."""
+    if checkpoint.get("last_optimizer_state") is None:
+        return
+    saved, present = _optimizer_name(getattr(checkpoint.get("cfg"), "optimizer", None)), _optimizer_name(cfg.optimizer)
+    if saved and present and saved != present:
+        raise UserError(
+            f"{path} holds the state of --optimizer {saved}, but this run uses {present}. "
+            "Use the same one, or keep only the weights with --reset-optimizer."
+        )
+
+
+def _optimizer_name(settings: object) -> str:
+    name = str(getattr(settings, "_name", None) or getattr(settings, "optimizer", None) or "").removeprefix("ls_")
+    groups = getattr(settings, "groups", None)
+    if name == "composite" and groups:
+        return f"{name} ({', '.join(f'{key}: {_optimizer_name(groups[key].optimizer)}' for key in sorted(groups))})"
+    return name
 
 
 class OptimizerRecord:
@@ -73,7 +104,7 @@ class OptimizerRecord:
     def __init__(self, trainer: Any) -> None:
         wrapped = isinstance(trainer.optimizer, FairseqBMUF)
         self._optimizer = trainer.optimizer._optimizer if wrapped else trainer.optimizer
-        self._parts = {"criterion_name": trainer.get_criterion(), "optimizer_name": trainer.optimizer}
+        self._named = {"criterion_name": trainer.get_criterion(), "optimizer_name": trainer.optimizer}
         self._parameters = optimized_parameters(trainer)
         self._layout: Layout = {name: list(p.shape) for name, p in self._parameters.items()}
         self._encoder_layers = {
@@ -88,19 +119,19 @@ class OptimizerRecord:
         distributed = trainer.cfg.distributed_training
         self._sharded = trainer.is_fsdp or distributed.zero_sharding != "none" or distributed.pipeline_model_parallel
 
-    def accept_twins(self, history: list[State] | None) -> None:
-        """On resuming, the trainer compares the stored class names with those of its own parts."""
-        for key, part in self._parts.items():
-            if history and history[-1].get(key) == stock_name(part):
-                history[-1][key] = type(part).__name__
+    def accept_stock_names(self, history: list[State] | None) -> None:
+        """On resuming, the trainer compares the stored class names with its own criterion's and optimizer's."""
+        for key, component in self._named.items():
+            if history and history[-1].get(key) == stock_name(component):
+                history[-1][key] = type(component).__name__
 
     def add_to(self, checkpoint: State) -> None:
         """Completes what `Trainer.state_dict` returned."""
         checkpoint["optimizer_history"] = history = [dict(entry) for entry in checkpoint["optimizer_history"]]
         for entry in history:
-            for key, part in self._parts.items():
-                if entry.get(key) == type(part).__name__:
-                    entry[key] = stock_name(part)
+            for key, component in self._named.items():
+                if entry.get(key) == type(component).__name__:
+                    entry[key] = stock_name(component)
         state = checkpoint.get("last_optimizer_state")
         if self._sharded or not is_positional(state) or not fits(state, self._layout):
             return
@@ -115,7 +146,7 @@ class OptimizerRecord:
 
     def load(self, state: State, optimizer_overrides: State | None) -> None:
         """Loads state that stock or lsaccel saved, with or without the encoder's unused weight copies."""
-        outer = self._parts["optimizer_name"]
+        outer = self._named["optimizer_name"]
         load = functools.partial(type(outer).load_state_dict, outer)
         if self._sharded or not is_positional(state):
             return load(state, optimizer_overrides)
@@ -127,6 +158,8 @@ class OptimizerRecord:
             if name in record["masters"]:
                 # Weights that were changed after the save, as by checkpoint averaging, outrank their masters.
                 saved, weight = record["masters"][name].to(master.device), self._parameters[name].detach()
+                if has_more_rows(weight.shape, saved.shape):
+                    saved = torch.cat([saved, weight[len(saved) :].float()])
                 master.copy_(torch.where(saved.to(weight.dtype) == weight, saved, weight.float()))
         for name, value in record["scaler"].items() if self._scaler else ():
             setattr(self._scaler, _SCALER_COUNTERS[name], value)
@@ -136,6 +169,8 @@ class OptimizerRecord:
         if record is not None:
             saved = without_copies(record["parameters"], list(self._encoder_layers))
             differing = [name for name in used | saved if used.get(name) != saved.get(name)]
+            # The weights have loaded, so a table that has grown is one whose dictionary was appended to.
+            differing = [name for name in differing if not has_more_rows(used.get(name, ()), saved.get(name, ()))]
             if not differing:
                 return record["parameters"]
             detail = f"they differ in {', '.join(differing[:3])}{', ...' * (len(differing) > 3)}"

@@ -1,0 +1,1 @@
+"""Saving checkpoints while training goes on."""
