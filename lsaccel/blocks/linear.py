@@ -25,8 +25,10 @@ class Linear(NamedTuple):
         weight = self.weight.value
         return backend.matmul(x, weight, transpose_b=not self.inputs_first, bias=value_of(self.bias), into=into)
 
-    def backward(self, backend: Backend, x: Tensor, d_y: Tensor, into: Tensor | None = None) -> Tensor:
-        """Returns the gradient of `x`, and adds to those of the weight and the bias."""
+    def backward(
+        self, backend: Backend, x: Tensor, d_y: Tensor, into: Tensor | None = None, accumulate: bool = False
+    ) -> Tensor:
+        """Returns the gradient of `x`, plus `into` with `accumulate`, and adds to those of the weight and the bias."""
         weight = self.weight
         with backend.aside(x, d_y):
             add_column_sums(backend, d_y, self.bias)
@@ -36,4 +38,4 @@ class Linear(NamedTuple):
                     *factors, transpose_a=True, into=weight.gradient, accumulate=weight.filled
                 )
                 weight.filled = True
-        return backend.matmul(d_y, weight.value, transpose_b=self.inputs_first, into=into)
+        return backend.matmul(d_y, weight.value, transpose_b=self.inputs_first, into=into, accumulate=accumulate)

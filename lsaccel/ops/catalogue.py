@@ -30,6 +30,15 @@ from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.embedding import embedding_forward
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
+from lsaccel.ops.linear_attention import (
+    Columns,
+    LinearHeads,
+    Operands,
+    linear_attention_backward,
+    linear_attention_forward,
+)
+from lsaccel.ops.linear_attention.gated_norm import HeadNorm, gated_norm_backward, gated_norm_forward
+from lsaccel.ops.linear_attention.step import Lineage, linear_attention_step
 from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
 from lsaccel.ops.table_gradient import add_table_gradient
@@ -173,6 +182,22 @@ def _t5(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     return [normed, d_total, hidden, d_expanded, out, d_qkv, bias.table.gradient]
 
 
+def _linear_attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    heads = LinearHeads(1, max(1, sizes.width // 8), max(1, sizes.width // 4))  # one of the layer's usual four
+    q, k, v, gate = (Columns(inputs.normal(_ROWS, size)) for size in (heads.key_size,) * 2 + (heads.value_size,) * 2)
+    spans = inputs.tensor([[0, _ROWS]] * _ROWS, "int32")
+    operands = Operands(q, k, v, inputs.normal(_ROWS, heads.key_size), heads, spans, gate_scale=1 / 16)
+    norm = HeadNorm(Parameter(inputs.normal(heads.value_size)), 1e-5)
+    out, chunks = linear_attention_forward(backend, operands)
+    d_out, d_gate = gated_norm_backward(backend, inputs.normal(_ROWS, heads.value_size), out, gate, norm)
+    gradients, d_gates = linear_attention_backward(backend, d_out, operands, chunks)
+    q, k, v = (Columns(inputs.normal(2, size)) for size in (heads.key_size, heads.key_size, heads.value_size))
+    lineage = Lineage(*(inputs.tensor(values, "int32") for values in ([1], [1, 0], [2, 3])))
+    token = Operands(q, k, v, inputs.normal(2, heads.key_size), heads, None, gate_scale=1 / 16)
+    stepped = linear_attention_step(backend, token, inputs.normal(2, 2, *heads, dtype=wide(inputs.dtype)), lineage)
+    return [gated_norm_forward(backend, out, gate, norm), d_gate, *gradients, d_gates, norm.weight.gradient, stepped]
+
+
 def _padded_rows(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     batch, length = len(_LENGTHS), max(_LENGTHS)
     spans = padded_spans(backend, inputs.tensor(_LENGTHS, "int64"), batch, length, length, causal=True)
@@ -204,6 +229,7 @@ SAMPLES: dict[str, Sample] = {
     "attention": _attention,
     "T5 layers": _t5,
     "decoding": decoding,
+    "linear attention": _linear_attention,
     "padded rows": _padded_rows,
     "cross-entropy": _cross_entropy,
     "dropout": _dropout,

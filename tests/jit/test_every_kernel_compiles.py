@@ -19,6 +19,7 @@ SPILL_BUDGETS = {
     "long_attention_forward": 24,
     "long_attention_backward": 80,
     "sum_rows": 8,
+    "key_gradients": 64,
 }
 REGISTERS_PER_BLOCK = 64 * 1024
 REPORT = re.compile(
@@ -36,6 +37,8 @@ def compile_all(arch, models):
     reports, spills = {}, {}
     for call in (call for dtype, sizes in models for call in list_calls(device, dtype, sizes)):
         name = describe(call.kernel)
+        if arch != 90 and name.startswith("linear_attention/") and "bfloat16" in name:
+            continue  # these are slow to compile, and differ from fp16's in one constant
         if name not in reports:
             reports[name] = {each["entry"]: each for each in REPORT.finditer(compiler.resource_log(call.kernel, arch))}
         report = reports[name][call.kernel.entry]

@@ -49,6 +49,15 @@ template <class E> DEVICE void multiply_add(float (&c)[4], const Fragment& a, u3
 DEFINE_MULTIPLY_ADD(__half, "f16")
 DEFINE_MULTIPLY_ADD(__nv_bfloat16, "bf16")
 
+// The same for floats, of which the top 19 bits count: a is [16, 8], and (b0 | b1) is [8, 8]. Each matrix of a
+// fragment is 8 x 4, and a lane's word is row lane / 4, column lane % 4.
+DEVICE void multiply_add_tf32(float (&c)[4], const Fragment& a, u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+               : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b0), "r"(b1));
+}
+
 // Starts a copy of 16 aligned bytes if `wanted`. Its own thread may read them after `wait_for_copies`.
 DEVICE void copy_async(void* shared, const void* global, bool wanted) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::
@@ -57,6 +66,10 @@ DEVICE void copy_async(void* shared, const void* global, bool wanted) {
 }
 
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// For pipelines: a commit groups the copies started since the last one, and a wait leaves the latest PENDING groups.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> DEVICE void wait_for_commits() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 DEVICE int warp_min(int value) { return __reduce_min_sync(0xffffffffu, value); }
 DEVICE int warp_max(int value) { return __reduce_max_sync(0xffffffffu, value); }

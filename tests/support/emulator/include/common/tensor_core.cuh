@@ -31,6 +31,19 @@ struct PendingCopy {
 // Each thread's latest pending copy, as an offset in shared memory. The poison that a block starts with means none.
 static int latest_copy[1024];
 
+// The same for each of a thread's committed groups, the latest first.
+constexpr int MOST_GROUPS = 8;
+static int committed[1024][MOST_GROUPS];
+
+inline void finish_copies(int& latest) {
+  while (latest >= 0) {
+    void* destination = shared_memory + latest;
+    const auto copy = *static_cast<PendingCopy*>(destination);
+    memcpy(destination, copy.source, 16);
+    latest = copy.previous;
+  }
+}
+
 }  // namespace emulator
 
 DEVICE Fragment load_matrices(const void* row) {
@@ -81,6 +94,23 @@ DEVICE void multiply_add(float (&c)[4], const Fragment& a, u32 b0, u32 b1) {
   }
 }
 
+DEVICE void multiply_add_tf32(float (&c)[4], const Fragment& a, u32 b0, u32 b1) {
+  struct Operands { float top[2], bottom[2], b[2]; };
+  u32 words[] = {a.words[0], a.words[2], a.words[1], a.words[3], b0, b1};
+  for (u32& word : words) word &= 0xffffe000u;
+  const Operands* all = emulator::warp_exchange(__builtin_bit_cast(Operands, words));
+  const int lane = emulator::lane();
+  const Operands *row = all + lane / 4 * 4, *left = all + lane % 4 * 8, *right = left + 4;
+  for (int part = 0; part < 4; ++part) {
+    for (int i = 0; i < 2; ++i) {
+      c[0] += row[part].top[i] * left[part].b[i];
+      c[1] += row[part].top[i] * right[part].b[i];
+      c[2] += row[part].bottom[i] * left[part].b[i];
+      c[3] += row[part].bottom[i] * right[part].b[i];
+    }
+  }
+}
+
 DEVICE void copy_async(void* shared, const void* global, bool wanted) {
   if (!wanted) return;
   emulator::expect_shared_row(shared);
@@ -90,13 +120,22 @@ DEVICE void copy_async(void* shared, const void* global, bool wanted) {
   latest = static_cast<unsigned char*>(shared) - emulator::shared_memory;
 }
 
+DEVICE void commit_copies() {
+  int* groups = emulator::committed[threadIdx.x];
+  emulator::finish_copies(groups[emulator::MOST_GROUPS - 1]);
+  for (int i = emulator::MOST_GROUPS - 1; i > 0; --i) groups[i] = groups[i - 1];
+  groups[0] = emulator::latest_copy[threadIdx.x];
+  emulator::latest_copy[threadIdx.x] = -1;
+}
+
+template <int PENDING>
+DEVICE void wait_for_commits() {
+  for (int i = emulator::MOST_GROUPS - 1; i >= PENDING; --i) emulator::finish_copies(emulator::committed[threadIdx.x][i]);
+}
+
 DEVICE void wait_for_copies() {
-  for (int& latest = emulator::latest_copy[threadIdx.x]; latest >= 0;) {
-    void* destination = emulator::shared_memory + latest;
-    const auto copy = *static_cast<emulator::PendingCopy*>(destination);
-    memcpy(destination, copy.source, 16);
-    latest = copy.previous;
-  }
+  commit_copies();
+  wait_for_commits<0>();
 }
 
 #define EMULATOR_WARP_FOLD(name, type, step)          \
