@@ -11,7 +11,7 @@ MOVED = {
     "lsaccel.nn.flat": ["lsaccel.engine.flat"],
     "lsaccel.nn.backend": ["lsaccel.engine.backend"],
     "lsaccel.optim.launches": ["lsaccel.engine.launches"],
-    "lsaccel.fairseq_ext.coders": ["lsaccel.fairseq_ext.model.stacks"],
+    "lsaccel.fairseq_ext.coders": ["lsaccel.fairseq_ext.model.encoder", "lsaccel.fairseq_ext.model.decoder"],
     "lsaccel.fairseq_ext.layers": ["lsaccel.fairseq_ext.model.layers"],
     "lsaccel.fairseq_ext.whole_step": ["lsaccel.fairseq_ext.model.whole_step"],
     "lsaccel.fairseq_ext.twins": ["lsaccel.fairseq_ext.registry"],

@@ -21,6 +21,7 @@ class Embedding(NamedTuple):
     padding_index: int = -1  # this row of `table` gets no gradient from the look-up
     norm: Norm | None = None
     dropout: float = 0.0
+    padding_position: int = -1  # nor does this row of `positions`
 
     def forward(
         self, backend: Backend, ids: Tensor, positions: Tensor | None, context: Context
@@ -44,4 +45,4 @@ class Embedding(NamedTuple):
         with backend.aside(d_y):  # also keeps a tied table's gradient in order with the projection's
             add_table_gradient(backend, d_y, ids, self.table, self.scale, self.padding_index, dropout)
             if self.positions is not None:
-                add_table_gradient(backend, d_y, positions, self.positions, dropout=dropout)
+                add_table_gradient(backend, d_y, positions, self.positions, 1.0, self.padding_position, dropout)

@@ -7,7 +7,7 @@ sublayer that follows, and under post-norm `hidden` and `stream` are the same te
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 from lsaccel.blocks.linear import Linear
@@ -29,8 +29,15 @@ class Record(NamedTuple):
 class Tape(NamedTuple):
     """Saved tensors, in plain tuples and lists so that a framework can flatten them."""
 
-    layers: list[Any]  # for each layer its records, or with `recompute` its (hidden, stream)
+    layers: list[Any]  # for each layer its records, or with `recompute` its inputs
     lone_norm: tuple[Tensor, ...]  # input and statistics of the norm that no sublayer ends in
+
+
+class Offload(NamedTuple):
+    """Moves a tensor off the device, and back."""
+
+    store: Callable[[Tensor], Tensor]
+    fetch: Callable[[Tensor], Tensor]
 
 
 class Stack(NamedTuple):
@@ -39,6 +46,8 @@ class Stack(NamedTuple):
     final_norm: Norm | None = None
     memory: Linear | None = None  # makes `Context.memory_kv`; the caller runs it, forward and backward
     recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
+    offload: Offload | None = None  # with `recompute`: where those inputs wait
+    first_layer: int = 0  # for a piece of a larger stack, so that its layers keep their dropout masks and taps
 
     def forward(self, backend: Backend, x: Tensor, context: Context, *, keep: bool = True) -> tuple[Tensor, Tape]:
         """Returns the output and, with `keep`, a tape for `backward`. `x` is left as it is."""
@@ -49,10 +58,12 @@ class Stack(NamedTuple):
             lone_norm = (x, statistics)
         layers: list[Any] = []
         for index in range(len(self.layers)):
-            inputs = (hidden, stream)
+            inputs = (hidden, stream) if self.pre_norm else (hidden,)
             hidden, stream, records = self._layer_forward(backend, index, hidden, stream, context)
-            if keep:
-                layers.append(inputs if self.recompute else records)
+            if keep and self.recompute:
+                layers.append(inputs if self.offload is None else tuple(map(self.offload.store, inputs)))
+            elif keep:
+                layers.append(records)
             del records
         if not self.pre_norm and (norm := self._lone_norm()) is not None:
             hidden, _, statistics = layer_norm_forward(backend, stream, norm)
@@ -61,12 +72,7 @@ class Stack(NamedTuple):
 
     def backward(self, backend: Backend, d_output: Tensor, tape: Tape, context: Context) -> Tensor:
         """Returns the gradient of `x`, and adds to those of the parameters and of `memory_kv`."""
-        steps = self.backward_by_layer(backend, d_output, Tape(list(tape.layers), tape.lone_norm), context)
-        while True:
-            try:
-                next(steps)
-            except StopIteration as finished:
-                return finished.value
+        return finish(self.backward_by_layer(backend, d_output, Tape(list(tape.layers), tape.lone_norm), context))
 
     def backward_by_layer(
         self, backend: Backend, d_hidden: Tensor, tape: Tape, context: Context
@@ -79,15 +85,15 @@ class Stack(NamedTuple):
         for index in reversed(range(len(self.layers))):
             records = tape.layers.pop()
             if self.recompute:
-                records = self._layer_forward(backend, index, records[0], records[1], context)[2]
+                inputs = records if self.offload is None else tuple(map(self.offload.fetch, records))
+                records = self._layer_forward(backend, index, inputs[0], inputs[-1], context)[2]
+                del inputs
             d_hidden, d_stream = self._layer_backward(backend, index, d_hidden, d_stream, records, context)
             del records
             yield self.layers[index]
         if self.pre_norm and norm is not None:
             return layer_norm_backward(backend, d_hidden, total, statistics, norm, d_stream=d_stream)[0]
-        if d_stream is None:
-            return d_hidden
-        return layer_norm_backward(backend, d_hidden, None, None, None, d_stream=d_stream)[0]
+        return add_gradients(backend, d_hidden, d_stream)
 
     def _lone_norm(self) -> Norm | None:
         return self.layers[0][0].norm if self.pre_norm and self.layers else self.final_norm
@@ -105,13 +111,15 @@ class Stack(NamedTuple):
     ) -> tuple[Tensor, Tensor, list[Record]]:
         records = []
         for position, sublayer in enumerate(self.layers[index]):
-            place, norm = _place(index, position), self._norm_after(index, position)
+            place, norm = self._place(index, position), self._norm_after(index, position)
             branch, saved = sublayer.forward(backend, hidden, context, place)
             dropout = context.dropout(sublayer.dropout, place.site + 1)
             hidden, total, statistics = layer_norm_forward(
                 backend, branch, norm, bias=sublayer.output.bias, residual=stream, dropout=dropout
             )
             stream = total if self.pre_norm else hidden
+            if (place.layer, position) in context.taps:
+                context.taps[place.layer, position] = stream
             records.append(Record(saved, None if norm is None else total, statistics))
         return hidden, stream, records
 
@@ -125,7 +133,9 @@ class Stack(NamedTuple):
         context: Context,
     ) -> tuple[Tensor, Tensor | None]:
         for position, sublayer in reversed(list(enumerate(self.layers[index]))):
-            place, (saved, total, statistics) = _place(index, position), records[position]
+            place, (saved, total, statistics) = self._place(index, position), records[position]
+            if (d_tap := context.d_taps.get((place.layer, position))) is not None:
+                d_stream = add_gradients(backend, d_tap, d_stream)
             d_branch, d_stream = layer_norm_backward(
                 backend,
                 d_hidden,
@@ -140,7 +150,20 @@ class Stack(NamedTuple):
             d_hidden = sublayer.backward(backend, d_branch, saved, context, place)
         return d_hidden, d_stream
 
+    def _place(self, index: int, position: int) -> Place:
+        layer = self.first_layer + index
+        # The sites below _SITES_PER_LAYER are left for the embedding.
+        return Place(layer, (layer + 1) * _SITES_PER_LAYER + 2 * position)
 
-def _place(index: int, position: int) -> Place:
-    # The sites below _SITES_PER_LAYER are left for the embedding.
-    return Place(index, (index + 1) * _SITES_PER_LAYER + 2 * position)
+
+def add_gradients(backend: Backend, first: Tensor, second: Tensor | None) -> Tensor:
+    return first if second is None else layer_norm_backward(backend, first, None, None, None, d_stream=second)[0]
+
+
+def finish(steps: Generator[Any, None, Tensor]) -> Tensor:
+    """Runs a backward pass through all its pauses, and returns its result."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as finished:
+            return finished.value

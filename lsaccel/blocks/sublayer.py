@@ -6,7 +6,7 @@ A branch stops before the bias of its `output` product: the stack fuses that wit
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from lsaccel.blocks.linear import Linear
@@ -15,6 +15,7 @@ from lsaccel.ops.contract import NO_DROPOUT, Backend, Dropout, Tensor
 from lsaccel.ops.layer_norm import Norm
 
 Saved = tuple[Tensor, ...]
+Tap = tuple[int, int]  # the residual stream after a sublayer: its layer, and its position in that layer
 
 
 @dataclass
@@ -29,6 +30,9 @@ class Context:
     d_memory_kv: Tensor | None = None  # their gradient; give a buffer if there is more than one
     # When decoding: (layer, packed QKV of the new tokens) -> [rows, 2 * width] keys and values that `spans` index.
     extend_cache: Callable[[int, Tensor], Tensor] | None = None
+    gates: Tensor | None = None  # for LayerDrop: int32, and zero for each layer that is left out
+    taps: dict[Tap, Tensor] = field(default_factory=dict)  # the forward pass fills in the keys that it finds here
+    d_taps: dict[Tap, Tensor] = field(default_factory=dict)  # their gradients, for the backward pass
 
     def dropout(self, rate: float, site: int) -> Dropout:
         return NO_DROPOUT if self.seed is None else Dropout(rate, self.seed, self.first_site + site)

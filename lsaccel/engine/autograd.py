@@ -1,85 +1,133 @@
-"""The blocks as autograd functions: the general path, whose gradients reach `.grad` the usual way."""
+"""The blocks as autograd functions, launched kernel by kernel. Their gradients reach `.grad` the usual way."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from lsaccel.blocks.embedding import Embedding
-from lsaccel.blocks.stack import Stack
-from lsaccel.blocks.sublayer import Context
+from lsaccel.blocks.model import Input, Side
+from lsaccel.blocks.stack import Stack, finish
+from lsaccel.blocks.sublayer import Context, Tap
 from lsaccel.engine.backend import backend_for, draw_seed
-from lsaccel.engine.weights import Bind, compute_dtype, stacked
+from lsaccel.engine.binding import Weights
+from lsaccel.engine.torch_private import tree_flatten, tree_unflatten
+from lsaccel.engine.weights import Bind, compute_dtype, without_autocast
 from lsaccel.ops.attention import Spans
-from lsaccel.ops.contract import Parameter
 from lsaccel.ops.cross_entropy import LOSS, Smoothing, cross_entropy_backward, cross_entropy_forward
 
-# forward(*inputs, keep) -> (output, saved tensors in tuples and lists); backward(d_output, saved) -> input gradients
-Forward = Callable[..., tuple[torch.Tensor, Any]]
-Backward = Callable[[torch.Tensor, Any], tuple[Any, ...]]
+# forward(*inputs, keep) -> (output, saved tensors in tuples and lists); backward(d_output, saved) -> input gradients.
+# The output may be a tuple of tensors. Its gradient then is one too, with None for those that were not used.
+Forward = Callable[..., tuple[Any, Any]]
+Backward = Callable[[Any, Any], tuple[Any, ...]]
 
 
-class Weights:
-    """A `Bind` that remembers which tensors stand behind each handle."""
+def run_block(
+    forward: Forward, backward: Backward, weights: Weights, *inputs: torch.Tensor, used: Collection[int] | None = None
+) -> Any:
+    """Joins a hand-written forward and backward pass to autograd. `used` is as in `Weights.take_gradients`."""
+    tensors = (*inputs, *weights.tensors())
+    with without_autocast(tensors[0].device):
+        if needs_gradients(tensors):
+            *outputs, _ = _Block.apply(forward, backward, weights, used, len(inputs), *tensors)
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        with torch.no_grad():
+            return forward(*inputs, False)[0]
 
-    def __init__(self, dtype: torch.dtype | None = None) -> None:
-        self._dtype = dtype
-        self.groups: list[tuple[tuple[torch.Tensor, ...], Parameter]] = []
 
-    def __call__(self, *tensors: torch.Tensor) -> Parameter | None:
-        if tensors[0] is None:
-            return None
-        value = stacked(tensors)
-        handle = Parameter(value.to(self._dtype or value.dtype), any(tensor.requires_grad for tensor in tensors))
-        self.groups.append((tensors, handle))
-        return handle
-
-    def tensors(self) -> list[torch.Tensor]:
-        return [tensor for tensors, _ in self.groups for tensor in tensors]
-
-    def take_gradients(self) -> list[torch.Tensor | None]:
-        """One gradient for each of `tensors()`. It leaves the handles ready for another backward pass."""
-        gradients: list[torch.Tensor | None] = []
-        for tensors, handle in self.groups:
-            if handle.gradient is None or len(tensors) == 1:
-                gradients += [handle.gradient] * len(tensors)
-            else:
-                gradients += handle.gradient.split([len(tensor) for tensor in tensors])
-            handle.gradient, handle.filled = None, False
-        return gradients
+def needs_gradients(tensors: Sequence[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 class _Block(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, forward: Forward, backward: Backward, weights: Weights, count: int, *tensors: Any) -> Any:
+    def forward(
+        ctx: Any, forward: Forward, backward: Backward, weights: Weights, used: Any, count: int, *tensors: Any
+    ) -> tuple[torch.Tensor, ...]:
         output, saved = forward(*tensors[:count], True)
         leaves, ctx.layout = tree_flatten(saved)
+        link = tensors[0].new_empty(0)  # an output that only `_NoSecondDerivative` uses
         # The weights are saved too, so that autograd notices a change to them before the backward pass.
-        ctx.save_for_backward(*leaves, *tensors[count:])
-        ctx.run_backward, ctx.weights = backward, weights
-        return output
+        ctx.save_for_backward(*leaves, *tensors[count:], link)
+        ctx.set_materialize_grads(False)
+        ctx.run_backward, ctx.weights, ctx.used = backward, weights, used
+        return (*output, link) if isinstance(output, tuple) else (output, link)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_output: torch.Tensor) -> tuple[Any, ...]:
-        saved = tree_unflatten(ctx.saved_tensors[: ctx.layout.num_leaves], ctx.layout)
-        with torch.autocast(d_output.device.type, enabled=False):
-            d_inputs = ctx.run_backward(d_output.contiguous(), saved)
-        return (None, None, None, None, *d_inputs, *ctx.weights.take_gradients())
+    def backward(ctx: Any, *d_outputs: torch.Tensor | None) -> tuple[Any, ...]:
+        tensors, arrived = ctx.saved_tensors, [gradient for gradient in d_outputs if gradient is not None]
+        if not arrived:
+            return (None,) * len(ctx.needs_input_grad)
+        with torch.no_grad(), without_autocast(arrived[0].device):
+            saved = tree_unflatten(tensors[: ctx.layout.num_leaves], ctx.layout)
+            d_output = tuple(gradient if gradient is None else gradient.contiguous() for gradient in d_outputs[:-1])
+            d_inputs = ctx.run_backward(d_output[0] if len(d_output) == 1 else d_output, saved)
+            gradients = (*d_inputs, *ctx.weights.take_gradients(ctx.used))
+        if torch.is_grad_enabled():
+            gradients = _NoSecondDerivative.apply(gradients, tensors[-1], *arrived)
+        return (None, None, None, None, None, *gradients)
 
 
-def run_block(forward: Forward, backward: Backward, weights: Weights, *inputs: torch.Tensor) -> torch.Tensor:
-    """Joins a hand-written forward and backward pass to autograd."""
-    tensors = (*inputs, *weights.tensors())
-    with torch.autocast(tensors[0].device.type, enabled=False):
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return _Block.apply(forward, backward, weights, len(inputs), *tensors)
-        with torch.no_grad():
-            return forward(*inputs, False)[0]
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties gradients to all that they depend on, so that differentiating them raises by whichever route."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: tuple[Any, ...], *causes: torch.Tensor) -> tuple[Any, ...]:
+        return tuple(gradient if gradient is None else gradient.detach() for gradient in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(
+            "lsaccel's fused layers cannot be differentiated twice; "
+            "use the toolkit's own layers for gradient penalties and other second derivatives"
+        )
+
+
+def run_side(
+    side: Side,
+    weights: Weights,
+    given: Input,
+    context: Context,
+    memory: torch.Tensor | None = None,
+    taps: Sequence[Tap] = (),
+    used: Collection[int] | None = None,
+) -> Any:
+    """The side's output, `[rows, width]`. With `taps`, a pair of that and the stream there, `[taps, rows, width]`."""
+    projection = side.stack.memory
+    if projection is not None and (memory is None or context.cross_spans is None):
+        raise ValueError("cross-attention needs the encoder's output")
+    inputs = [x for x in (given.features, None if projection is None else memory) if x is not None]
+    backend, from_features = backend_for(inputs[0] if given.ids is None else given.ids), given.features is not None
+    given = given._replace(features=None)  # what the backward pass needs must go through autograd's saved tensors
+
+    def forward(*arguments: Any) -> tuple[Any, Any]:
+        *tensors, keep = arguments
+        memory = None if projection is None else tensors[-1]
+        memory_kv = None if projection is None else projection.forward(backend, memory)
+        own = dataclasses.replace(context, memory_kv=memory_kv, taps=dict.fromkeys(taps))
+        output, saved = side.forward(backend, Input(features=tensors[0]) if from_features else given, own, keep)
+        kept = saved, memory, None if side.stack.recompute else memory_kv
+        return (output, torch.stack(list(own.taps.values()))) if taps else output, kept
+
+    def backward(d_output: Any, kept: Any) -> tuple[torch.Tensor, ...]:
+        saved, memory, memory_kv = kept
+        if projection is not None and memory_kv is None:
+            memory_kv = projection.forward(backend, memory)
+        own = dataclasses.replace(context, memory_kv=memory_kv)
+        own.d_memory_kv = None if projection is None else torch.empty_like(memory_kv)
+        if taps:
+            d_output, d_taps = d_output
+            own.d_taps = {} if d_taps is None else dict(zip(taps, d_taps, strict=True))
+            d_output = torch.zeros_like(d_taps[0]) if d_output is None else d_output
+        d_x = finish(side.backward(backend, d_output, given, saved, own))
+        d_memory = [] if projection is None else [projection.backward(backend, memory, own.d_memory_kv)]
+        return (*[d_x] * from_features, *d_memory)
+
+    dtype = weights.dtype
+    return run_block(forward, backward, weights, *(x.to(dtype or x.dtype).contiguous() for x in inputs), used=used)
 
 
 def run_stack(
@@ -92,33 +140,13 @@ def run_stack(
     cross_spans: Spans | None = None,
 ) -> torch.Tensor:
     """Runs layers over `x`, `[rows, width]`, attending to `memory`, `[source rows, source width]`."""
-    backend, dtype = backend_for(x), compute_dtype(x)
-    weights = Weights(dtype if torch.is_autocast_enabled(x.device.type) else None)
+    weights = Weights(compute_dtype(x) if torch.is_autocast_enabled(x.device.type) else None)
     stack = describe(weights)
-    projection = stack.memory
-    if projection is not None and (memory is None or cross_spans is None):
-        raise ValueError("cross-attention needs the encoder's output")
     if not stack.layers and stack.final_norm is None:
         return x
-    seed = draw_seed(x.device) if training else None
-
-    def forward(x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, Any]:
-        memory = None if projection is None else rest[0]
-        memory_kv = None if projection is None else projection.forward(backend, memory)
-        context = Context(spans, seed, cross_spans=cross_spans, memory_kv=memory_kv)
-        output, tape = stack.forward(backend, x, context, keep=rest[-1])
-        return output, (tape, memory, memory_kv)
-
-    def backward(d_output: torch.Tensor, saved: Any) -> tuple[torch.Tensor, ...]:
-        tape, memory, memory_kv = saved
-        if projection is None:
-            return (stack.backward(backend, d_output, tape, Context(spans, seed)),)
-        context = Context(spans, seed, 0, cross_spans, memory_kv, torch.empty_like(memory_kv))
-        d_x = stack.backward(backend, d_output, tape, context)
-        return d_x, projection.backward(backend, memory, context.d_memory_kv)
-
-    inputs = (x,) if projection is None or memory is None else (x, memory)
-    return run_block(forward, backward, weights, *(tensor.to(dtype).contiguous() for tensor in inputs))
+    context = Context(spans, draw_seed(x.device) if training else None, cross_spans=cross_spans)
+    memory = None if memory is None else memory.to(weights.dtype or x.dtype)
+    return run_side(Side(None, stack), weights, Input(features=x), context, memory)
 
 
 def run_embedding(
@@ -126,36 +154,25 @@ def run_embedding(
 ) -> torch.Tensor:
     """`[rows, width]` embeddings of `[rows]` ids, in the table's type. A negative id gives zeros."""
     weights = Weights()
-    embedding, backend = describe(weights), backend_for(ids)
+    embedding = describe(weights)
     context = Context(seed=draw_seed(ids.device) if training and embedding.dropout else None)
-    ids, positions = ids.int(), None if positions is None else positions.int()
-
-    def backward(d_output: torch.Tensor, saved: Any) -> tuple[()]:
-        embedding.backward(backend, d_output, ids, positions, saved, context)
-        return ()
-
-    return run_block(lambda keep: embedding.forward(backend, ids, positions, context), backward, weights)
-
-
-class _CrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor, targets: torch.Tensor, *settings: Any) -> tuple[torch.Tensor, ...]:
-        results = cross_entropy_forward(backend_for(logits), logits, targets, *settings)
-        ctx.save_for_backward(logits, targets, results)
-        ctx.mark_non_differentiable(results)
-        ctx.settings = settings
-        return results[LOSS].clone(), results
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_loss: torch.Tensor, _: Any) -> tuple[Any, ...]:
-        logits, targets, results = ctx.saved_tensors
-        d_logits = cross_entropy_backward(backend_for(logits), d_loss, logits, targets, results, *ctx.settings)
-        return d_logits, None, None, None
+    given = Input(ids.int(), None if positions is None else positions.int())
+    return run_side(Side(embedding, Stack([], pre_norm=False)), weights, given, context)
 
 
 def cross_entropy(
     logits: torch.Tensor, targets: torch.Tensor, smoothing: Smoothing, ignore_index: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's fp32 loss, and the op's `[4, rows]` results, which carry no gradient."""
-    return _CrossEntropy.apply(logits, targets.int(), smoothing, ignore_index)
+    backend, operands = backend_for(logits), (smoothing, ignore_index)
+
+    def forward(logits: torch.Tensor, keep: bool) -> tuple[Any, Any]:
+        ids = targets.int()
+        results = cross_entropy_forward(backend, logits, ids, *operands)
+        return (results[LOSS].clone(), results), (logits, ids, results)
+
+    def backward(d_outputs: Any, saved: Any) -> tuple[torch.Tensor]:
+        return (cross_entropy_backward(backend, d_outputs[0], *saved, *operands),)
+
+    losses, results = run_block(forward, backward, Weights(), logits)
+    return losses, results.detach()

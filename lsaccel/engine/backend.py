@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from lsaccel.blocks.stack import Offload
 from lsaccel.cuda.kernel import CPU, Device
+from lsaccel.engine.torch_private import raw_stream
 from lsaccel.ops.contract import Call, InOut, Int, Out
 
 DTYPES = {
@@ -127,7 +129,7 @@ class CudaBackend(TorchBackend):
         if ("T", "double") in call.kernel.defines:
             raise TypeError("the fused kernels take float32, float16 or bfloat16, not float64")
         words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else 0 if arg is None else arg for arg in args]
-        stream = torch._C._cuda_getCurrentRawStream(self.torch_device.index)
+        stream = raw_stream(self.torch_device.index)
         self._gpu.launch(call.kernel, call.grid, call.block, call.shared_memory, words, stream)
 
 
@@ -151,3 +153,18 @@ def draw_seed(device: torch.device) -> torch.Tensor:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         seed ^= torch.distributed.get_rank() << 32
     return seed
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def nvtx_range(name: str, device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Names a stretch of work for NVIDIA's profilers."""
+    return torch.cuda.nvtx.range(name) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@functools.cache
+def offload_to_host(device: torch.device) -> Offload:
+    """One object for each device, so that descriptions that hold it compare equal."""
+    return Offload(torch.Tensor.cpu, lambda tensor: tensor.to(device))

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from lsaccel.engine.storage import locate, with_own_storage
+from lsaccel.engine.torch_private import foreach_copy, foreach_zero
 
-_ALIGNMENT = 128  # elements; keeps every group on the boundary that cuBLAS likes best
+ALIGNMENT = 128  # elements; keeps every group on the boundary that cuBLAS likes best
 _ATTRIBUTE = "_lsaccel_flat"
 
 Group = Sequence[torch.Tensor]
@@ -83,10 +84,10 @@ class FlatParameters:
             if replace_grad:
                 parameters[index].grad = views[index]
         if stale and zero_missing:
-            torch._foreach_zero_([self.gradients] if len(stale) == len(parameters) else stale)
+            foreach_zero([self.gradients] if len(stale) == len(parameters) else stale)
         if targets:
             with torch.no_grad():
-                torch._foreach_copy_(targets, sources)
+                foreach_copy(targets, sources)
         return missing
 
 
@@ -157,7 +158,7 @@ def _move_together(groups: Sequence[Group], keep_strides: bool = False) -> list[
             if parameter not in places:
                 places[parameter] = size
                 size += parameter.numel()
-        size += -size % _ALIGNMENT
+        size += -size % ALIGNMENT
     kinds = {(parameter.dtype, parameter.device) for parameter in places}
     if len(kinds) != 1:
         raise ValueError(f"flat buffers need parameters of one dtype on one device, but got {kinds or 'none'}")

@@ -8,12 +8,8 @@ from typing import Any
 
 import torch
 
-from lsaccel.engine.backend import TorchBackend
+from lsaccel.engine.backend import TorchBackend, is_capturing
 from lsaccel.ops.contract import Call
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class _Recorder(TorchBackend):

@@ -4,86 +4,64 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
+from lsaccel.blocks.model import Model
+from lsaccel.engine.batch import SOURCE
+from lsaccel.engine.binding import FixedWeights
 from lsaccel.engine.flat import FlatParameters
-from lsaccel.engine.passes import Model
-from lsaccel.engine.weights import Bind, parameters_in, stacked
+from lsaccel.engine.weights import Bind, parameters_in
 from lsaccel.ops.contract import Parameter
 
-# These run over hundreds of parameters at every step, so their loops stay in C.
-_GRAD, _REQUIRES_GRAD = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
+_GRAD = operator.attrgetter("grad")
 
 Describe = Callable[[Bind], Model]
 Group = tuple[torch.nn.Parameter, ...]
 
 
-class _Binding:
-    """A model described with one handle for each distinct group of tensors."""
+class _Outline(FixedWeights):
+    """Notes which tensors each handle stands for, and copies none."""
 
-    def __init__(self, describe: Describe, make_handle: Callable[[Any], Parameter]) -> None:
-        handles: dict[tuple[int, ...], Parameter] = {}
-        self.groups: dict[Parameter, Group] = {}
-
-        def bind(*tensors: Any) -> Parameter | None:
-            if tensors[0] is None:
-                return None
-            if not isinstance(tensors[0], torch.nn.Parameter):
-                return Parameter(stacked(tensors), trainable=False)
-            key = tuple(map(id, tensors))
-            if key not in handles:
-                handles[key] = make_handle(tensors)
-                self.groups[handles[key]] = tensors
-            return handles[key]
-
-        self.model = model = describe(bind)
-        encoder = () if model.encoder is None else (model.decoder.stack.memory, *model.encoder.stack.layers[::-1])
-        # The parts that the backward passes yield, in their order.
-        self.parts = [model.projection, *model.decoder.stack.layers[::-1], *encoder]
-        # Tables and vectors count as done only at the end: a layer's first norm is finished by the layer before.
-        self.done_after = dict.fromkeys(self.groups, len(self.parts))
-        for index, part in enumerate(self.parts):
-            self.done_after.update(
-                (handle, index) for handle in parameters_in(part) if handle in self.groups and handle.value.dim() > 1
-            )
-        for side in filter(None, (model.encoder, model.decoder)):
-            self.done_after.update(dict.fromkeys(self.groups.keys() & parameters_in(side.embedding), len(self.parts)))
+    def _value(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return tensors[0]
 
 
 def parameter_groups(describe: Describe) -> list[Group]:
     """What a module's `parameter_groups()` returns, for `flatten`."""
-    binding = _Binding(describe, lambda group: Parameter(group[0]))
-    return [binding.groups[handle] for handle in sorted(binding.groups, key=binding.done_after.__getitem__)]
+    weights = _Outline()
+    model = describe(weights)
+    groups = _groups(weights)
+    done_after = _done_after(model, groups)
+    return [groups[handle] for handle in sorted(groups, key=done_after.__getitem__)]
 
 
 class FlatModel:
-    """A model whose handles are views of the flat values and gradients."""
+    """A described model whose gradients go straight into the flat buffer.
 
-    def __init__(self, describe: Describe, flat: FlatParameters) -> None:
-        def make_handle(group: Group) -> Parameter:
-            trainable = any(parameter.requires_grad for parameter in group)
-            return Parameter(flat.joined(flat.values, group), trainable, flat.joined(flat.gradients, group))
+    Under autocast (`dtype`) the backward pass writes them to a 16-bit buffer first, and `deliver` brings them over.
+    """
 
-        binding = _Binding(describe, make_handle)
-        self.flat, self.model = flat, binding.model
-        self._handles = list(binding.groups)
-        model = self.model
-        self._decoder_handles = set(parameters_in((model.decoder.embedding, model.decoder.stack._replace(memory=None))))
-        self._decoder_handles.update(parameters_in(model.projection))
-        self._parameters = [parameter for group in binding.groups.values() for parameter in group]
-        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+    def __init__(self, describe: Describe, flat: FlatParameters, dtype: torch.dtype | None = None) -> None:
+        self.flat, self.weights = flat, FixedWeights(dtype)
+        self.model = model = describe(self.weights)
+        self.weights.seal()
+        groups = _groups(self.weights)
+        self.writes_in_place = dtype in (None, flat.values.dtype)
+        self._written = flat.gradients if self.writes_in_place else torch.zeros_like(flat.gradients, dtype=dtype)
+        for handle, group in groups.items():
+            handle.gradient = flat.joined(self._written, group)
+        decoder = model.decoder._replace(stack=model.decoder.stack._replace(memory=None))
+        self._decoder_handles = set(parameters_in((decoder, model.projection)))
+        self._parameters = [parameter for group in groups.values() for parameter in group]
         views = dict(zip(map(id, flat.parameters), flat.gradient_views, strict=True))
         self._gradients = [(p, views[id(p)]) for p in self._parameters if p.requires_grad]
-        starts = [(done, flat.offset(binding.groups[handle][0])) for handle, done in binding.done_after.items()]
+        self.end = max(flat.offset(parameter) + parameter.numel() for parameter in self._parameters)
+        starts = [(done, flat.offset(groups[handle][0])) for handle, done in _done_after(model, groups).items()]
         self._final_after = {
-            id(part): min(start for done, start in starts if done > index) for index, part in enumerate(binding.parts)
+            id(part): min(start for done, start in starts if done > index) for index, part in enumerate(_parts(model))
         }
-
-    def current(self) -> bool:
-        return self.flat.intact() and list(map(_REQUIRES_GRAD, self._parameters)) == self._trainable
 
     def any_trainable(self) -> bool:
         return bool(self._gradients)
@@ -95,11 +73,45 @@ class FlatModel:
     def holds_gradients(self) -> bool:
         return any(map(operator.is_not, map(_GRAD, self._parameters), itertools.repeat(None)))
 
-    def expect_gradients(self, accumulate: bool, after_decoder: bool) -> None:
-        """Tells the handles whether the next backward pass adds to their gradients or overwrites them."""
-        for handle in self._handles:
-            handle.filled = accumulate or (after_decoder and handle in self._decoder_handles)
+    def expect_gradients(self, side: int, accumulate: bool) -> None:
+        """Tells the handles whether the side's backward pass adds to their gradients or overwrites them."""
+        for handle in self.weights.groups:  # the encoder's pass comes second, and may share a table with the decoder
+            handle.filled = accumulate or (side == SOURCE and handle in self._decoder_handles)
 
-    def attach_gradients(self) -> None:
+    def deliver(self, start: int, end: int, accumulate: bool) -> None:
+        if not self.writes_in_place and start < end:
+            gradients, written = self.flat.gradients[start:end], self._written[start:end]
+            gradients.add_(written) if accumulate else gradients.copy_(written)
+
+    def attach_gradients(self, used: Collection[int] | None) -> None:
         for parameter, view in self._gradients:
-            parameter.grad = view
+            if used is None or id(parameter) in used:
+                parameter.grad = view
+
+
+def _groups(weights: FixedWeights) -> dict[Parameter, Group]:
+    groups = {
+        handle: tuple(weight for weight in group if isinstance(weight, torch.nn.Parameter))
+        for handle, group in weights.groups.items()
+    }
+    if any(handle.trainable and not group for handle, group in groups.items()):
+        raise ValueError("flat buffers hold whole parameters, not slices of them")
+    return {handle: group for handle, group in groups.items() if group}
+
+
+def _parts(model: Model) -> list[object]:
+    """What the backward passes yield, in their order."""
+    encoder = () if model.encoder is None else (model.decoder.stack.memory, *model.encoder.stack.layers[::-1])
+    return [model.projection, *model.decoder.stack.layers[::-1], *encoder]
+
+
+def _done_after(model: Model, handles: Collection[Parameter]) -> dict[Parameter, int]:
+    """For each handle, the index of the part that completes its gradient."""
+    parts = _parts(model)
+    # Tables and vectors count as done only at the end: a layer's first norm is finished by the layer before.
+    done_after = dict.fromkeys(handles, len(parts))
+    for index, part in enumerate(parts):
+        done_after.update((each, index) for each in parameters_in(part) if each in handles and each.value.dim() > 1)
+    for side in filter(None, (model.encoder, model.decoder)):
+        done_after.update((each, len(parts)) for each in parameters_in(side.embedding) if each in handles)
+    return done_after

@@ -7,95 +7,44 @@ replayed from CUDA graphs; without graphs the same launches give the same bits.
 from __future__ import annotations
 
 import functools
-import logging
-import time
-import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
 
-from lsaccel.engine.backend import TorchBackend, backend_for, draw_seed
-from lsaccel.engine.batch import SOURCE, TARGET, PackedBatch, PackedSide, Shape, capacity_for
+from lsaccel.engine.backend import TorchBackend, backend_for, draw_seed, nvtx_range
+from lsaccel.engine.batch import SOURCE, TARGET, Contents, Kept, PackedBatch, check_ids
+from lsaccel.engine.changes import Snapshot
 from lsaccel.engine.flat import flatten
-from lsaccel.engine.graphs import CapturingBackend, GraphSet, Pass, idle_pool_bytes
-from lsaccel.engine.layout import Describe, FlatModel, parameter_groups
-from lsaccel.engine.passes import DecoderPass, EncoderPass, Exchange, Model, Side
-from lsaccel.errors import UserError
+from lsaccel.engine.graphs import Capturer, capturer_for, taking_turns
+from lsaccel.engine.layout import Describe, FlatModel
+from lsaccel.engine.packing import Shape
+from lsaccel.engine.passes import StepBuffers, decoder_pass, encoder_pass
+from lsaccel.engine.slots import Slots
+from lsaccel.engine.weights import autocast_dtype, without_autocast
 from lsaccel.ops.cross_entropy import LOSS, Smoothing
 
-__all__ = ["Model", "Side", "TrainingStep", "parameter_groups"]
-
-logger = logging.getLogger("lsaccel")
-
-_HEADROOM = 1.25  # over the largest batch so far, so that graphs are rarely captured again
 _HOST = torch.device("cpu")
+_NAMES = {SOURCE: "encoder", TARGET: "decoder"}
 
 
-class _Graphs:
-    """Graphs for batches of up to `limits` rows. They stand and fall together with their exchange."""
+class _Plan(NamedTuple):
+    """The model as described for one compute type, with its graphs."""
 
-    def __init__(self, exchange: Exchange, backend: CapturingBackend) -> None:
-        self.exchange = exchange
-        exchange.gradient_of_memory()
-        self.sets = [GraphSet(backend), GraphSet(backend)]
-        self.idle_bytes: int | None = None
-        self.user: Callable[[], _Run | None] = lambda: None
-
-    def busy(self) -> bool:
-        """Whether the pools hold a forward pass whose backward pass may still come."""
-        run = self.user()
-        return run is not None and bool(run.passes)
+    bound: FlatModel
+    slots: Slots[StepBuffers]
 
 
-class _Run:
-    """One forward pass that awaits its backward pass."""
+class _Variant(NamedTuple):
+    """What a backward graph depends on besides its shape."""
 
-    def __init__(self, bound: FlatModel, exchange: Exchange, on_ready: Callable[[int], None] | None) -> None:
-        self.bound, self.exchange, self.on_ready = bound, exchange, on_ready
-        self.passes: dict[int, Pass] = {}
-        self.graphs_accumulate: bool | None = None  # which kind of graph was chosen, if any
-
-    def backward(self, d_loss: torch.Tensor) -> None:
-        if not self.passes:
-            raise RuntimeError("the fused step overwrites its activations, so it allows one backward pass only")
-        bound, passes, self.passes = self.bound, self.passes, {}
-        self.exchange.d_loss.copy_(d_loss)
-        holds = bound.holds_gradients()
-        accumulate = holds if self.graphs_accumulate is None else self.graphs_accumulate
-        if holds or accumulate:
-            bound.flat.gather_gradients()
-        earlier = None
-        if holds and not accumulate:  # gradients arrived after graphs that overwrite were chosen
-            earlier = bound.flat.gradients.clone()
-            bound.flat.gradients.zero_()
-        for side in sorted(passes, reverse=True):
-            if self.graphs_accumulate is None:
-                bound.expect_gradients(accumulate, after_decoder=side == SOURCE)
-            for part in passes.pop(side).backward():
-                if self.on_ready is not None and earlier is None:
-                    self.on_ready(bound.final_after(part))
-        if earlier is not None:
-            bound.flat.gradients += earlier
-        bound.attach_gradients()
-
-
-class _Loss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, run: _Run) -> torch.Tensor:
-        ctx.run = run
-        return run.exchange.totals[LOSS].clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_loss: torch.Tensor) -> tuple[None, None]:
-        ctx.run.backward(d_loss)
-        return None, None
+    accumulates: bool
+    segmented: bool  # cut after each layer, so that ranks can reduce gradients in between
 
 
 class TrainingStep:
-    """The summed loss of `module`, which `describe` presents to the blocks.
+    """The summed loss of `module`, which `describe` presents to the blocks. Dropout follows the module's mode.
 
     `max_tokens`, if known, lets the graphs' memory be sized once, for the largest batch that will come.
     `on_gradients_ready(end)` is called during the backward pass whenever the first `end` elements of
@@ -112,146 +61,192 @@ class TrainingStep:
     ) -> None:
         self.graphs = graphs
         self.on_gradients_ready: Callable[[int], None] | None = None
-        self.capture_seconds = 0.0
         self.replays = 0
         self._module, self._describe, self._smoothing, self._max_tokens = module, describe, smoothing, max_tokens
-        self._anchor = torch.zeros((), requires_grad=True)
-        self._short_of_memory = False
-        self._bound: FlatModel | None = None
-        self._graphs: _Graphs | None = None
-        self._capturer: CapturingBackend | None = None  # outlives the graphs: each new stream costs a cuBLAS workspace
+        self._anchor = torch.zeros((), requires_grad=True)  # gives the loss a place in autograd's graph
+        self._plans: dict[torch.dtype | None, _Plan] = {}
+        self._device = next(module.parameters()).device
+        self._snapshot: Snapshot | None = None
 
     def reset(self) -> None:
         """Forgets the description and the graphs."""
-        self._bound = self._graphs = self._capturer = None
+        self._plans = {}
 
-    def graph_memory(self) -> int:
-        """The bytes that graph pools hold beyond `torch.cuda.memory_allocated`."""
-        if self._graphs is None:
-            return 0
-        if self._graphs.idle_bytes is None:
-            self._graphs.idle_bytes = idle_pool_bytes(self._graphs.sets)
-        return self._graphs.idle_bytes
+    def follow(self, snapshot: Snapshot) -> None:
+        """Keeps the graphs through a change of the module that leaves its description as it was."""
+        if snapshot is not self._snapshot:
+            self._snapshot = snapshot
+            if any(self._describe(bound.weights) != bound.model for bound, _ in self._plans.values()):
+                self.reset()
 
-    def __call__(self, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor]:
-        """The loss, and the detached sums of loss, negative log-likelihood and correct predictions."""
+    def __call__(self, batch: PackedBatch, kept: tuple[Kept, Kept] = (None, None)) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss, and the detached sums of loss, negative log-likelihood and correct predictions.
+
+        `kept` is LayerDrop's choice for the encoder and for the decoder.
+        """
+        seed = int(draw_seed(_HOST)) if self._module.training else None
+        plan = self._plans.get(autocast_dtype(self._device))
         # The GPU is waiting, so a replay goes first and is checked afterwards. A stale one harms nothing.
-        run = self._forward(batch) if self._graphs is not None else None
-        if self._bound is None or not self._bound.current():
+        run = self._forward(plan, batch, kept, seed) if plan is not None and self.replays else None
+        if plan is not None and not plan.bound.weights.is_current():
             self.reset()
-            self._bound, run = FlatModel(self._describe, flatten(self._module)), None
-        run = run or self._forward(batch)
-        totals = run.exchange.totals.clone()
-        return _Loss.apply(self._anchor, run) if run.passes else totals[LOSS].clone(), totals
+            plan = run = None
+        run = run or self._forward(plan or self._new_plan(), batch, kept, seed)
+        return _Loss.apply(self._anchor, run) if run.passes else run.totals[LOSS].clone(), run.totals
 
-    def _forward(self, batch: PackedBatch) -> _Run:
-        bound, training = self._bound, self._module.training
-        assert bound is not None
-        _check(batch, bound.model)
-        shapes = batch.shapes()
-        keep = torch.is_grad_enabled() and bound.any_trainable()
-        replay = self.graphs and training and keep and bound.flat.values.is_cuda
-        with torch.no_grad():
-            if replay and not (self._graphs and self._graphs.busy()):
-                return self._replay(bound, batch, shapes)
-            backend = backend_for(bound.flat.values)
-            run = _Run(bound, Exchange(backend, bound.model, _counts(shapes), training), self.on_gradients_ready)
-            _load(run.exchange, batch, bound.model)
-            passes = {side: self._start(backend, run.exchange, side, shape, keep) for side, shape in shapes.items()}
-        run.passes = passes if keep else {}
+    def _new_plan(self) -> _Plan:
+        with torch.inference_mode(False):
+            flat = flatten(self._module)
+            self._device = flat.values.device
+            dtype = autocast_dtype(self._device)
+            self._plans[dtype] = _Plan(FlatModel(self._describe, flat, dtype), Slots("the model", self._max_tokens))
+        return self._plans[dtype]
+
+    def _forward(self, plan: _Plan, batch: PackedBatch, kept: tuple[Kept, Kept], seed: int | None) -> _Run:
+        bound, slots = plan
+        contents, shapes = _contents(bound, batch, kept), _shapes(batch, kept)
+        rows = [0 if each is None else each.packing.room() for each in contents]
+        keep, drops = torch.is_grad_enabled() and bound.any_trainable(), seed is not None
+        backend = backend_for(bound.flat.values)
+        make_buffers = functools.partial(StepBuffers, backend, bound.model, drops=drops, keep=keep)
+        offloads = keep and any(side and side.stack.offload for side in (bound.model.encoder, bound.model.decoder))
+        capturer = capturer_for(self._device) if self.graphs and not offloads else None
+        with torch.no_grad(), without_autocast(self._device), taking_turns(capturer):
+            slot = None if capturer is None else slots.take(capturer, (keep, drops), rows, make_buffers)
+            run = _Run(bound, make_buffers(rows) if slot is None else slot.buffers, kept, self.on_gradients_ready)
+            if slot is None:
+                run.passes = {side: self._pass(backend, run, side, shape) for side, shape in shapes.items()}
+            else:
+                # An earlier forward pass that still waits may well have left gradients by this one's backward pass.
+                accumulates = keep and bound.writes_in_place and (bound.holds_gradients() or slots.any_busy())
+                variant = _Variant(accumulates, keep and run.on_ready is not None)
+                for side, shape in shapes.items():
+                    work = functools.partial(self._pass_to_record, slot.capturer.backend, run, side, variant)
+                    run.passes[side] = slots.recording(slot, side, shape, variant, work).replay()
+                run.graphs_accumulate, run.capturer = accumulates, capturer
+                slot.hold_for(run)
+                self.replays += 1
+            run.forward(contents, seed or 0)
         return run
 
-    def _start(self, backend: TorchBackend, exchange: Exchange, side: int, shape: Shape, keep: bool) -> Pass:
-        assert self._bound is not None
-        if side == SOURCE:
-            return EncoderPass(backend, self._bound.model, exchange, shape, keep)
-        return DecoderPass(backend, self._bound.model, exchange, shape, keep, self._smoothing)
+    def _pass(self, backend: TorchBackend, run: _Run, side: int, shape: Shape) -> Iterator[object]:
+        # The pass must not refer to `run`, whose end frees the activations.
+        return _side_pass(backend, run.bound, run.buffers, side, shape, self._smoothing)
 
-    def _replay(self, bound: FlatModel, batch: PackedBatch, shapes: dict[int, Shape]) -> _Run:
-        kind = (bound.holds_gradients(), self.on_gradients_ready is not None)
-        graphs = self._graphs
-        if graphs is None or any((shape, kind) not in graphs.sets[side].captured for side, shape in shapes.items()):
-            del graphs  # so that old pools can be freed before new ones are made
-            try:
-                graphs = self._capture_missing(bound, shapes, kind)
-            except torch.cuda.OutOfMemoryError:
-                self._short_of_memory = True
-                raise
-        run = _Run(bound, graphs.exchange, self.on_gradients_ready)
-        run.graphs_accumulate, graphs.user = kind[0], weakref.ref(run)
-        _load(graphs.exchange, batch, bound.model)
-        for side, shape in shapes.items():
-            run.passes[side] = captured = graphs.sets[side].captured[shape, kind]
-            captured.forward.replay()
-        self.replays += 1
-        return run
-
-    def _capture_missing(self, bound: FlatModel, shapes: dict[int, Shape], kind: tuple[bool, bool]) -> _Graphs:
-        began, counts = time.perf_counter(), _counts(shapes)
-        limits = (0, 0) if self._graphs is None else self._graphs.exchange.batch.limits
-        if counts[SOURCE] > limits[SOURCE] or counts[TARGET] > limits[TARGET]:
-            limit = max(*limits, self._limit_for(max(counts)))
-            limits, self._graphs = (limit if counts[SOURCE] else 0, limit), None
-            logger.info("capturing CUDA graphs for up to %d tokens, and later one for each new batch size", limit)
-            torch.cuda.synchronize(bound.flat.values.device)
-            torch.cuda.empty_cache()
-        # A failure leaves no graphs, rather than a pool in an unknown state.
-        graphs, self._graphs = self._graphs, None
-        backend = self._capturer = self._capturer or CapturingBackend(backend_for(bound.flat.values), bound.flat.values)
-        if graphs is None:
-            graphs = _Graphs(Exchange(backend, bound.model, limits, True), backend)
-        for side, shape in shapes.items():
-            graph_set = graphs.sets[side]
-            # The largest comes first and sizes the pool; the others then fit in its blocks.
-            for each in (shape,) if graph_set.captured else (shape._replace(rows=limits[side]), shape):
-                if (each, kind) not in graph_set.captured:
-                    bound.expect_gradients(kind[0], after_decoder=side == SOURCE)
-                    start = functools.partial(self._start, backend, graphs.exchange, side, each, True)
-                    graph_set.capture((each, kind), start, segmented=kind[1])
-        graphs.idle_bytes, self._graphs = None, graphs
-        self.capture_seconds += time.perf_counter() - began
-        return graphs
-
-    def _limit_for(self, count: int) -> int:
-        if self._short_of_memory:  # room for larger batches must not cost the ones that fit
-            return count
-        most = 0 if self._max_tokens is None else capacity_for(self._max_tokens)
-        # Batches far below `max_tokens` are limited by something else, such as a number of sentences.
-        return most if count <= most <= 2 * count else capacity_for(int(count * _HEADROOM))
+    def _pass_to_record(
+        self, backend: TorchBackend, run: _Run, side: int, variant: _Variant, shape: Shape
+    ) -> Iterator[object]:
+        run.bound.expect_gradients(side, variant.accumulates)
+        return (part for part in self._pass(backend, run, side, shape) if part is None or variant.segmented)
 
 
-def _counts(shapes: dict[int, Shape]) -> tuple[int, int]:
-    return shapes[SOURCE].rows if SOURCE in shapes else 0, shapes[TARGET].rows
+def _side_pass(
+    backend: TorchBackend, bound: FlatModel, buffers: StepBuffers, side: int, shape: Shape, smoothing: Smoothing
+) -> Iterator[object]:
+    if side == SOURCE or bound.model.encoder is None:
+        bound.weights.refresh()
+    if side == SOURCE:
+        yield from encoder_pass(backend, bound.model, buffers, shape)
+    else:
+        yield from decoder_pass(backend, bound.model, buffers, shape, smoothing)
 
 
-def _load(exchange: Exchange, batch: PackedBatch, model: Model) -> None:
-    first_positions = (0 if model.encoder is None else model.encoder.first_position, model.decoder.first_position)
-    exchange.batch.load(batch, first_positions, 0 if exchange.seed is None else int(draw_seed(_HOST)))
+class _Run:
+    """One forward pass, and its backward pass if that comes."""
+
+    def __init__(
+        self, bound: FlatModel, buffers: StepBuffers, kept: tuple[Kept, Kept], on_ready: Callable[[int], None] | None
+    ) -> None:
+        self.bound, self.buffers, self.on_ready = bound, buffers, on_ready
+        self.passes: dict[int, Iterator[object]] = {}
+        self.capturer: Capturer | None = None  # if the passes are replays
+        self.graphs_accumulate = False
+        self._kept, self._device = kept, bound.flat.values.device
+
+    def awaits_backward(self) -> bool:
+        return bool(self.passes)
+
+    def forward(self, contents: list[Contents | None], seed: int) -> None:
+        self.buffers.batch.load(contents, seed)
+        for side, steps in self.passes.items():
+            with nvtx_range(f"{_NAMES[side]} forward", self._device):
+                next(steps, None)
+        self.totals = self.buffers.totals.clone()
+        if not self.buffers.keep:
+            self.passes = {}
+
+    def backward(self, d_loss: torch.Tensor) -> None:
+        if not self.passes:
+            raise RuntimeError("the fused step overwrites its activations, so it allows one backward pass only")
+        with without_autocast(self._device), taking_turns(self.capturer):
+            passes, self.passes = self.passes, {}
+            self.buffers.d_loss.copy_(d_loss)
+            self._backward(passes)
+        self.bound.attach_gradients(self._used())
+
+    def _backward(self, passes: dict[int, Iterator[object]]) -> None:
+        bound, holds = self.bound, self.bound.holds_gradients()
+        accumulates = self.graphs_accumulate if self.capturer else holds and bound.writes_in_place
+        if holds or accumulates:
+            bound.flat.gather_gradients()
+        earlier = None
+        if holds and bound.writes_in_place and not accumulates:  # they arrived after graphs that overwrite were chosen
+            earlier = bound.flat.gradients.clone()
+            bound.flat.gradients.zero_()
+        delivered = 0
+        for side in sorted(passes, reverse=True):
+            if self.capturer is None:
+                bound.expect_gradients(side, accumulates)
+            with nvtx_range(f"{_NAMES[side]} backward", self._device):
+                for part in passes.pop(side):
+                    if self.on_ready is not None and earlier is None:
+                        bound.deliver(delivered, final := bound.final_after(part), holds)
+                        self.on_ready(delivered := final)
+        bound.deliver(delivered, bound.end, holds)
+        if earlier is not None:
+            bound.flat.gradients += earlier
+
+    def _used(self) -> set[int] | None:
+        """The ids of the parameters that get a gradient, or None for all. As in autograd, dropped layers get none."""
+        (source, target), weights, model = self._kept, self.bound.weights, self.bound.model
+        if all(source or ()) and all(target or ()):
+            return None
+        used = weights.used_by(model.decoder, target) | weights.ids_in(model.projection)
+        reaches_encoder = target is None or any(target)
+        return used | weights.used_by(model.encoder, source) if model.encoder and reaches_encoder else used
 
 
-def _check(batch: PackedBatch, model: Model) -> None:
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, run: _Run) -> torch.Tensor:
+        ctx.run = run
+        return run.totals[LOSS].clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_loss: torch.Tensor) -> tuple[None, None]:
+        ctx.run.backward(d_loss)
+        return None, None
+
+
+def _contents(bound: FlatModel, batch: PackedBatch, kept: tuple[Kept, Kept]) -> list[Contents | None]:
+    model = bound.model
     if (batch.source is None) != (model.encoder is None):
         raise ValueError("a batch has source sentences if and only if the model has an encoder")
-    if batch.source is not None and model.encoder is not None:
-        _check_side("source", batch.source, model.encoder)
-    _check_side("target", batch.target, model.decoder)
-    _check_ids("target", batch.target_range, len(model.projection.weight.value))
+    contents: list[Contents | None] = [None, None]
+    for side, name, tokens, described in (
+        (SOURCE, "source", batch.source, model.encoder),
+        (TARGET, "target", batch.target, model.decoder),
+    ):
+        if tokens is not None and described is not None:
+            tokens.check(name, described)
+            contents[side] = Contents(tokens.packing, tokens, described.first_position, kept[side])
+    check_ids("target", batch.target.target_range, len(model.projection.weight.value))
+    return contents
 
 
-def _check_side(name: str, sentences: PackedSide, side: Side) -> None:
-    _check_ids(name, sentences.id_range, len(side.embedding.table.value))
-    positions = side.embedding.positions
-    if positions is not None and sentences.longest > (most := len(positions.value) - side.first_position):
-        raise UserError(
-            f"a {name} sentence has {sentences.longest} tokens, but the model has {most} positions; "
-            f"shorten it or raise --max-{name}-positions"
-        )
-
-
-def _check_ids(name: str, id_range: tuple[int, int], vocabulary: int) -> None:
-    for token in id_range:
-        if not 0 <= token < vocabulary:
-            raise UserError(
-                f"{name} token id {token} is outside the vocabulary of {vocabulary}; "
-                "the data was probably binarised with another dictionary"
-            )
+def _shapes(batch: PackedBatch, kept: tuple[Kept, Kept]) -> dict[int, Shape]:
+    """Of each side that the batch has, in the order of the forward pass."""
+    source = None if batch.source is None else batch.source.packing
+    target = {TARGET: batch.target.packing.shape(True, source, kept[TARGET] is not None)}
+    return target if source is None else {SOURCE: source.shape(False, gated=kept[SOURCE] is not None), **target}

@@ -7,8 +7,9 @@ and decoding.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -17,7 +18,25 @@ from lsaccel.engine.storage import stacked
 from lsaccel.ops.contract import Parameter
 from lsaccel.ops.layer_norm import Norm
 
-Bind = Callable[..., Any]
+
+class Slice(NamedTuple):
+    """Rows `start` to `stop` of a tensor. A description that binds one slice of a tensor binds the rest too."""
+
+    tensor: torch.Tensor
+    start: int
+    stop: int
+
+
+Weight = torch.Tensor | Slice
+
+
+class Bind(Protocol):
+    def __call__(self, *weights: Weight | None) -> Any:
+        """A `Parameter` for the weights, or None if they are None."""
+
+
+def as_tensors(weights: Iterable[Any]) -> list[torch.Tensor]:
+    return [w.tensor.detach()[w.start : w.stop] if isinstance(w, Slice) else w for w in weights]
 
 
 def linear(bind: Bind, *modules: Any) -> Linear:
@@ -34,13 +53,25 @@ def norm(bind: Bind, module: Any) -> Any:
 
 def constants(dtype: torch.dtype) -> Bind:
     """Binds weights that get no gradient."""
-    return lambda *tensors: None if tensors[0] is None else Parameter(stacked(tensors).to(dtype), trainable=False)
+
+    def bind(*weights: Weight | None) -> Parameter | None:
+        return None if weights[0] is None else Parameter(stacked(as_tensors(weights)).to(dtype), trainable=False)
+
+    return bind
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """The blocks choose their own types."""
+    return contextlib.nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
 
 
 def compute_dtype(x: torch.Tensor) -> torch.dtype:
     """The type that autocast asks for, or else that of `x`."""
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) and x.dtype != torch.float64 else x.dtype
+    return x.dtype if x.dtype == torch.float64 else autocast_dtype(x.device) or x.dtype
 
 
 def parameters_in(description: Any) -> Iterator[Parameter]:

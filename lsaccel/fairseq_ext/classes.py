@@ -41,3 +41,17 @@ def overridden(instance: Any, names: Iterable[str], *owners: type) -> str | None
         ):
             return f"{type(instance).__name__} overrides {name}"
     return None
+
+
+def is_stock(method: Any) -> bool:
+    """Whether a method is fairseq's own, with at most lsaccel's repairs around it, and not a patch on its class."""
+    function = getattr(method, "__func__", method)
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    inner = getattr(function, "__wrapped__", None)
+    # `metrics.aggregate` wraps the trainer's methods through contextlib.
+    return module.startswith(("fairseq.", "lsaccel_startup.", "contextlib")) and (inner is None or is_stock(inner))
+
+
+def has_plain(instance: Any, name: str, owner: type) -> bool:
+    """Whether the method `name` is `owner`'s, and that is still what fairseq wrote."""
+    return overridden(instance, [name], owner) is None and is_stock(getattr(owner, name))

@@ -6,8 +6,6 @@ logits. They fall back on stock's code where the model's probabilities are no pl
 
 from __future__ import annotations
 
-import functools
-import logging
 from typing import Any
 
 import numpy as np
@@ -19,14 +17,13 @@ from fairseq.models import BaseFairseqModel, FairseqDecoder
 from fairseq.models.transformer import TransformerModelBase
 
 from lsaccel.engine.autograd import cross_entropy
-from lsaccel.engine.batch import FILLER, PackedBatch, pack_batch
+from lsaccel.engine.batch import FILLER, PackedBatch, check_ids, pack_batch, value_range
 from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.torch_private import children
+from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import overridden
-from lsaccel.fairseq_ext.model.checks import check_ids
 from lsaccel.fairseq_ext.model.whole_step import PROBABILITY_METHODS, WholeStep
 from lsaccel.ops.cross_entropy import CORRECT, NLL, Smoothing
-
-logger = logging.getLogger("lsaccel")
 
 PACKED_BATCH = "lsaccel_batch"
 _PAIR_INPUTS = {"src_tokens", "src_lengths", "prev_output_tokens"}
@@ -46,41 +43,39 @@ class FusedCriterion:
     ignore_prefix_size = 0
     report_accuracy = False
 
-    _graphs = True
     _max_tokens: int | None = None
     _obstacle: str | None = None
 
-    def configure(self, graphs: bool, max_tokens: int | None, obstacle: str | None) -> None:
-        """`obstacle` is a reason, known to the trainer alone, to keep model and loss apart."""
-        self._graphs, self._max_tokens, self._obstacle = graphs, max_tokens, obstacle
+    def configure(self, max_tokens: int | None, obstacle: str | None) -> None:
+        """`obstacle` is a reason, known to the trainer alone, to keep model and loss apart in training."""
+        self._max_tokens, self._obstacle = max_tokens, obstacle
 
     def training_step(self, model: Any) -> TrainingStep | None:
         """None where the model and the loss cannot run as one step."""
+        step = self.find_step(model)
+        return None if isinstance(step, str) else step
+
+    def find_step(self, model: Any) -> TrainingStep | str:
+        """The step, or the reason why there is none."""
         whole = vars(model).get("parameter_groups")
         if not isinstance(whole, WholeStep):
-            return None
-        step = self._obstacle or self._override() or whole.find(self.eps, self._max_tokens)
-        if isinstance(step, str):
-            _note_general_path(step)
-            return None
-        step.graphs = self._graphs
-        return step
+            return f"{type(model).__name__} is not a whole fused model"
+        obstacle = self._obstacle if torch.is_grad_enabled() else None
+        return obstacle or self._override() or whole.find(self.eps, self._max_tokens)
 
     def pack(self, model: Any, sample: dict[str, Any]) -> None:
         """Packs a sample that is still on the host. `forward` then needs none of its tensors on the device."""
         own_forward = getattr(self.forward, "__func__", None) is FusedCriterion.forward
         if not own_forward or PACKED_BATCH in sample or self.training_step(model) is None:
             return
-        if (batch := self._packed(model, sample)) is not None:
+        if (batch := self.packed(model, sample)) is not None:
             sample[PACKED_BATCH] = batch
 
     def forward(self, model: Any, sample: dict[str, Any], reduce: bool = True) -> Result:
-        autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-        step = self.training_step(model) if reduce and not autocast else None
-        batch = None if step is None else sample.get(PACKED_BATCH) or self._packed(model, sample)
+        step = self.training_step(model) if reduce else None
+        batch = None if step is None else sample.get(PACKED_BATCH) or self.packed(model, sample)
         if step is not None and batch is not None:
-            model.parameter_groups.admit(batch, step)
-            loss, totals = step(batch)
+            loss, totals = model.parameter_groups.run(step, batch)
             scored = int(np.count_nonzero(batch.target.targets != FILLER)) if self.report_accuracy else 0
             return self._result(sample, loss, totals[NLL], totals[CORRECT], scored)
         if PACKED_BATCH in sample:  # hooks came after it was packed, as in the search for a NaN
@@ -93,11 +88,11 @@ class FusedCriterion:
     def _override(self) -> str | None:
         return overridden(self, _LOSS_METHODS, self.stock)
 
-    def _packed(self, model: Any, sample: dict[str, Any]) -> PackedBatch | None:
+    def packed(self, model: Any, sample: dict[str, Any]) -> PackedBatch | None:
         inputs, target = sample["net_input"], sample["target"]
-        paired = "encoder" in model._modules
+        paired = "encoder" in children(model)
         if inputs.keys() != (_PAIR_INPUTS if paired else _LANGUAGE_MODEL_INPUTS) or not torch.is_tensor(target):
-            _note_general_path("the task's batches hold more than a source and a target")
+            _note_stages(model, "the task's batches hold more than a source and a target")
             return None
         source, previous = (
             (inputs["src_tokens"], inputs["prev_output_tokens"]) if paired else (None, inputs["src_tokens"])
@@ -107,7 +102,7 @@ class FusedCriterion:
         if len(pads) == 1 and previous.shape == target.shape:
             batch = pack_batch(source, previous, self._without_prefix(target), self.padding_idx)
         if batch is None:
-            _note_general_path("a batch's inputs and targets are padded differently")
+            _note_stages(model, "a batch's inputs and targets are padded differently")
         return batch
 
     def _without_prefix(self, target: torch.Tensor) -> torch.Tensor:
@@ -117,10 +112,13 @@ class FusedCriterion:
         return target
 
     def _from_logits(self, model: Any, sample: dict[str, Any], reduce: bool) -> Result:
+        # Reading the targets now spares the GPU a wait between the forward and the backward pass.
+        plain = torch.is_tensor(sample.get("target")) and not overridden(model, ["get_targets"], BaseFairseqModel)
+        id_range = self._range_of(sample["target"]) if plain else None
         output = model(**sample["net_input"])
         logits, target = output[0], self._without_prefix(model.get_targets(sample, output))
         vocabulary = logits.shape[-1]
-        check_ids("target", target, vocabulary, self.padding_idx)
+        check_ids("target", id_range or self._range_of(target), vocabulary)
         smoothing = Smoothing.over_others(self.eps, vocabulary)
         losses, results = cross_entropy(logits.reshape(-1, vocabulary), target.reshape(-1), smoothing, self.padding_idx)
         totals = results.sum(dim=1)
@@ -129,6 +127,10 @@ class FusedCriterion:
             return self._result(sample, losses.sum(), totals[NLL], totals[CORRECT], scored)
         loss, nll = (self._by_token(values.view(target.shape)) for values in (losses, results[NLL]))
         return self._result(sample, loss, nll, totals[CORRECT], scored)
+
+    def _range_of(self, target: torch.Tensor) -> tuple[int, int]:
+        ids = target.cpu().numpy()
+        return value_range(ids[ids != self.padding_idx])
 
     def _by_token(self, values: torch.Tensor) -> torch.Tensor:
         """`[batch, length]` losses in the shape that stock gives them with `reduce=False`."""
@@ -176,6 +178,5 @@ def _has_plain_softmax(model: Any) -> bool:
     )
 
 
-@functools.cache
-def _note_general_path(reason: str) -> None:
-    logger.info("running layer by layer, without CUDA graphs (%s)", reason)
+def _note_stages(model: Any, reason: str) -> None:
+    paths.stages(next(model.parameters()).device, reason)

@@ -5,23 +5,42 @@ By then the task has done whatever it does to a model, and the whole configurati
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 
-from lsaccel.fairseq_ext import options
+from lsaccel.fairseq_ext import options, paths
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.criterion import FusedCriterion, fuse_criterion
-from lsaccel.fairseq_ext.model.convert import fuse_model, fused_layers, report_model, report_path
+from lsaccel.fairseq_ext.model.convert import expect_batches, fuse_model, fuse_modules, fused_layers, report_model
 
 _NOT_CHOSEN = "it is not among the chosen parts"
 
 
 def replace_for_training(cfg: Any, task: Any, model: Any, criterion: Any) -> bool:
     """Returns whether the model or the criterion is now fused."""
-    return any([_replace_model(cfg, model), _replace_criterion(cfg, task, criterion)])
+    fused = [_replace_model(cfg, model), _replace_criterion(cfg, task, criterion)]
+    if fused[0]:
+        for name, teacher in _other_models(model, task, criterion):
+            fuse_modules(teacher)
+            if fused_layers(teacher):
+                report_model(teacher, name)
+                expect_batches(teacher, cfg.dataset.max_tokens)
+        expect_batches(model, cfg.dataset.max_tokens)
+    return any(fused)
+
+
+def _other_models(model: Any, *owners: Any) -> Iterator[tuple[str, BaseFairseqModel]]:
+    """The models that the task or the criterion holds, such as teachers, alone or in a list."""
+    for owner in owners:
+        attributes = vars(owner) | (dict(owner.named_children()) if isinstance(owner, torch.nn.Module) else {})
+        for name, value in attributes.items():
+            for member in value if isinstance(value, (list, tuple, torch.nn.ModuleList)) else [value]:
+                if isinstance(member, BaseFairseqModel) and member is not model:
+                    yield f"{type(owner).__name__}.{name}", member
 
 
 def wrap_prepare_for_inference(stock_prepare: Callable[..., None]) -> Callable[..., None]:
@@ -30,7 +49,7 @@ def wrap_prepare_for_inference(stock_prepare: Callable[..., None]) -> Callable[.
         if device.type == "cpu" and not fused_layers(model) and not options.were_chosen(cfg):
             options.report("model", False, "on a CPU stock's layers decode faster")
         elif _replace_model(cfg, model):
-            report_path(device)
+            paths.report_device(device)
         stock_prepare(model, cfg)
 
     return prepare_for_inference_
@@ -47,14 +66,14 @@ def _replace_model(cfg: Any, model: Any) -> bool:
 def _replace_criterion(cfg: Any, task: Any, criterion: Any) -> bool:
     reason = None if isinstance(criterion, FusedCriterion) else _reason_to_keep(cfg, "criterion")
     if reason is None and not fuse_criterion(criterion):
-        reason = f"{type(criterion).__name__} has no fused twin"
+        reason = f"{type(criterion).__name__} has no fused form"
     options.report("criterion", reason is None, reason or "")
     if reason is None:
         # A task's own step may differentiate the loss twice, or in ways that need autograd's view of the weights.
-        obstacle = "--amp needs autograd" if cfg.common.amp else overridden(task, ["train_step"], FairseqTask)
+        obstacle = overridden(task, ["train_step"], FairseqTask)
         if cfg.common.quantization_config_path is not None:
             obstacle = "--quantization-config-path replaces modules as it goes"
-        criterion.configure(options.graphs_wanted(cfg), cfg.dataset.max_tokens, obstacle)
+        criterion.configure(cfg.dataset.max_tokens, obstacle)
     return reason is None
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from lsaccel.engine import autograd
-from lsaccel.engine.autograd import Weights, run_block
+from lsaccel.engine.autograd import run_block
 from lsaccel.engine.backend import backend_for, draw_seed
+from lsaccel.engine.binding import Weights
 from lsaccel.engine.packing import Packing
 from lsaccel.engine.weights import compute_dtype
 from lsaccel.nn.flash_attention import hand_over, should_hand_over
@@ -102,14 +103,17 @@ def attention(
     if key_value is None:
         if padding is None and should_hand_over(query, heads, dropout_p, is_causal):
             return hand_over(query, heads, is_causal, dropout_p).unflatten(2, (heads.count, heads.size))
-        packing = Packing(batch, length, query.device, padding)
-        spans, inputs = packing.self_spans(is_causal), [packing.pack(query)]
+        packing = Packing.on_device(batch, length, query.device, padding)
+        spans, inputs = packing.self_spans(query.device, is_causal), [packing.pack(query)]
     else:
         packing, source = (
-            Packing(batch, length, query.device),
-            Packing(batch, key_value.shape[1], query.device, padding),
+            Packing.on_device(batch, length, query.device),
+            Packing.on_device(batch, key_value.shape[1], query.device, padding),
         )
-        spans, inputs = packing.cross_spans(source), [packing.pack(query), source.pack(key_value.flatten(2).to(dtype))]
+        spans, inputs = (
+            packing.cross_spans(query.device, source),
+            [packing.pack(query), source.pack(key_value.flatten(2).to(dtype))],
+        )
     backend, mask = backend_for(query), _mask(dropout_p, query)
 
     def forward(q: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, Any]:

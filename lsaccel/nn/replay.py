@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from lsaccel.engine.graphs import recording
+from lsaccel.engine.graphs import CudaCapturer, capturer_for, suspended
 
 logger = logging.getLogger("lsaccel")
 
@@ -63,7 +63,9 @@ class _Replayer:
         key = (str(layout), *((x.shape, x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in leaves))
         if key not in self._graphs:
             if self._stream is None:
-                self._stream, self._pool = torch.cuda.Stream(tensors[0].device), torch.cuda.graph_pool_handle()
+                capturer = capturer_for(tensors[0].device)
+                assert isinstance(capturer, CudaCapturer)
+                self._capturer, self._stream, self._pool = capturer, capturer.backend.stream, capturer.new_pool()
             self._calls[key] += 1
             if self._calls[key] <= self._warmup or len(self._graphs) == self._max_graphs:
                 return _copies(self._run_on(self._stream, args, kwargs))
@@ -80,7 +82,7 @@ class _Replayer:
         caller = torch.cuda.current_stream(stream.device)
         stream.wait_stream(caller)
         try:
-            with torch.cuda.stream(stream):
+            with torch.cuda.stream(stream), suspended():
                 return self._step(*args, **kwargs)
         finally:
             caller.wait_stream(stream)
@@ -88,7 +90,7 @@ class _Replayer:
     def _capture(self, stream: torch.cuda.Stream, leaves: list[Any], layout: Any) -> _Graph:
         inputs = _copies(leaves)
         args, kwargs = tree_unflatten(inputs, layout)
-        with recording(stream, self._pool) as graph:
+        with self._capturer.capture(self._pool) as graph:
             outputs = tree_map_only(torch.Tensor, torch.Tensor.detach, self._step(*args, **kwargs))
         if len(self._graphs) + 1 == self._max_graphs:
             logger.warning("captured %d graphs; steps of any further shape will run without one", self._max_graphs)

@@ -34,7 +34,7 @@ class _Sentences(NamedTuple):
             x, padding = x[None], None if padding is None else padding[None]
         elif not attention.batch_first:
             x = x.transpose(0, 1)
-        packing = Packing(x.shape[0], x.shape[1], x.device, padding)
+        packing = Packing.on_device(x.shape[0], x.shape[1], x.device, padding)
         return packing, packing.pack(x)
 
 
@@ -48,10 +48,10 @@ def _run(
 ) -> Tensor:
     attention, memory_rows, cross_spans = layers[0].self_attn, None, None
     packing, rows = sentences.packed(attention)
-    spans = packing.self_spans(is_causal_mask(mask, is_causal, packing.length, f"{sentences.name}_mask"))
+    spans = packing.self_spans(rows.device, is_causal_mask(mask, is_causal, packing.length, f"{sentences.name}_mask"))
     if memory is not None:
         source, memory_rows = memory.packed(attention)
-        cross_spans = packing.cross_spans(source)
+        cross_spans = packing.cross_spans(rows.device, source)
     describe = functools.partial(describe_stack, layers, final_norm)
     # Each dropout module's own mode sets its rate; this only says whether to draw a seed.
     training = any(part.training for layer in layers for part in layer.children())

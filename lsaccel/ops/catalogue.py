@@ -28,6 +28,7 @@ from lsaccel.ops.cross_entropy import (
 from lsaccel.ops.decoding.samples import decoding
 from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.embedding import embedding_forward
+from lsaccel.ops.gate import apply_gate
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from lsaccel.ops.linear_attention import (
@@ -41,6 +42,7 @@ from lsaccel.ops.linear_attention.gated_norm import HeadNorm, gated_norm_backwar
 from lsaccel.ops.linear_attention.step import Lineage, linear_attention_step
 from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
+from lsaccel.ops.spans import self_spans
 from lsaccel.ops.table_gradient import add_table_gradient
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -205,6 +207,17 @@ def _padded_rows(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]
     return [ids, padded_positions(backend, batch, length), spans.keys, spans.queries]
 
 
+def _spans(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    end = np.cumsum(_LENGTHS)
+    bounds = inputs.tensor(np.stack([end - _LENGTHS, end] * 2, axis=1), "int32")
+    return list(self_spans(backend, bounds, _ROWS, causal=True)[:2])
+
+
+def _gate(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    gates, x = inputs.tensor([0, 1], "int32"), inputs.normal(_ROWS, 131)
+    return [apply_gate(backend, gates, index, x, inputs.normal(_ROWS, 131)) for index in range(2)]
+
+
 def _adam(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     count, state_dtype = 10_001, wide(inputs.dtype)
     gradients = inputs.normal(count)
@@ -231,6 +244,8 @@ SAMPLES: dict[str, Sample] = {
     "decoding": decoding,
     "linear attention": _linear_attention,
     "padded rows": _padded_rows,
+    "spans": _spans,
+    "LayerDrop gate": _gate,
     "cross-entropy": _cross_entropy,
     "dropout": _dropout,
     "softmax": _softmax,

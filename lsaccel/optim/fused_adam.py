@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from lsaccel.engine.backend import is_capturing
 from lsaccel.engine.flat import move_loose_parameters
-from lsaccel.engine.launches import is_capturing
 from lsaccel.engine.storage import with_own_storage
 from lsaccel.ops.adam import Settings
 from lsaccel.optim.flat_adam import FlatAdam

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lsaccel.engine.backend import TorchBackend, backend_for
+from lsaccel.engine.backend import TorchBackend, backend_for, is_capturing
 from lsaccel.engine.flat import FlatParameters
-from lsaccel.engine.launches import Repeated, is_capturing
+from lsaccel.engine.launches import Repeated
 from lsaccel.ops.adam import Moments, adam_coefficients, adam_update
 from lsaccel.ops.flat_tiles import cut_into_tiles
 from lsaccel.ops.gradient_norm import square_sums

@@ -31,7 +31,8 @@ def example(name, *arguments, **variables):
 def assert_trained(result):
     assert result.returncode == 0, result.output[-5000:]
     assert len(result.losses) == 2
-    assert "| lsaccel" in result.stdout
+    assert "model: fused" in result.stdout and "path: model and loss run as one step" in result.stdout
+    assert "left as stock" not in result.stdout
 
 
 @pytest.mark.parametrize(("name", "precision"), [("multi30k.sh", "bf16"), ("wmt14_en_de_big.sh", "fp32")])

@@ -45,7 +45,7 @@ CASES = {
     "attention dropout": ("--attention-dropout 1 --encoder-embed-path VECTORS", WHOLE),
     "activation dropout": ("--activation-dropout 1 --decoder-embed-path VECTORS", WHOLE),
     "dropout": ("--dropout 1 --layernorm-embedding", WHOLE),
-    "LayerDrop": ("--encoder-layerdrop 0.4 --decoder-layerdrop 0.4 --max-update 8", "LayerDrop"),
+    "LayerDrop": ("--encoder-layerdrop 0.4 --decoder-layerdrop 0.4 --max-update 8", WHOLE),
     "projections": ("--decoder-output-dim 14", "--decoder-output-dim"),
     "offloading": ("--offload-activations --encoder-normalize-before", "--offload-activations"),
     "no cross-attention": ("--no-cross-attention", "cross-attention"),
@@ -90,7 +90,7 @@ def assert_path(run, note):
     log = said(run)
     if note is WHOLE:
         assert "model: fused" in log and "criterion: fused" in log
-        assert "stock" not in log and "layer by layer" not in log
+        assert "stock" not in log and "without CUDA graphs" not in log and "path: model and loss run as one step" in log
     else:
         assert note in log
 

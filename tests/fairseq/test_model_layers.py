@@ -29,7 +29,15 @@ from tests.fairseq.models import (
     pair,
     stock_layer_calls,  # noqa: F401
 )
+from tests.support import stand_in_graphs
 from tests.support.backends import EmulatedBackend
+
+
+@pytest.fixture(autouse=True)
+def graphs_on_the_cpu(request, monkeypatch):
+    """So that the CPU runs what a GPU would."""
+    if not request.node.get_closest_marker("gpu"):
+        return stand_in_graphs.install(monkeypatch.setattr)
 
 
 def backward_through_everything(model, sample):
@@ -77,8 +85,9 @@ def test_tensor_core_kernels_take_the_spans_of_padded_tensors(monkeypatch):
     stock, fused = pair(encoder_layers=1, decoder_layers=1, encoder_ffn_embed_dim=8, decoder_ffn_embed_dim=8, **sizes)
     emulated = EmulatedBackend(both_orders=False)
     monkeypatch.setattr(backend, "_default_backend", lambda device: emulated)
+    stand_in_graphs.install(monkeypatch.setattr, emulated)
     assert_same_outputs(stock, fused.half(), make_sample((70, 3, 33), (40, 2, 67)), 8e-3)
-    assert any("attention_backward" in kernel.file for kernel in emulated.launched)
+    assert any(kernel.file == "attention/backward.cu" for kernel in emulated.launched)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -215,6 +224,7 @@ LATE_CHANGES = {
     "adapter": (lambda m: replace(m.encoder.layers[0], "fc1", lambda: Adapted(20, 27)), False),
     "own activation": (lambda m: setattr(m.decoder.layers[0], "activation_fn", torch.sin), False),
     "encoder in eval mode": (lambda m: m.encoder.eval(), False),
+    "attention option": (lambda m: setattr(m.encoder.layers[0].self_attn, "add_zero_attn", True), False),
     "stock activation": (lambda m: setattr(m.decoder.layers[0], "activation_fn", torch.tanh), True),
     "dropout rate": (lambda m: setattr(m.decoder.layers[0].activation_dropout_module, "p", 1.0), True),
     "new product": (lambda m: replace(m.encoder.layers[0].self_attn, "k_proj", lambda: torch.nn.Linear(20, 20)), False),

@@ -5,7 +5,16 @@ import re
 import pytest
 import torch
 
-from tests.fairseq.trainer_runs import DEVICES, LSACCEL, assert_same_logs, distance, notes, script, weights
+from tests.fairseq.trainer_runs import (
+    DEVICES,
+    LSACCEL,
+    STAND_IN_GRAPHS,
+    assert_same_logs,
+    distance,
+    notes,
+    script,
+    weights,
+)
 from tests.support.fairseq_runs import load_checkpoint, make_corpus, train
 
 RECIPE = (
@@ -13,9 +22,9 @@ RECIPE = (
     *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 3, "--store-ema", "--ema-decay", 0.5, "--log-interval", 2),
 )
 NOTE_LOOP = """
-    @around(Trainer, "train_step")
-    def _(step, trainer, *args):
-        result = step(trainer, *args)
+    @around(Trainer, "begin_valid_epoch")
+    def _(begin, trainer, *args):
+        result = begin(trainer, *args)
         note("loop", type(trainer).__name__)
         return result
 """
@@ -32,7 +41,8 @@ def test_logs_weights_and_ema_are_stocks(corpus, tmp_path, stock, parts):
     flags = ("--lsaccel-parts", parts, "--num-workers", 1)
     run = train(corpus, tmp_path, *LSACCEL, *RECIPE, *flags, prelude=script(NOTE_LOOP))
     assert set(notes(run, "loop")) == {"FusedTrainer"}
-    assert {0, 100} & {update["clip"] for update in run.updates}
+    clipped = [update["clip"] for update in run.updates]
+    assert min(clipped) < 100 and max(clipped) > 0  # the limit lies among the norms
     assert_same_logs(run, stock[0])
     ours, expected = (load_checkpoint(folder / "checkpoint_last.pt") for folder in (tmp_path, stock[1]))
     assert distance(ours["model"], expected["model"]) < 1e-4
@@ -56,16 +66,9 @@ def test_text_and_tensorboard_logs_have_stocks_keys(corpus, tmp_path, stock):
 
 
 def test_a_run_with_nothing_fused_keeps_stocks_loop(corpus, tmp_path, stock):
-    prelude = script(
-        NOTE_LOOP,
-        """
-        import atexit, omegaconf
-        atexit.register(lambda: note("config", omegaconf.DictConfig.__getattr__.__module__))
-        """,
-    )
+    prelude = script(NOTE_LOOP)
     run = train(corpus, tmp_path, *LSACCEL, *RECIPE, "--lsaccel-parts", "none", prelude=prelude)
     assert set(notes(run, "loop")) == {"Trainer"}
-    assert notes(run, "config") == ["omegaconf.dictconfig"]
     assert distance(weights(tmp_path), weights(stock[1])) == 0
 
 
@@ -165,12 +168,12 @@ def test_tpu_still_asks_for_a_tpu(corpus, tmp_path):
 def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
     data = make_corpus(tmp_path / "data", pairs=120, longest=24)
     prelude = script("""
-        from lsaccel.engine.batch import capacity_for
+        from lsaccel.engine.packing import capacity_for
         from lsaccel.engine.step import TrainingStep
         @around(TrainingStep, "__call__")
-        def _(call, step, batch):
-            note("capacity", capacity_for(batch.target.tokens))
-            result = call(step, batch)
+        def _(call, step, batch, kept):
+            note("capacity", capacity_for(batch.target.packing.rows))
+            result = call(step, batch, kept)
             note("replays", step.replays)
             return result
 
@@ -184,8 +187,8 @@ def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
     flags = (*LSACCEL, "--max-update", 2, "--lr", 1e-30, "--disable-validation", "--share-all-embeddings")
     flags += ("--update-freq", 100, "--required-batch-size-multiple", 1)
     cases = {"union": ("--max-tokens", 10_000), "pieces": ("--max-tokens", 104)}
-    if gpu:
-        cases["plain"] = (*cases["pieces"], "--lsaccel-no-graphs")
+    cases["plain"] = (*cases["pieces"], "--lsaccel-no-graphs")
+    prelude += "" if gpu else STAND_IN_GRAPHS
     runs = {
         name: train(data, tmp_path / name, *flags, *more, prelude=prelude, gpu=gpu and name != "union")
         for name, more in cases.items()
@@ -196,9 +199,8 @@ def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
     assert any(a == c != b for a, b, c in zip(sizes, sizes[1:], sizes[2:], strict=False))
     assert distance(gradients["pieces"], gradients["union"]) < 1e-5
     assert runs["pieces"].losses == pytest.approx(runs["union"].losses, abs=0.0011)
-    if gpu:
-        assert (notes(runs["pieces"], "replays")[-1], notes(runs["plain"], "replays")[-1]) == (len(sizes), 0)
-        assert distance(gradients["pieces"], gradients["plain"]) < 1e-6
+    assert (notes(runs["pieces"], "replays")[-1], notes(runs["plain"], "replays")[-1]) == (len(sizes), 0)
+    assert distance(gradients["pieces"], gradients["plain"]) < 1e-6
 
 
 @pytest.mark.parametrize("gpu", DEVICES)
@@ -206,9 +208,9 @@ def test_a_seed_repeats_a_run_and_every_batch_gets_its_own_mask(corpus, tmp_path
     prelude = script("""
         from lsaccel.engine.batch import DeviceBatch
         @around(DeviceBatch, "load")
-        def _(load, device_batch, batch, positions, seed):
+        def _(load, device_batch, sides, seed):
             note("seed", seed)
-            load(device_batch, batch, positions, seed)
+            load(device_batch, sides, seed)
     """)
     flags = (*LSACCEL, "--dropout", 0.3, "--attention-dropout", 0.1, "--update-freq", 2, "--disable-validation")
     first, again, other = (

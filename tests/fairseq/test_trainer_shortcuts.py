@@ -1,6 +1,5 @@
 """The loop's quicker ways give stock's answers."""
 
-import copy
 import inspect
 import os
 import pickle
@@ -16,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.trainer.data import look_ahead, speed_up
-from lsaccel.fairseq_ext.trainer.shortcuts import ModuleWalks, shorten_config_lookups
+from lsaccel.fairseq_ext.trainer.shortcuts import ModuleWalks, wrap_config_getattr
 
 BATCHES = [np.array([3]), np.arange(40), np.array([], dtype=np.int64), np.array([7, 7, 1, 39]), np.arange(20, 29)]
 
@@ -112,9 +111,8 @@ def test_config_lookups_give_omegaconfs_answers(monkeypatch):
             return type(error)
 
     # An earlier test may have installed the shortcut already.
-    slow = inspect.getclosurevars(DictConfig.__getattr__).nonlocals.get("stock_getattr", DictConfig.__getattr__)
-    monkeypatch.setattr(DictConfig, "__getattr__", slow)
-    shorten_config_lookups()
+    slow = inspect.unwrap(DictConfig.__getattr__)
+    monkeypatch.setattr(DictConfig, "__getattr__", wrap_config_getattr(slow))
     odd = OmegaConf.create({"n": 1, "link": "${n}", "text": "a${n}", "later": "???", "none": None, "list": [1]})
     full = OmegaConf.structured(FairseqConfig)
     for config in (odd, full, full.common, full.distributed_training, full.optimization, full.dataset):
@@ -125,28 +123,27 @@ def test_config_lookups_give_omegaconfs_answers(monkeypatch):
     assert (odd.n, odd.link) == (2, 2)
 
 
-def test_module_walks_are_spared_only_while_they_change_nothing():
+def test_module_walks_are_spared_only_while_they_change_nothing(monkeypatch):
     class Listener(torch.nn.Module):
-        def set_num_updates(self, num_updates): ...
+        def set_num_updates(self, num_updates):
+            calls.append(num_updates)
 
-    class Frozen(torch.nn.Module):
+    class Counting(torch.nn.Module):
         def train(self, mode=True):
-            return super().train(False)
+            calls.append("train")
 
-    model = BaseFairseqModel()
+    model, calls = BaseFairseqModel(), []
     model.layers = torch.nn.ModuleList([torch.nn.Dropout()])
     walks = ModuleWalks(model)
-    assert set(walks.stand_ins()) == {"train", "set_num_updates"}
+    with monkeypatch.context() as patch:
+        for walk in ("modules", "children"):
+            patch.setattr(BaseFairseqModel, walk, None)  # a walk would fail
+        walks.train()
+        walks.set_num_updates(1)
     model.layers[0].eval()
-    assert walks.train() is model and model.layers[0].training
-
-    vars(model).update(walks.stand_ins())
-    twin = copy.deepcopy(model)  # as the EMA does
-    twin.eval()
-    assert model.layers[0].training and not twin.layers[0].training
-    del model.train, model.set_num_updates
-
-    model.layers[0] = Listener()
-    assert set(walks.stand_ins()) == {"train"}
-    model.layers.append(Frozen())
-    assert not walks.stand_ins()
+    walks.train()
+    assert model.layers[0].training
+    model.layers.extend([Listener(), Counting()])
+    walks.train()
+    walks.set_num_updates(2)
+    assert calls == ["train", 2]

@@ -3,6 +3,7 @@
 import json
 import re
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,12 @@ from tests.support.fairseq_runs import load_checkpoint
 
 LSACCEL = ("--user-dir", "lsaccel")
 DEVICES = [pytest.param(False, id="cpu"), pytest.param(True, id="gpu", marks=pytest.mark.gpu)]
+# A prelude under which the CPU path records and replays graphs.
+STAND_IN_GRAPHS = f"""
+sys.path.append({str(Path(__file__).parents[2])!r})
+from tests.support import stand_in_graphs
+capturer = stand_in_graphs.install()
+"""
 _CLOCKS = ("wps", "ups", "wall", "gb_free")
 
 _NOTES = """

@@ -27,7 +27,7 @@ RULES = {
     "fairseq_ext": (PYTORCH_API | {"languages"}, TENSORFLOW | TRANSFORMERS),
     "tf_ext": (CORE, TORCH),
     "text": (PYTORCH_API | {"languages", "fairseq_ext"}, TENSORFLOW | TRANSFORMERS),
-    "diagnosis": (TOOLKIT_PACKAGES, set()),
+    "diagnosis": (TOOLKIT_PACKAGES | {"text"}, set()),
     "bench": (TOOLKIT_PACKAGES | {"text"}, set()),
     "cli": (TOOLKIT_PACKAGES | {"languages", "text", "diagnosis", "bench"}, set()),
 }

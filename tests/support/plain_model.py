@@ -1,5 +1,7 @@
 """A Transformer in plain PyTorch on padded tensors, which also describes itself to the blocks."""
 
+import itertools
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -7,8 +9,10 @@ from torch.nn import functional
 from lsaccel.blocks.attention import CrossAttention, SelfAttention
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.feed_forward import FeedForward
+from lsaccel.blocks.model import Model, Side
 from lsaccel.blocks.stack import Stack
-from lsaccel.engine.step import Model, Side, TrainingStep, parameter_groups
+from lsaccel.engine.layout import parameter_groups
+from lsaccel.engine.step import TrainingStep
 from lsaccel.engine.weights import linear, norm
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.cross_entropy import Smoothing
@@ -25,7 +29,7 @@ class Attention(nn.Module):
 
     def forward(self, x, memory, visible):
         memory = x if memory is None else memory
-        q, k, v = (y.unflatten(-1, self.heads).transpose(1, 2) for y in (self.q(x), self.k(memory), self.v(memory)))
+        q, k, v = (y.unflatten(-1, self.heads[:2]).transpose(1, 2) for y in (self.q(x), self.k(memory), self.v(memory)))
         scores = (q @ k.mT * self.heads.size**-0.5).masked_fill(~visible[:, None], -1e30)
         return self.out((scores.softmax(-1) @ v).transpose(1, 2).flatten(2))
 
@@ -81,21 +85,21 @@ class PlainModel(nn.Module):
             if isinstance(module, nn.LayerNorm):
                 module.weight.data += 1
 
-    def forward(self, source, previous, target):
+    def forward(self, source, previous, target, kept=(None, None)):
         """The summed loss by autograd, without dropout."""
-        memory = None if self.encoder is None else self._run(self.encoder, source, False, None, None)
-        features = self._run(self.decoder, previous, True, memory, None if memory is None else source != PAD)
+        memory = None if self.encoder is None else self._run(self.encoder, source, False, None, None, kept[0])
+        features = self._run(self.decoder, previous, True, memory, None if memory is None else source != PAD, kept[1])
         logits = self.projection(features).flatten(0, 1)
         return functional.cross_entropy(
             logits, target.flatten(), ignore_index=PAD, reduction="sum", label_smoothing=EPSILON
         )
 
-    def _run(self, half, ids, causal, memory, memory_real):
+    def _run(self, half, ids, causal, memory, memory_real, kept=None):
         real = ids != PAD
         x = 2.0 * half.table(ids) + half.positions((real.cumsum(1) - 1).clamp(min=0))
         x = x if half.embedding_norm is None else half.embedding_norm(x)
         visible = real[:, None].expand(-1, ids.shape[1], -1)
-        for layer in half.layers:
+        for layer in half.layers if kept is None else itertools.compress(half.layers, kept):
             x = self._join(x, layer.own.norm, layer.own, None, visible.tril() if causal else visible)
             if layer.cross is not None:
                 x = self._join(x, layer.cross.norm, layer.cross, memory, memory_real[:, None])

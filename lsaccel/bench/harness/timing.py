@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lsaccel.bench.training.workload import Timing
-from lsaccel.engine.graphs import recording
+from lsaccel.engine.graphs import CudaCapturer, capturer_for
 
 MOST_WARM_UP_PASSES = 24
 
@@ -127,15 +127,16 @@ def _idle_in_pools() -> int:
     return sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
 
 
-@functools.cache
-def _stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+def _capturer() -> CudaCapturer:
+    capturer = capturer_for(torch.device("cuda", torch.cuda.current_device()))
+    assert isinstance(capturer, CudaCapturer)
+    return capturer
 
 
 @contextlib.contextmanager
 def capturable() -> Iterator[None]:
     """Graphs cannot be captured on the default stream, and autograd returns to the stream of the forward pass."""
-    with torch.cuda.stream(_stream()) if on_gpu() else contextlib.nullcontext():
+    with torch.cuda.stream(_capturer().backend.stream) if on_gpu() else contextlib.nullcontext():
         yield
 
 
@@ -144,9 +145,9 @@ def recorded(*stages: Callable[[], Any]) -> list[Callable[[], Any]]:
     if not on_gpu():
         return list(stages)
     torch.cuda.synchronize()
-    pool, replays = torch.cuda.graph_pool_handle(), []
+    pool, replays = _capturer().new_pool(), []
     for stage in stages:
-        with recording(_stream(), pool) as graph:
+        with _capturer().capture(pool) as graph:
             stage()
         replays.append(graph.replay)
     return replays  # type: ignore[return-value]

@@ -25,6 +25,7 @@ from lsaccel.bench.harness import timing
 from lsaccel.bench.training.batches import batches_for
 from lsaccel.bench.training.corpus import SIDES
 from lsaccel.bench.training.workload import SMOOTHING, Cell, Timing
+from lsaccel.engine.graphs import capturer_for
 from lsaccel_startup.fairseq_repairs import strip_weight_copies
 from lsaccel_startup.fairseq_repairs.patching import replaced
 
@@ -147,9 +148,10 @@ def _train(cell: Cell) -> dict[str, Any]:
     row |= {"padding": batches.padding, "parameters": sum(p.numel() for p in trainer.get_model().parameters())}
     row |= {"optimizer": type(trainer.optimizer.optimizer).__name__}
     if cell.system == "lsaccel":
-        if watch.step is None or (timing.on_gpu() and not watch.step.replays):
+        step = trainer.whole_step()
+        if step is None or (timing.on_gpu() and not step.replays):
             raise RuntimeError("lsaccel did not run its fused step")
-        row["capture_seconds"] = watch.step.capture_seconds
+        row["capture_seconds"] = watch.capture_seconds
     return row
 
 
@@ -159,8 +161,7 @@ class _Watch:
     def __init__(self, cell: Cell, trainer: Any, windows: timing.Windows) -> None:
         self._cell, self._trainer, self._windows = cell, trainer, windows
         self._train_step = trainer.train_step
-        self._updates, self._skipped, self._capture_seconds = 0, False, 0.0
-        self.step: Any = None
+        self._updates, self._skipped, self.capture_seconds = 0, False, 0.0
 
     def __call__(self, samples: list[Any]) -> Any:
         log = self._train_step(samples, raise_oom=True)
@@ -174,10 +175,9 @@ class _Watch:
         return log
 
     def _captured(self) -> bool:
-        if self.step is None and self._cell.system == "lsaccel":
-            self.step = self._trainer.get_criterion().training_step(self._trainer.get_model())
-        before, self._capture_seconds = self._capture_seconds, self.step.capture_seconds if self.step else 0.0
-        return self._capture_seconds != before
+        capturer = capturer_for(self._trainer.device) if self._cell.system == "lsaccel" else None
+        before, self.capture_seconds = self.capture_seconds, 0.0 if capturer is None else capturer.seconds
+        return self.capture_seconds != before
 
 
 def _epoch_of(sentences: list[np.ndarray], cell: Cell, trainer: Any) -> Any:

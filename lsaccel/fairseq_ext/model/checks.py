@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
+from lsaccel.engine.batch import check_ids, value_range
 from lsaccel.errors import UserError
 
 
-def check_ids(side: str, ids: torch.Tensor, vocabulary: int, ignored: int = 0) -> None:
-    """This reads the device. `ignored` is the one id that may lie outside."""
-    if not ids.numel():
-        return
-    if ignored < 0:
-        ids = ids.masked_fill(ids == ignored, 0)
-    for token in torch.stack(ids.aminmax()).tolist():
-        if not 0 <= token < vocabulary:
-            raise UserError(
-                f"{side} token id {token} is outside the vocabulary of {vocabulary}; "
-                "the data was probably binarised with another dictionary"
-            )
+def check_tokens(side: str, ids: np.ndarray, table: torch.nn.Module) -> None:
+    if isinstance(table, torch.nn.Embedding):
+        check_ids(side, value_range(ids), len(table.weight))
 
 
 def check_length(side: str, length: int, positions: int) -> None:
@@ -29,6 +22,6 @@ def check_length(side: str, length: int, positions: int) -> None:
         )
 
 
-def check_sentences(side: str, ids: torch.Tensor, padding_index: int, positions: int) -> None:
+def check_sentences(side: str, ids: np.ndarray, padding_index: int, positions: int) -> None:
     if ids.shape[1] > positions:  # the surplus may be padding
-        check_length(side, int(ids.ne(padding_index).sum(dim=1).max()), positions)
+        check_length(side, int((ids != padding_index).sum(axis=1).max()), positions)

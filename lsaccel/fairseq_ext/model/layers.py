@@ -1,28 +1,35 @@
-"""Fused encoder and decoder layers behind stock's interface: padded `[length, batch, width]` tensors and autograd.
+"""Fused layers behind stock's interface, for whoever calls one alone: padded `[length, batch, width]` tensors.
 
-A layer runs stock's `forward` for a call that the blocks cannot serve, and says so in the log once.
+These calls have no graphs. A layer runs stock's `forward` for a call that the blocks cannot serve.
 """
 
 from __future__ import annotations
 
-import functools
-import logging
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from fairseq.modules import FairseqDropout
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase, TransformerEncoderLayerBase
 
 from lsaccel.blocks.stack import Stack
 from lsaccel.engine.autograd import run_stack
+from lsaccel.engine.changes import has_own_hooks, snapshot
+from lsaccel.engine.torch_private import global_module_hooks
 from lsaccel.engine.weights import Bind, linear
+from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.model import describing, masks
-from lsaccel.fairseq_ext.model.changes import verdict
-from lsaccel.fairseq_ext.model.describing import layer_obstacle, present_rate
+from lsaccel.fairseq_ext.model.describing import layers_of, present_rate
+from lsaccel.fairseq_ext.model.obstacles import embedding_obstacle, layer_obstacle, norm_obstacle
 from lsaccel.ops.attention import Spans
 
-logger = logging.getLogger("lsaccel")
-
+_EXPLAINED_CALLERS = (
+    "lsaccel.",
+    "fairseq.models.transformer.transformer_encoder",
+    "fairseq.models.transformer.transformer_decoder",
+)
 _ODD_MASK = "an attention mask is neither causal nor padding at the ends of sentences"
 
 
@@ -34,7 +41,7 @@ class FusedEncoderLayer(TransformerEncoderLayerBase):
             spans = masks.spans_for(encoder_padding_mask, x, x) if attn_mask is None else None
             if spans is not None:
                 return _run(self, lambda bind: describing.describe_layers(bind, [self], present_rate), x, spans)
-            note_stock_layers(_ODD_MASK)
+            paths.outside_graphs(type(self).__name__, _ODD_MASK)
         return super().forward(x, encoder_padding_mask, attn_mask)
 
 
@@ -53,9 +60,7 @@ class FusedDecoderLayer(TransformerDecoderLayerBase):
         need_head_weights: bool = False,
     ) -> Any:
         states = (incremental_state, prev_self_attn_state, prev_attn_state)
-        if any(state is not None for state in states):
-            note_stock_layers(f"the decoding cache is stock's: {verdict(self, layer_obstacle).reason or _OWN_DECODER}")
-        elif _can_fuse(self, x):
+        if all(state is None for state in states) and _can_fuse(self, x):
             causal, memory = self_attn_mask is not None, None if self.encoder_attn is None else encoder_out
             spans = cross_spans = None
             if self_attn_mask is None or masks.is_causal(self_attn_mask, len(x)):
@@ -67,9 +72,9 @@ class FusedDecoderLayer(TransformerDecoderLayerBase):
                 output, queries = self._fused(x, spans, memory, cross_spans, weigh)
                 if queries is None:
                     return output, None, None
-                weights = self._attention_weights(queries, memory, encoder_padding_mask)
+                weights = self.attention_weights(queries, memory, encoder_padding_mask)
                 return output, weights if need_head_weights else weights.mean(dim=0), None
-            note_stock_layers(_ODD_MASK)
+            paths.outside_graphs(type(self).__name__, _ODD_MASK)
         return super().forward(
             *(x, encoder_out, encoder_padding_mask, *states),
             *(self_attn_mask, self_attn_padding_mask, need_attn, need_head_weights),
@@ -97,7 +102,7 @@ class FusedDecoderLayer(TransformerDecoderLayerBase):
 
         return describe
 
-    def _attention_weights(self, x: torch.Tensor, memory: Any, padding: torch.Tensor | None) -> torch.Tensor:
+    def attention_weights(self, x: torch.Tensor, memory: Any, padding: torch.Tensor | None) -> torch.Tensor:
         """`[heads, batch, target, source]`, in fp32 and differentiable. The fused kernel never stores these."""
         attention = self.encoder_attn
         queries = attention.q_proj(self.encoder_attn_layer_norm(x) if self.normalize_before else x) * attention.scaling
@@ -110,21 +115,53 @@ class FusedDecoderLayer(TransformerDecoderLayerBase):
         return scores.softmax(dim=-1, dtype=torch.float32)
 
 
-_OWN_DECODER = "the decoder is modified, has a hook or needs gradients"
+def forward_obstacle(layer: Any) -> str | None:
+    """What keeps a layer from running as part of a stack, where its `forward` is never called."""
+    if not isinstance(layer, (FusedEncoderLayer, FusedDecoderLayer)):
+        return f"{type(layer).__name__} is not one of stock's Transformer layers"
+    forward = getattr(layer, "precheckpoint_forward", layer.forward)
+    if getattr(forward, "__func__", None) not in (FusedEncoderLayer.forward, FusedDecoderLayer.forward):
+        return f"{type(layer).__name__} overrides forward"
+    return layer_obstacle(layer)
 
 
-@functools.cache
-def note_stock_layers(reason: str) -> None:
-    logger.info("some calls run stock's layers (%s)", reason)
+def stack_obstacle(owner: Any) -> str | None:
+    """What keeps an encoder or a decoder from running as one embedding and one stack."""
+    layers = layers_of(owner)
+    if not layers or len(set(map(id, layers))) < len(layers):
+        return f"{type(owner).__name__} has no layers, or uses a layer twice"
+    if reason := next(filter(None, map(forward_obstacle, layers)), None):
+        return reason
+    if len({(layer.normalize_before, getattr(layer, "encoder_attn", None) is None) for layer in layers}) > 1:
+        return f"the layers of {type(owner).__name__} differ in kind"
+    return embedding_obstacle(owner) or norm_obstacle(*filter(None, [owner.layer_norm]))
+
+
+def hook_obstacle(module: torch.nn.Module) -> str | None:
+    if any(global_module_hooks()):
+        return "every module has a hook"
+    hooked = next((part for part in module.modules() if has_own_hooks(part)), None)
+    return None if hooked is None else f"a {type(hooked).__name__} has a hook"
+
+
+def dropouts_in(module: torch.nn.Module) -> list[FairseqDropout]:
+    return [part for part in module.modules() if isinstance(part, FairseqDropout)]
 
 
 def _can_fuse(layer: Any, x: torch.Tensor) -> bool:
-    reason = verdict(layer, layer_obstacle).reason
-    if reason is None and (x.dim() != 3 or not x.numel()):
-        reason = "the input is empty, or is not [length, batch, width]"
-    if reason is not None:
-        note_stock_layers(reason)
-    return reason is None
+    _name_the_caller()
+    state = snapshot(layer)
+    return x.dim() == 3 and x.numel() > 0 and not state.has_inner_hooks() and state.cached(layer_obstacle) is None
+
+
+def _name_the_caller() -> None:
+    """A converted encoder or decoder gives its own reason for calling a layer. Any other caller is the reason."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, torch.nn.Module) and not isinstance(caller, (FusedEncoderLayer, FusedDecoderLayer)):
+            if not frame.f_globals["__name__"].startswith(_EXPLAINED_CALLERS):
+                paths.outside_graphs(f"{type(caller).__name__}.{frame.f_code.co_name}", "it calls its layers itself")
+            return
 
 
 def _run(
@@ -135,7 +172,7 @@ def _run(
     memory: torch.Tensor | None = None,
     cross_spans: Spans | None = None,
 ) -> torch.Tensor:
-    drops = any(map(present_rate, verdict(layer, layer_obstacle).dropouts))
+    drops = any(map(present_rate, snapshot(layer).cached(dropouts_in)))
     sources = None if memory is None else _rows(memory)
     rows = run_stack(describe, _rows(x), spans, training=drops, memory=sources, cross_spans=cross_spans)
     # A copy in stock's memory order, since callers view the result and change it in place.

@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
-from lsaccel.ops.attention import Spans, are_long
+from lsaccel.engine.packing import Packing
+from lsaccel.engine.torch_private import version
+from lsaccel.ops.attention import Spans
 
 _NOTES = "_lsaccel_notes"
 
@@ -19,16 +22,21 @@ _NOTES = "_lsaccel_notes"
 def spans_for(padding: torch.Tensor | None, x: torch.Tensor, keys: torch.Tensor, causal: bool = False) -> Spans | None:
     """For queries `x` and `keys`, both `[length, batch, width]`. None unless each sentence's keys are one run."""
     (length, batch, _), key_length = x.shape, len(keys)
-    if padding is None:
-        return _spans(torch.ones(batch, key_length, dtype=torch.bool, device=x.device), length, causal)
-    if padding.shape != (batch, key_length) or padding.is_floating_point():
+    if padding is not None and (padding.shape != (batch, key_length) or padding.is_floating_point()):
         return None
 
     def make() -> Spans | None:
-        real = padding.logical_not()
-        return _spans(real, length, causal) if is_one_run(real) else None
+        packing = packing_of(padding, batch, key_length)
+        if packing is None or keys is x:
+            return packing and packing.self_spans(x.device, causal)
+        return Packing.on_device(batch, length, x.device).cross_spans(x.device, packing)
 
-    return _noted(padding, (length, causal), make)
+    return make() if padding is None else _noted(padding, (length, causal, keys is x), make)
+
+
+def packing_of(padding: torch.Tensor | None, batch: int, length: int) -> Packing | None:
+    """For a `[batch, length]` padding mask, which this reads. None if padding lies between tokens."""
+    return Packing.padded(np.ones((batch, length), dtype=bool) if padding is None else padding.cpu().numpy() == 0)
 
 
 def is_one_run(real: torch.Tensor) -> bool:
@@ -42,16 +50,6 @@ def key_rows(real: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     batch, length = real.shape
     begin = torch.arange(batch, device=real.device)[:, None] * length + real.byte().argmax(dim=1, keepdim=True)
     return begin, begin + real.sum(dim=1, keepdim=True)
-
-
-def _spans(real: torch.Tensor, length: int, causal: bool) -> Spans:
-    rows = torch.arange(len(real) * length, device=real.device).view(-1, length)
-    (begin, end), first, last = key_rows(real), rows[:, :1], rows[:, -1:] + 1
-    if causal:
-        end, first = (rows + 1).clamp(begin, end), rows
-    keys = torch.stack([begin.expand_as(rows), end.expand_as(rows)], dim=2)
-    queries = torch.stack([first * real, last * real], dim=2)
-    return Spans(keys.view(-1, 2).int(), queries.view(-1, 2).int(), long=are_long(length, real.shape[1], causal))
 
 
 def mark_causal(mask: torch.Tensor) -> torch.Tensor:
@@ -69,7 +67,7 @@ def is_causal(mask: torch.Tensor, length: int) -> bool:
 def _noted(mask: torch.Tensor, key: Any, make: Callable[[], Any]) -> Any:
     if mask.is_inference():  # it has no version to tell of changes
         return make()
-    notes, key = vars(mask).setdefault(_NOTES, {}), (key, mask._version)
+    notes, key = vars(mask).setdefault(_NOTES, {}), (key, version(mask))
     if key not in notes:
         notes[key] = make()
     return notes[key]

@@ -10,10 +10,9 @@ from typing import Any
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.trainer import Trainer
 
-from lsaccel.fairseq_ext import options
+from lsaccel.fairseq_ext import options, paths
 from lsaccel.fairseq_ext.checkpoint.optimizer_state import prepare_resume
 from lsaccel.fairseq_ext.classes import insert_class
-from lsaccel.fairseq_ext.model.convert import report_path
 from lsaccel.fairseq_ext.replacing import replace_for_training
 from lsaccel.fairseq_ext.trainer import distributed
 from lsaccel.fairseq_ext.trainer.loop import FusedTrainer
@@ -38,9 +37,10 @@ def wrap_init(stock_init: Callable[..., None]) -> Callable[..., None]:
         stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
         if trainer.replaces_wrapper:
             trainer.join_ranks()
-        report_path(trainer.device)
-        if trainer.device.type == "cpu" and cfg.common.fp16:
-            logger.warning("--fp16 is many times slower than fp32 on most CPUs: drop it without a GPU")
+        paths.report_device(trainer.device)
+        paths.report_precision(
+            trainer.device, cfg.common.fp16, not (cfg.common.fp16 or cfg.common.bf16 or cfg.common.amp)
+        )
 
     return __init__
 

@@ -6,11 +6,11 @@ import functools
 import pytest
 import torch
 
-from lsaccel.engine import passes
+from lsaccel.engine import loss as head
 from lsaccel.engine.autograd import cross_entropy, run_embedding, run_stack
-from lsaccel.engine.batch import capacity_for, pack_batch
+from lsaccel.engine.batch import pack_batch
 from lsaccel.engine.flat import flatten
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.packing import Packing, capacity_for
 from lsaccel.errors import UserError
 from lsaccel.ops.cross_entropy import Smoothing
 from tests.support.backends import relative_error
@@ -34,24 +34,24 @@ def packed(batch, model=None):
 
 
 def by_autograd(model, *batches):
-    twin = copy.deepcopy(model)
-    twin.zero_grad()
-    loss = sum(twin(*batch) for batch in batches)
+    plain = copy.deepcopy(model)
+    plain.zero_grad()
+    loss = sum(plain(*batch) for batch in batches)
     loss.backward()
-    return loss.item(), gradients(twin)
+    return loss.item(), gradients(plain)
 
 
 def general_path(model, source, previous, target):
     def run(half, ids, causal, memory=None, source_packing=None):
-        packing = Packing(*ids.shape, ids.device, ids == PAD)
+        packing = Packing.on_device(*ids.shape, ids.device, ids == PAD)
         positions = packing.pack((ids != PAD).cumsum(1) - 1, -1)
         x = run_embedding(
             functools.partial(model.describe_embedding, half), packing.pack(ids, -1), positions, training=True
         )
-        cross = None if memory is None else packing.cross_spans(source_packing)
+        cross = None if memory is None else packing.cross_spans(ids.device, source_packing)
         describe = functools.partial(model.describe_stack, half)
         return run_stack(
-            describe, x, packing.self_spans(causal), training=True, memory=memory, cross_spans=cross
+            describe, x, packing.self_spans(ids.device, causal), training=True, memory=memory, cross_spans=cross
         ), packing
 
     features, packing = run(
@@ -110,7 +110,7 @@ def test_adds_to_gradients_that_autograd_left():
 
 
 def test_logits_in_slices_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(passes, "MOST_KEPT_LOGITS", 37 * 24)
+    monkeypatch.setattr(head, "MOST_KEPT_LOGITS", 37 * 24)
     model = PlainModel().double()
     loss, _ = model.step()(packed(OTHER))
     loss.backward()
@@ -179,3 +179,13 @@ def test_target_without_an_input_cannot_be_packed():
 
 def test_capacities_waste_little():
     assert all(0 <= capacity_for(tokens) - tokens < max(33, tokens / 32) for tokens in range(40_000))
+
+
+def test_a_weight_that_needs_a_gradient_but_is_no_parameter_is_refused():
+    model = PlainModel()
+    expand = model.decoder.layers[0].expand
+    weight = expand.weight
+    del expand.weight
+    expand.weight = 2 * weight
+    with pytest.raises(UserError, match="needs a gradient but is not a torch.nn.Parameter"):
+        model.step()(packed(BATCH))

@@ -1,0 +1,63 @@
+"""The description of a whole model: what a toolkit supplies, and the engine runs."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
+
+from lsaccel.blocks.embedding import Embedding
+from lsaccel.blocks.layer_drop import LayerDropStack
+from lsaccel.blocks.linear import Linear
+from lsaccel.blocks.stack import Stack, Tape, add_gradients
+from lsaccel.blocks.sublayer import Context, Saved, Sublayer, Tap
+from lsaccel.ops.contract import Backend, Tensor
+
+INPUT: Tap = (-1, 0)  # the residual stream before the first layer
+
+
+class Input(NamedTuple):
+    """What a side starts from: ids and positions if it has an embedding, and features otherwise."""
+
+    ids: Tensor | None = None
+    positions: Tensor | None = None
+    features: Tensor | None = None
+
+
+class Side(NamedTuple):
+    """An encoder or a decoder, or a run of its layers."""
+
+    embedding: Embedding | None
+    stack: Stack
+    first_position: int = 0  # the position table's row for a sentence's first token
+
+    def forward(
+        self, backend: Backend, given: Input, context: Context, keep: bool
+    ) -> tuple[Tensor, tuple[Saved, Tape]]:
+        """Returns the output and, with `keep`, what `backward` needs."""
+        x, embedded = given.features, Saved()
+        if self.embedding is not None:
+            x, embedded = self.embedding.forward(backend, given.ids, given.positions, context)
+        if INPUT in context.taps:
+            context.taps[INPUT] = x
+        output, tape = self._layers(context).forward(backend, x, context, keep=keep)
+        return output, (embedded, tape)
+
+    def backward(
+        self, backend: Backend, d_output: Tensor, given: Input, saved: tuple[Saved, Tape], context: Context
+    ) -> Generator[Sequence[Sublayer], None, Tensor]:
+        """Yields each layer once it is done, and returns the gradient of the first layer's input."""
+        embedded, tape = saved
+        d_x = yield from self._layers(context).backward_by_layer(backend, d_output, tape, context)
+        d_x = add_gradients(backend, d_x, context.d_taps.get(INPUT))
+        if self.embedding is not None:
+            self.embedding.backward(backend, d_x, given.ids, given.positions, embedded, context)
+        return d_x
+
+    def _layers(self, context: Context) -> Stack | LayerDropStack:
+        return self.stack if context.gates is None else LayerDropStack(self.stack)
+
+
+class Model(NamedTuple):
+    encoder: Side | None
+    decoder: Side
+    projection: Linear

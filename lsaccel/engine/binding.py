@@ -1,0 +1,193 @@
+"""The handles behind a description: where each one's value comes from, and where its gradient goes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from lsaccel.blocks.attention import CrossAttention
+from lsaccel.blocks.model import Side
+from lsaccel.engine.batch import Kept
+from lsaccel.engine.flat import ALIGNMENT
+from lsaccel.engine.storage import stacked
+from lsaccel.engine.torch_private import foreach_copy
+from lsaccel.engine.weights import Slice, Weight, as_tensors, parameters_in
+from lsaccel.errors import UserError
+from lsaccel.ops.contract import Parameter
+
+# This runs over hundreds of parameters at every step, so its loop stays in C.
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class ComputedWeightError(UserError):
+    """A weight is the result of other autograd operations, which a graph would not run again."""
+
+
+class Weights:
+    """A `Bind` for one forward and backward pass, whose gradients go to autograd. `dtype` is autocast's."""
+
+    def __init__(self, dtype: torch.dtype | None = None) -> None:
+        self.dtype = dtype
+        self.groups: dict[Parameter, Sequence[Weight]] = {}
+        self._handles: dict[Hashable, Parameter] = {}
+        self._tensors: dict[int, torch.Tensor] = {}
+        self._ids_by_layer: dict[int, set[int]] = {}
+
+    def __call__(self, *weights: Any) -> Any:
+        if weights[0] is None:
+            return None
+        key = tuple(map(_identity, weights))
+        if key not in self._handles:
+            return self._add(key, weights)
+        return self._handles[key]
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Each tensor that was bound, once."""
+        return list(self._tensors.values())
+
+    def take_gradients(self, used: Collection[int] | None = None) -> list[torch.Tensor | None]:
+        """A gradient for each of `tensors()` whose id is `used`. The handles are then ready for another pass."""
+        whole: dict[int, torch.Tensor] = {}
+        slices: dict[int, dict[int, torch.Tensor]] = {}
+        for weight, gradient in self._gradients():
+            if isinstance(weight, Slice):
+                table, key = slices.setdefault(id(weight.tensor), {}), weight.start
+            else:
+                table, key = whole, id(weight)
+            table[key] = table[key] + gradient if key in table else gradient
+        for key, pieces in slices.items():
+            whole[key] = torch.cat([pieces[start] for start in sorted(pieces)])
+        return [whole.get(key) if used is None or key in used else None for key in self._tensors]
+
+    def used_by(self, side: Side, kept: Kept) -> set[int]:
+        """The ids of the tensors that the side depends on, once LayerDrop has chosen."""
+        stack = side.stack
+        used = self.ids_in((side.embedding, stack._replace(layers=[], memory=None)))
+        for index, layer in enumerate(stack.layers):
+            if id(layer) not in self._ids_by_layer:
+                self._ids_by_layer[id(layer)] = self.ids_in(layer) | self._ids_in_memory(side, layer)
+            if kept is None or kept[index]:
+                used |= self._ids_by_layer[id(layer)]
+        return used
+
+    def ids_in(self, description: object) -> set[int]:
+        return {id(_tensor_of(weight)) for handle in parameters_in(description) for weight in self.groups[handle]}
+
+    def _ids_in_memory(self, side: Side, layer: Sequence[object]) -> set[int]:
+        """One product makes every layer's keys and values. These are the weights of this layer's rows in it."""
+        ids = set()
+        for cross in (sublayer for sublayer in layer if isinstance(sublayer, CrossAttention)):
+            for handle in parameters_in(side.stack.memory):
+                row = 0
+                for weight, tensor in zip(self.groups[handle], as_tensors(self.groups[handle]), strict=True):
+                    if 0 <= row - cross.kv_start < 2 * cross.heads.width:
+                        ids.add(id(_tensor_of(weight)))
+                    row += len(tensor)
+        return ids
+
+    def _add(self, key: Hashable, weights: Sequence[Weight]) -> Parameter:
+        tensors = list(map(_tensor_of, weights))
+        handle = self._handles[key] = Parameter(self._value(as_tensors(weights)), any(map(_REQUIRES_GRAD, tensors)))
+        self.groups[handle] = weights
+        self._tensors.update((id(tensor), tensor) for tensor in tensors)
+        return handle
+
+    def _value(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        value = stacked(tensors)
+        return value.to(self.dtype or value.dtype)
+
+    def _gradients(self) -> Iterable[tuple[Weight, torch.Tensor]]:
+        for handle, weights in self.groups.items():
+            if handle.gradient is not None:
+                sizes = [len(tensor) for tensor in as_tensors(weights)] if len(weights) > 1 else None
+                yield from zip(weights, handle.gradient.split(sizes) if sizes else [handle.gradient], strict=True)
+            handle.gradient, handle.filled = None, False
+
+
+class FixedWeights(Weights):
+    """Handles at fixed addresses, for graphs.
+
+    A handle's value is the weights' own memory where that will do. Where they lie apart, or autocast asks for another
+    type, it is a shadow, which `refresh` brings up to date.
+    """
+
+    def __init__(self, dtype: torch.dtype | None = None) -> None:
+        super().__init__(dtype)
+        self._shadows: list[torch.Tensor] = []
+        self._originals: list[torch.Tensor] = []
+        self._sealed_state: tuple[list[int], list[bool]] | None = None
+        self._buffer: torch.Tensor | None = None
+        self._sizes: list[int] = []
+        self._pieces: list[tuple[int, Weight, torch.Size]] = []
+
+    def seal(self) -> None:
+        """Ends the description. Describing again then gives an equal one if and only if nothing has changed."""
+        self._sealed_state = self._state()
+
+    def is_current(self) -> bool:
+        """False once a parameter has moved, or has been frozen or thawed."""
+        return self._state() == self._sealed_state
+
+    def refresh(self) -> None:
+        if self._shadows:
+            foreach_copy(self._shadows, self._originals)
+
+    def _add(self, key: Hashable, weights: Sequence[Weight]) -> Parameter:
+        if self._sealed_state is not None:
+            return Parameter(_tensor_of(weights[0]))
+        for tensor in map(_tensor_of, weights):
+            if tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
+                raise ComputedWeightError(
+                    f"a weight of shape {tuple(tensor.shape)} needs a gradient but is not a torch.nn.Parameter, "
+                    "so the fused step would never train it; make it a Parameter"
+                )
+        return super()._add(key, weights)
+
+    def _value(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        value = super()._value(tensors)
+        if value.data_ptr() != tensors[0].data_ptr():
+            self._shadows += value.split([len(tensor) for tensor in tensors])
+            self._originals += [tensor.detach() for tensor in tensors]
+        return value
+
+    def _state(self) -> tuple[list[int], list[bool]]:
+        tensors = self._tensors.values()
+        return list(map(torch.Tensor.data_ptr, tensors)), list(map(_REQUIRES_GRAD, tensors))
+
+    def allocate_gradients(self) -> None:
+        """Gives the handles a buffer of their own, once. `take_gradients` hands out copies."""
+        if self._buffer is not None:
+            return
+        starts = {}
+        for handle, weights in self.groups.items():
+            if handle.trainable:
+                starts[handle] = sum(self._sizes)
+                for weight, tensor in zip(weights, as_tensors(weights), strict=True):
+                    self._pieces.append((len(self._sizes), weight, tensor.shape))
+                    self._sizes.append(tensor.numel())
+                self._sizes.append(-handle.value.numel() % ALIGNMENT)
+        self._buffer = next(iter(self.groups)).value.new_zeros(sum(self._sizes))
+        for handle, start in starts.items():
+            handle.gradient = self._buffer[start : start + handle.value.numel()].view(handle.value.shape)
+
+    def _gradients(self) -> Iterable[tuple[Weight, torch.Tensor]]:
+        if self._buffer is None or not self._pieces:
+            return []
+        # Autograd keeps what it is handed, and the next replay overwrites the buffer. One copy serves all tensors.
+        pieces = self._buffer.to(_tensor_of(self._pieces[0][1]).dtype, copy=True).split_with_sizes(self._sizes)
+        return [(weight, pieces[i].view(shape) if len(shape) > 1 else pieces[i]) for i, weight, shape in self._pieces]
+
+
+def _tensor_of(weight: Weight) -> torch.Tensor:
+    return weight.tensor if isinstance(weight, Slice) else weight
+
+
+def _identity(weight: Weight) -> Hashable:
+    if isinstance(weight, Slice):
+        return id(weight.tensor), weight.start, weight.stop
+    if weight.requires_grad or isinstance(weight, torch.nn.Parameter):
+        return id(weight)
+    return weight.data_ptr(), weight.shape, weight.stride()  # a constant is often a fresh view of a buffer

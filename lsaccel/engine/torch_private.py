@@ -1,0 +1,66 @@
+"""Every private name of PyTorch's that lsaccel relies on, so that a new release of torch is checked in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.modules import module as _module
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+
+__all__ = ["tree_flatten", "tree_map_only", "tree_unflatten"]
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+foreach_copy = torch._foreach_copy_
+foreach_zero = torch._foreach_zero_
+assert_on_device = torch._assert_async
+
+
+def raw_stream(device_index: int) -> int:
+    """The current stream's handle, without the microseconds that a `Stream` object costs."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the changes that were made to a tensor in place."""
+    return tensor._version
+
+
+def children(module: torch.nn.Module) -> Mapping[str, Any]:
+    """The module's own table, which goes on showing its changes. The same holds for the tables below."""
+    return module._modules
+
+
+def members(module: torch.nn.Module) -> list[Mapping[str, Any]]:
+    """The tables of a module's children, parameters and buffers."""
+    return [module._modules, module._parameters, module._buffers]
+
+
+def module_hooks(module: torch.nn.Module) -> list[Mapping[int, Any]]:
+    return [getattr(module, name) for name in _HOOKS]
+
+
+def global_module_hooks() -> list[Mapping[int, Any]]:
+    return [getattr(_module, f"_global{name}") for name in _HOOKS]
+
+
+def gradient_hooks(parameter: torch.Tensor) -> list[Any]:
+    """PyTorch makes these tables only for the first hook, so this adds one of each kind and removes it."""
+    if not parameter.is_floating_point():
+        return []
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    parameter.register_hook(lambda gradient: None).remove()
+    parameter.register_post_accumulate_grad_hook(lambda tensor: None).remove()
+    parameter.requires_grad_(trainable)
+    return [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
