@@ -59,6 +59,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("-s", "--source-lang", metavar="LANG", help="for a checkpoint that does not record its languages")
     add("-t", "--target-lang", metavar="LANG", help="likewise")
+    add(
+        "--allow-other-vocabulary",
+        action="store_true",
+        help="go on although the model was trained with other dictionaries or another SentencePiece model",
+    )
     add("--user-dir", type=Path, metavar="DIR", help="your own fairseq extensions, if the checkpoint needs them")
 
     search = parser.add_argument_group("search")
@@ -197,4 +202,5 @@ def _load(checkpoints: list[Path], args: argparse.Namespace) -> "Ensemble":
         sentencepiece_model=args.sentencepiece_model,
         user_dir=args.user_dir,
         languages=(args.source_lang, args.target_lang),
+        allow_other_vocabulary=args.allow_other_vocabulary,
     )

@@ -15,6 +15,7 @@ from fairseq.tasks.translation import TranslationTask
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import activate
+from lsaccel.fairseq_ext.checkpoint.vocabulary import read_vocabulary
 from lsaccel.languages import same_language
 from lsaccel.text.locating import find_data_folder
 from lsaccel.text.pieces import Tokenizer, check_model_fits, load_model, read_dictionary
@@ -42,6 +43,7 @@ def load_ensemble(
     sentencepiece_model: Path | None = None,
     user_dir: Path | None = None,
     languages: tuple[str | None, str | None] = (None, None),
+    allow_other_vocabulary: bool = False,
 ) -> Ensemble:
     """The first checkpoint decides the task and the vocabulary. `languages` are for one that records none."""
     activate()
@@ -60,15 +62,22 @@ def load_ensemble(
         raise UserError(f"{data} has no {MODEL_FILE}. Pass the one that split its text as --sentencepiece-model")
     pieces_path = sentencepiece_model or data / MODEL_FILE
     pieces = load_model(pieces_path)
-    check_model_fits(pieces, task.source_dictionary.symbols, pieces_path, data)
 
+    # The plug-in makes fairseq's loader compare a checkpoint's record of its vocabulary with the task's.
+    overrides = {"allow_other_vocabulary": allow_other_vocabulary, "sentencepiece_model": str(pieces_path)}
     members = []
     for index, path in enumerate(checkpoints):
         if index:
             state = _read(path)
-            _language_pair(state, path, data, pair)
-        _check_weights(state["model"], task, path, data)
-        members += checkpoint_utils.load_model_ensemble_and_task([str(path)], task=task, state=state)[0]
+            if not allow_other_vocabulary and all(_recorded_languages(state)):
+                _check_direction(path, _recorded_languages(state), pair)
+        record = read_vocabulary(state)
+        # With a record, the first model's dictionaries are cut down to its size if they have grown since.
+        _check_sizes(state["model"], task, path, data, may_have_grown=record is not None and index == 0)
+        _check_finite(state["model"], path)
+        members += checkpoint_utils.load_model_ensemble_and_task([str(path)], overrides, task=task, state=state)[0]
+        if not (allow_other_vocabulary or (record and record["sentencepiece"])):
+            check_model_fits(pieces, task.source_dictionary.symbols, pieces_path, data)
     source, target = (Tokenizer(pieces, side.symbols) for side in (task.source_dictionary, task.target_dictionary))
     return Ensemble(task, members, source, target, pair[1], [*checkpoints, pieces_path, *data.glob("dict.*.txt")])
 
@@ -97,24 +106,30 @@ def _training_data(state: Checkpoint) -> Path:
     return Path(state["cfg"].task.data.split(os.pathsep)[0])
 
 
+def _recorded_languages(state: Checkpoint) -> tuple[str, str]:
+    """Both are empty if fairseq inferred them, unless the plug-in wrote the checkpoint."""
+    return state["cfg"].task.source_lang or "", state["cfg"].task.target_lang or ""
+
+
+def _check_direction(path: Path, recorded: tuple[str, str], wanted: tuple[str, str]) -> None:
+    if not all(map(same_language, recorded, wanted)):
+        raise UserError(f"{path} translates {' to '.join(recorded)}, not {' to '.join(wanted)}")
+
+
 def _language_pair(state: Checkpoint, path: Path, data: Path, given: tuple[str | None, str | None]) -> tuple[str, str]:
     """As the checkpoint has them; failing that as given; failing that from the names of the data's files."""
-    settings = state["cfg"].task
-    recorded = (settings.source_lang, settings.target_lang)
+    (source, target), recorded = given, _recorded_languages(state)
     if all(recorded):
-        if not all(wanted is None or same_language(wanted, had) for wanted, had in zip(given, recorded, strict=True)):
-            asked = " to ".join(wanted or had for wanted, had in zip(given, recorded, strict=True))
-            raise UserError(f"{path} translates {recorded[0]} to {recorded[1]}, not {asked}")
+        _check_direction(path, recorded, (source or recorded[0], target or recorded[1]))
         return recorded
-    present = dictionary_languages(data)
-    source, target = given
     if source and target:
         return source, target
-    if (source or target) and len(
-        others := [it for it in present if not same_language(it, source or target or "")]
-    ) == 1:
-        return source or others[0], target or others[0]
-    if not (source or target):
+    present = dictionary_languages(data)
+    if one := source or target:
+        others = [language for language in present if not same_language(language, one)]
+        if len(others) == 1:
+            return source or others[0], target or others[0]
+    else:
         for folder in filter(Path.is_dir, (data, _training_data(state))):
             source, target = data_utils.infer_language_pair(str(folder))
             if source in present and target in present:
@@ -139,14 +154,19 @@ def _set_up_task(state: Checkpoint, data: Path, languages: tuple[str, str]) -> T
     return tasks.setup_task(settings)
 
 
-def _check_weights(weights: dict[str, torch.Tensor], task: TranslationTask, path: Path, data: Path) -> None:
+def _check_sizes(
+    weights: dict[str, torch.Tensor], task: TranslationTask, path: Path, data: Path, may_have_grown: bool
+) -> None:
     for side, dictionary in (("encoder", task.source_dictionary), ("decoder", task.target_dictionary)):
         table = weights.get(f"{side}.embed_tokens.weight")
-        if table is not None and len(table) != len(dictionary):
+        if table is not None and (len(dictionary) < len(table) if may_have_grown else len(dictionary) != len(table)):
             raise UserError(
                 f"{path} has a vocabulary of {len(table)} but {data} has one of {len(dictionary)}. "
                 "Pass the folder that it was trained on as --data"
             )
+
+
+def _check_finite(weights: dict[str, torch.Tensor], path: Path) -> None:
     for name, weight in weights.items():
         # fairseq keeps an uninitialised tensor under this name, only for its type and device.
         if torch.is_tensor(weight) and not name.endswith("_float_tensor") and not weight.isfinite().all():

@@ -215,8 +215,40 @@ def test_a_separate_sentencepiece_model(checkpoint, trained, tmp_path):
     assert "is not a SentencePiece model" in refusal(*common, tmp_path / "dict.en.txt")
     (tmp_path / "greek.tsv").write_text(text(["αβγδεζηθικλμ\tνξοπρστυφχψω"] * 3), encoding="utf-8")
     prepare(source_lang="a", target_lang="b", trainpref=tmp_path / "greek", destdir=tmp_path / "greek", vocab_size=60)
-    assert "does not match the dictionary" in refusal(*common, tmp_path / "greek/sentencepiece.model")
+    assert "trained with the SentencePiece model" in refusal(*common, tmp_path / "greek/sentencepiece.model")
     assert translate(*common, trained / "data-bin/sentencepiece.model", stdin=ENGLISH[0]).stdout == text(GERMAN[:1])
+
+
+def test_another_vocabulary_of_the_same_size_is_refused_unless_it_is_meant(checkpoint, trained, tmp_path):
+    other = tmp_path / "other"
+    prepare(source_lang="en", target_lang="de", trainpref=trained / "text/test", destdir=other, vocab_size=640)
+    message = refusal(checkpoint, "--data", other)
+    assert str(trained / "data-bin/dict.en.txt") in message and str(other / "dict.en.txt") in message
+    meant = translate(checkpoint, "--data", other, "--allow-other-vocabulary", "--beam", 1, stdin=ENGLISH[0])
+    assert meant.stdout.count("\n") == 1 and meant.stdout != text(GERMAN[:1])
+
+
+def test_a_dictionary_that_has_grown_and_an_exported_folder(checkpoint, trained, tmp_path):
+    run("lsaccel", "export", checkpoint, tmp_path / "model", "--folder")
+    folder = (tmp_path / "model").rename(tmp_path / "handed on")
+    assert translate(folder, stdin=ENGLISH[0]).stdout == text(GERMAN[:1])
+    for path in folder.glob("dict.*.txt"):
+        path.write_bytes(path.read_bytes() + b"@medical 0\n")
+    assert translate(f"{folder}:{checkpoint}", stdin=ENGLISH[0]).stdout == text(GERMAN[:1])
+
+
+def test_a_checkpoint_that_records_nothing_with_its_vocabulary_beside_it(stock_run, trained, tmp_path):
+    for pattern in ("data/bin/dict.*", "data/bin/*.model", "out/checkpoints/*last.pt"):
+        for path in stock_run.glob(pattern):
+            shutil.copy(path, tmp_path)
+    expected = translate(tmp_path, "--beam", 1, stdin=ENGLISH[0], cwd=stock_run).stdout  # the training data says
+    assert "Give the direction with --source-lang" in refusal(tmp_path)
+    assert translate(tmp_path, "--beam", 1, "-t", "German", stdin=ENGLISH[0]).stdout == expected
+    upper = tmp_path / "upper.tsv"
+    upper.write_text("".join(f"{line.title()}\t{line.upper()}\n" for line in read_lines(trained / "text/test.en")))
+    prepare(source_lang="en", target_lang="de", trainpref=upper, destdir=tmp_path / "upper", vocab_size=200)
+    shutil.copy(tmp_path / "upper/sentencepiece.model", tmp_path)
+    assert "does not match the dictionary" in refusal(tmp_path, "-s", "en")
 
 
 def test_a_checkpoint_of_ones_own_model_needs_its_user_dir(checkpoint, tmp_path):
