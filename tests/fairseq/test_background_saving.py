@@ -273,7 +273,33 @@ cli.Trainer = Trainer
 """
 
 
-def test_a_trainers_own_saving_runs(corpus, tmp_path):
-    run = train(corpus, tmp_path, *LSACCEL, "--max-update", 1, prelude=OWN_SAVING)
-    assert "Trainer overrides save_checkpoint" in run.output
+READ_AFTER_SAVING = """
+import functools, torch
+from fairseq import checkpoint_utils
+from lsaccel.fairseq_ext import activate
+{before}
+stock = checkpoint_utils.save_checkpoint
+
+@functools.wraps(stock)
+def save_checkpoint(cfg, *rest):
+    stock(cfg, *rest)
+    path = cfg.save_dir + "/checkpoint_last.pt"
+    state = torch.load(path, weights_only=False)
+    state["extra_state"]["mine"] = 1
+    torch.save(state, path)
+
+checkpoint_utils.save_checkpoint = save_checkpoint
+"""
+
+
+@pytest.mark.parametrize(
+    ("prelude", "reason"),
+    [
+        pytest.param(OWN_SAVING, "Trainer overrides save_checkpoint", id="subclass"),
+        pytest.param(READ_AFTER_SAVING.format(before=""), "__main__ has replaced", id="patched-before"),
+        pytest.param(READ_AFTER_SAVING.format(before="activate()"), "not fairseq-train", id="patched-after"),
+    ],
+)
+def test_a_users_own_saving_runs_and_finds_the_files(corpus, tmp_path, prelude, reason):
+    assert reason in train(corpus, tmp_path, *LSACCEL, "--max-update", 1, prelude=prelude).output
     assert load_checkpoint(last(tmp_path))["extra_state"]["mine"] == 1

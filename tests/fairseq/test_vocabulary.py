@@ -40,7 +40,7 @@ def other(tmp_path_factory):
 def model(data, tmp_path_factory):
     """Trained without -s and -t."""
     folder = tmp_path_factory.mktemp("model")
-    train(data, folder, *RECIPE, *LS_NAMES, "--max-update", 2)
+    train(data, folder, *RECIPE, *LS_NAMES, "--max-update", 2, "--bpe", "sentencepiece")
     return last(folder)
 
 
@@ -119,6 +119,12 @@ def test_a_multilingual_models_dictionaries_are_compared_by_language():
     saved = vocabulary.describe(each, None, None)
     assert not list(vocabulary.differences(saved, entries("b", language="de"), None, None))
     assert "has been replaced" in next(vocabulary.differences(saved, entries("a", language="de"), None, None))
+
+
+def test_a_file_that_is_no_sentencepiece_model_does_not_stop_training(tmp_path, caplog):
+    (tmp_path / "sentencepiece.model").write_text("version https://git-lfs\n")
+    assert vocabulary.describe([], None, tmp_path / "sentencepiece.model")["sentencepiece"] is None
+    assert "not recorded" in caplog.text
 
 
 def test_a_later_format_is_refused():

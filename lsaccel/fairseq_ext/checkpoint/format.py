@@ -25,13 +25,17 @@ State = dict[str, Any]
 
 def read_record(state: Mapping[str, Any]) -> dict[str, Any] | None:
     """lsaccel's record, or None for state that stock fairseq saved."""
-    record = state.get(RECORD)
+    remedy = "Upgrade lsaccel, or keep only the weights with --reset-optimizer."
+    check_format(state.get(RECORD), "optimizer state", remedy)
+    return state.get(RECORD)
+
+
+def check_format(record: Mapping[str, Any] | None, subject: str, remedy: str) -> None:
     if record is not None and record.get("format") != FORMAT:
         raise UserError(
-            f"The checkpoint's optimizer state has format {record.get('format')}, and this lsaccel reads format "
-            f"{FORMAT}. Upgrade lsaccel, or keep only the weights with --reset-optimizer."
+            f"The checkpoint's {subject} has format {record.get('format')}, and this lsaccel reads format {FORMAT}. "
+            + remedy
         )
-    return record
 
 
 def without_copies(layout: Layout, encoder_layers: Sequence[str]) -> Layout:

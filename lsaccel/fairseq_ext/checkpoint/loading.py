@@ -12,6 +12,7 @@ from typing import Any
 from fairseq import checkpoint_utils, tasks
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
+from omegaconf.errors import MissingMandatoryValue
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options
@@ -105,7 +106,7 @@ def wrap_load_ensemble(stock_load: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrap_build_bpe(stock_build: Callable[..., Any]) -> Callable[..., Any]:
     def build_bpe(task: FairseqTask, args: Any) -> Any:
-        model = vocabulary.find_sentencepiece(None, getattr(args, "sentencepiece_model", None))
+        model = vocabulary.find_sentencepiece(None, _named_sentencepiece(args))
         for path, saved, allowed in vars(task).get("_lsaccel_models", ()):
             refuse_differences(path, vocabulary.differences(saved, [], None, model), allowed)
         return stock_build(task, args)
@@ -149,5 +150,12 @@ def _vocabulary_of(trainer: Trainer) -> Vocabulary:
 
 
 def _sentencepiece_of(trainer: Trainer) -> Path | None:
-    given = getattr(getattr(trainer.cfg, "bpe", None), "sentencepiece_model", None)
+    given = _named_sentencepiece(getattr(trainer.cfg, "bpe", None))
     return vocabulary.find_sentencepiece(vocabulary.data_folder(trainer.task), given)
+
+
+def _named_sentencepiece(settings: object) -> str | None:
+    try:
+        return getattr(settings, "sentencepiece_model", None)
+    except MissingMandatoryValue:  # --bpe sentencepiece alone, which training accepts
+        return None

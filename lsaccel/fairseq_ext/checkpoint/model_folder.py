@@ -95,6 +95,6 @@ def _split_with_sentencepiece(checkpoint: State) -> None:
         "sentencepiece_alpha": None,
     }
     if checkpoint.get("args") is not None:
-        vars(checkpoint["args"]).update(settings, bpe="sentencepiece")
+        task_settings(checkpoint).update(settings, bpe="sentencepiece")
     else:
         checkpoint["cfg"]["bpe"] = {"_name": "sentencepiece", **settings}

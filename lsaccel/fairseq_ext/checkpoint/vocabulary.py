@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +18,11 @@ from fairseq.data import Dictionary
 from fairseq.tasks import FairseqTask
 from fairseq.tasks.translation import TranslationTask
 
-from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.checkpoint.format import FORMAT, check_format
 from lsaccel.languages import same_language
 
-FORMAT = 1
+logger = logging.getLogger("lsaccel")
+
 RECORD = "lsaccel_vocabulary"  # the record's key in a checkpoint
 SENTENCEPIECE_FILES = ("sentencepiece.model", "sentencepiece.bpe.model")
 
@@ -61,13 +63,8 @@ class TaskDictionary(NamedTuple):
 
 def read_vocabulary(checkpoint: Mapping[str, Any]) -> Vocabulary | None:
     """None for a checkpoint that stock fairseq or an earlier lsaccel saved."""
-    record = checkpoint.get(RECORD)
-    if record is not None and record.get("format") != FORMAT:
-        raise UserError(
-            f"The checkpoint's vocabulary record has format {record.get('format')}, and this lsaccel reads format "
-            f"{FORMAT}. Upgrade lsaccel."
-        )
-    return record
+    check_format(checkpoint.get(RECORD), "vocabulary record", "Upgrade lsaccel.")
+    return checkpoint.get(RECORD)
 
 
 def describe(
@@ -81,8 +78,9 @@ def describe(
             size -= 1
         entries = _fingerprint(each.file, symbols[:size])
         fingerprints.append({**entries, "side": each.side, "language": each.language, "added": symbols[size:]})
-    pieces = _fingerprint(os.path.abspath(sentencepiece), _pieces(sentencepiece)) if sentencepiece else None
-    return {"format": FORMAT, "languages": languages, "dictionaries": fingerprints, "sentencepiece": pieces}
+    pieces = _pieces(sentencepiece)
+    model = _fingerprint(os.path.abspath(str(sentencepiece)), pieces) if pieces else None
+    return {"format": FORMAT, "languages": languages, "dictionaries": fingerprints, "sentencepiece": model}
 
 
 def differences(
@@ -95,10 +93,9 @@ def differences(
             yield _other_file("dictionary", old, new.file, len(symbols))
         elif moved := _moved_tag(old["added"], symbols[old["size"] :]):
             yield f"with {moved[0]} after the entries of {old['file']}, where this run has {moved[1]} ({new.file})"
-    if saved["sentencepiece"] and sentencepiece:
-        pieces = _pieces(sentencepiece)
-        if not _begins_with(pieces, saved["sentencepiece"]):
-            yield _other_file("SentencePiece model", saved["sentencepiece"], str(sentencepiece), len(pieces))
+    model = saved["sentencepiece"]
+    if model and (pieces := _pieces(sentencepiece)) and not _begins_with(pieces, model):
+        yield _other_file("SentencePiece model", model, str(sentencepiece), len(pieces))
     if saved["languages"] and languages and not _same_languages(saved["languages"], languages):
         yield f"on {' to '.join(saved['languages'])}, but this run is {' to '.join(languages)}"
 
@@ -173,14 +170,17 @@ def _dictionary_file(task: FairseqTask, language: str | None) -> str:
     return str(next((file for file in files if file.is_file()), folder))
 
 
-def _pieces(path: Path) -> list[tuple[str, float]]:
-    from sentencepiece import SentencePieceProcessor
-
-    model = SentencePieceProcessor()
+def _pieces(path: Path | None) -> list[tuple[str, float]]:
+    if path is None:
+        return []
     try:
+        from sentencepiece import SentencePieceProcessor
+
+        model = SentencePieceProcessor()
         model.load_from_serialized_proto(path.read_bytes())
-    except (RuntimeError, ValueError):
-        raise UserError(f"{path} is not a SentencePiece model. Replace or remove it.") from None
+    except (ImportError, OSError, RuntimeError, ValueError) as error:  # binarised data can be used without it
+        logger.warning("cannot read %s as a SentencePiece model, so it is not recorded or checked (%s)", path, error)
+        return []
     ids = list(range(len(model)))
     return list(zip(model.id_to_piece(ids), model.get_score(ids), strict=True))
 

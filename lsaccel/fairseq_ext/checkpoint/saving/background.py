@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from fairseq import checkpoint_utils
@@ -22,6 +24,14 @@ logger = checkpoint_utils.logger
 
 # Set only while a command's `main` runs. Any other caller of `save_checkpoint` finds the files when it returns.
 _writer: Writer | None = None
+
+
+def _forget_writer() -> None:
+    global _writer
+    _writer = None
+
+
+os.register_at_fork(after_in_child=_forget_writer)  # a data loader's process has none of the writer's threads
 
 
 def wrap_call_main(stock_call: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,20 +70,32 @@ def after_pending_save(stock_function: Callable[..., Any]) -> Callable[..., Any]
 
 
 def wrap_save_checkpoint(stock_save: Callable[..., Any]) -> Callable[..., Any]:
-    stock_save = after_pending_save(stock_save)
+    in_foreground = after_pending_save(stock_save)
 
     def save_checkpoint(cfg: CheckpointConfig, trainer: Trainer, epoch_itr: Any, val_loss: float | None) -> Any:
         if _writer is not None and not cfg.no_save and trainer.should_save_checkpoint_on_current_rank:
-            reason = _reason_to_keep_stock(cfg, trainer)
+            reason = _users_code(stock_save, sys._getframe(1).f_code.co_filename) or _reason_to_keep_stock(cfg, trainer)
             if reason is None:
                 try:
                     return _start(_writer, cfg, trainer, epoch_itr, val_loss)
                 except UnusualTensorError as error:
                     reason = str(error)
             logger.info("training waits for this checkpoint (%s)", reason)
-        return stock_save(cfg, trainer, epoch_itr, val_loss)
+        return in_foreground(cfg, trainer, epoch_itr, val_loss)
 
     return save_checkpoint
+
+
+def _users_code(stock_save: Callable[..., Any], caller: str) -> str | None:
+    """Code that takes part in a save must run, and may expect the files to be there when the save returns."""
+    if Path(caller).parts[-2:] != ("fairseq_cli", "train.py"):
+        return f"{caller} asks for it, not fairseq-train"
+    for function in (stock_save, Trainer.save_checkpoint, checkpoint_utils.torch_persistent_save):
+        # A wrapper may take its function's name and module, but it keeps its own globals.
+        module = getattr(function, "__globals__", {}).get("__name__", "")
+        if module.partition(".")[0] not in ("fairseq", "lsaccel_startup"):
+            return f"{module or function} has replaced a part of fairseq's saving"
+    return None
 
 
 def _reason_to_keep_stock(cfg: CheckpointConfig, trainer: Trainer) -> str | None:

@@ -6,7 +6,6 @@ import functools
 import io
 import pickle
 import zlib
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -122,7 +121,7 @@ class _Pickler(pickle.Pickler):
         storage = _StorageId(("storage", _STORED_AS[value.dtype][1], str(len(self.tensors)), "cpu", value.numel()))
         self.tensors.append(value)
         shape = tuple(value.shape)
-        return _REBUILD_TENSOR, (storage, 0, shape, _dense_strides(shape), False, OrderedDict())
+        return _REBUILD_TENSOR, (storage, 0, shape, _dense_strides(shape), False, None)
 
 
 @functools.cache
