@@ -2,6 +2,7 @@
 
 from lsaccel.nn import functional
 from lsaccel.nn.embedding import Embedding
+from lsaccel.nn.linear_attention import GatedLinearAttention
 from lsaccel.nn.loss import CrossEntropyLoss
 from lsaccel.nn.replay import graphed
 from lsaccel.nn.transformer import (
@@ -16,6 +17,7 @@ from lsaccel.nn.transformer import (
 __all__ = [
     "CrossEntropyLoss",
     "Embedding",
+    "GatedLinearAttention",
     "Transformer",
     "TransformerDecoder",
     "TransformerDecoderLayer",

@@ -14,6 +14,7 @@ from lsaccel.engine.binding import Weights
 from lsaccel.engine.packing import Packing
 from lsaccel.engine.weights import compute_dtype
 from lsaccel.nn.flash_attention import hand_over, should_hand_over
+from lsaccel.nn.linear_attention import gated_linear_attention
 from lsaccel.nn.masks import hidden_by, require_indices
 from lsaccel.ops.attention import Heads, attention_backward, attention_forward
 from lsaccel.ops.contract import NO_DROPOUT, Dropout
@@ -22,7 +23,7 @@ from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
 
-__all__ = ["attention", "cross_entropy", "dropout", "layer_norm", "softmax"]
+__all__ = ["attention", "cross_entropy", "dropout", "gated_linear_attention", "layer_norm", "softmax"]
 
 
 def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True) -> torch.Tensor:

@@ -22,6 +22,7 @@ from lsaccel.fairseq_ext.checkpoint.format import (
     without_copies,
 )
 from lsaccel.fairseq_ext.checkpoint.vocabulary import read_vocabulary, same_vocabulary
+from lsaccel.fairseq_ext.model import linear_attention
 from lsaccel.fairseq_ext.options import OTHER_VOCABULARY_FLAG
 from lsaccel_startup.fairseq_repairs import WEIGHT_COPIES
 from lsaccel_startup.fairseq_repairs.checkpoints import load_safely
@@ -35,6 +36,11 @@ def read_checkpoint(path: Path) -> State:
     checkpoint = load_safely(path)
     if not isinstance(checkpoint, dict) or "model" not in checkpoint or not {"cfg", "args"} & checkpoint.keys():
         raise UserError(f"{path} is not a fairseq checkpoint: it has no model or no configuration.")
+    if any(name.endswith(".self_attn.gk_proj.0.weight") for name in checkpoint["model"]):
+        raise UserError(
+            f"{path} cannot be exported: it has gated linear attention, and fairseq itself has no such layer. "
+            "Use the checkpoint as it is, with `lsaccel translate` or with --user-dir lsaccel."
+        )
     _rename(checkpoint.get("cfg"))
     _rename(checkpoint.get("args"))
     return checkpoint
@@ -117,6 +123,8 @@ def _rename(node: Any) -> None:
     fields = vars(node) if isinstance(node, argparse.Namespace) else node
     if not isinstance(fields, dict):
         return
+    for option in linear_attention.OPTIONS:
+        fields.pop(option, None)
     for key, value in fields.items():
         if key in _NAMING_KEYS and isinstance(value, str) and value.startswith(_OUR_NAMES):
             fields[key] = value.removeprefix("ls_")

@@ -19,12 +19,14 @@ from fairseq.modules import (
 from lsaccel.blocks.attention import CrossAttention, SelfAttention
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.feed_forward import FeedForward
+from lsaccel.blocks.linear_attention import LinearSelfAttention
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.backend import offload_to_host
 from lsaccel.engine.torch_private import children
 from lsaccel.engine.weights import Bind, linear, norm
+from lsaccel.nn.linear_attention import GatedLinearAttention, describe_branch
 from lsaccel.ops.attention import Heads
 
 Rate = Callable[[FairseqDropout], float]
@@ -75,8 +77,11 @@ def describe_layers(bind: Bind, layers: Sequence[Any], rate: Rate, final_norm: A
     )
 
 
-def describe_self_attention(bind: Bind, layer: Any, rate: Rate) -> SelfAttention:
+def describe_self_attention(bind: Bind, layer: Any, rate: Rate) -> Sublayer:
     attention = layer.self_attn
+    if isinstance(attention, GatedLinearAttention):
+        branch = describe_branch(bind, attention)
+        return LinearSelfAttention(branch, norm(bind, layer.self_attn_layer_norm), rate(layer.dropout_module))
     return SelfAttention(
         linear(bind, attention.q_proj, attention.k_proj, attention.v_proj),
         linear(bind, attention.out_proj),

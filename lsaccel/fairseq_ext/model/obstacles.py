@@ -16,6 +16,8 @@ from fairseq.modules.transformer_layer import TransformerDecoderLayerBase
 
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.model.describing import activation_name
+from lsaccel.fairseq_ext.model.linear_attention import LinearAttention
+from lsaccel.nn.linear_attention import module_obstacle
 
 _NORMS = (torch.nn.LayerNorm, getattr(layer_norm, "FusedLayerNorm", torch.nn.LayerNorm))
 _UNFUSED_LAYER_OPTIONS = {
@@ -84,6 +86,8 @@ def norm_obstacle(*modules: Any) -> str | None:
 
 
 def _attention_obstacle(attention: Any) -> str | None:
+    if isinstance(attention, LinearAttention):
+        return _foreign(LinearAttention, attention) or module_obstacle(attention)
     if reason := _foreign(MultiheadAttention, attention):
         return reason
     if getattr(attention, "use_xformers", False):

@@ -32,6 +32,7 @@ from lsaccel.fairseq_ext.model.layers import (
     hook_obstacle,
     stack_obstacle,
 )
+from lsaccel.fairseq_ext.model.linear_attention import LinearAttention
 from lsaccel.fairseq_ext.model.obstacles import layer_obstacle, projection_obstacle
 from lsaccel.ops.cross_entropy import Smoothing
 
@@ -113,7 +114,8 @@ def _projections_of(layer: Any) -> list[list[torch.nn.Parameter]]:
     if not isinstance(layer, (FusedEncoderLayer, FusedDecoderLayer)) or layer_obstacle(layer) is not None:
         return []
     own, cross = layer.self_attn, getattr(layer, "encoder_attn", None)
-    products = [(own.q_proj, own.k_proj, own.v_proj), *([(cross.k_proj, cross.v_proj)] if cross else [])]
+    inputs = (own.q_proj, own.k_proj, own.v_proj, *([own.g_proj] if isinstance(own, LinearAttention) else []))
+    products = [inputs, *([(cross.k_proj, cross.v_proj)] if cross else [])]
     groups = ([getattr(part, name) for part in product] for product in products for name in ("weight", "bias"))
     return [group for group in groups if all(isinstance(member, torch.nn.Parameter) for member in group)]
 
