@@ -21,7 +21,7 @@ _COMMANDS = {
     "prepare": "turn raw parallel text into a SentencePiece model and a fairseq data folder",
     "train": "run fairseq-train on the fused kernels, leaving --user-dir free for your own code",
     "translate": "translate raw sentences with a checkpoint, and score them",
-    "export": "turn a checkpoint into one that stock fairseq resumes from",
+    "export": "write a self-contained model folder, an average, or a checkpoint for fairseq without lsaccel",
     "neurst": "run NeurST (TensorFlow) on the fused kernels",
     "bench": "measure training speed and kernel times",
     "doctor": "check the GPU, the installation and every kernel",
