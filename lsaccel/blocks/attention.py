@@ -26,10 +26,9 @@ class SelfAttention(NamedTuple):
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         assert context.spans is not None
         qkv = self.qkv.forward(backend, x)
-        cache = None if context.extend_cache is None else context.extend_cache(place.layer, qkv)
         dropout = context.dropout(self.attention_dropout, place.site)
         attended, log_sum_exp = attention_forward(
-            backend, qkv, cache, context.spans, self.heads, dropout, position_bias=self.position_bias
+            backend, qkv, None, context.spans, self.heads, dropout, position_bias=self.position_bias
         )
         return self.output.without_bias().forward(backend, attended), (x, qkv, attended, log_sum_exp)
 

@@ -5,7 +5,6 @@ A branch stops before the bias of its `output` product: the stack fuses that wit
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -28,8 +27,6 @@ class Context:
     cross_spans: Spans | None = None
     memory_kv: Tensor | None = None  # the keys and values of every cross-attention, side by side
     d_memory_kv: Tensor | None = None  # their gradient; give a buffer if there is more than one
-    # When decoding: (layer, packed QKV of the new tokens) -> [rows, 2 * width] keys and values that `spans` index.
-    extend_cache: Callable[[int, Tensor], Tensor] | None = None
     gates: Tensor | None = None  # for LayerDrop: int32, and zero for each layer that is left out
     taps: dict[Tap, Tensor] = field(default_factory=dict)  # the forward pass fills in the keys that it finds here
     d_taps: dict[Tap, Tensor] = field(default_factory=dict)  # their gradients, for the backward pass

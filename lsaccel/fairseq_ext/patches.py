@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import fairseq
 from fairseq import checkpoint_utils
-from fairseq.data import data_utils
+from fairseq.data import Dictionary, data_utils
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import utils as distributed_utils
 from fairseq.models import BaseFairseqModel
+from fairseq.sequence_generator import SequenceGenerator
 from fairseq.tasks import FairseqTask
+from fairseq.tasks.translation import TranslationTask
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 
@@ -23,6 +25,7 @@ from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options, replacing
 from lsaccel.fairseq_ext.checkpoint import appended, loading, optimizer_state
 from lsaccel.fairseq_ext.checkpoint.saving import background
+from lsaccel.fairseq_ext.generation import bleu, search
 from lsaccel.fairseq_ext.trainer import setup, shortcuts
 
 # The fused trainer follows these releases' `Trainer` step by step.
@@ -132,6 +135,24 @@ PATCHES = (
         "prepare_for_inference_",
         replacing.wrap_prepare_for_inference,
         "Fuses a model that was loaded for generation.",
+    ),
+    Patch(
+        SequenceGenerator,
+        "_generate",
+        search.wrap_generate,
+        "Runs a fused model's greedy and beam search on the device, from graphs.",
+    ),
+    Patch(
+        TranslationTask,
+        "_inference_with_bleu",
+        bleu.wrap_inference_with_bleu,
+        "Reads a batch's hypotheses in one transfer, and keeps its references' n-grams for the next validation.",
+    ),
+    Patch(
+        Dictionary,
+        "string",
+        bleu.wrap_string,
+        "It makes and compares a tensor for each token, which takes longer than the search.",
     ),
     Patch(
         DictConfig,

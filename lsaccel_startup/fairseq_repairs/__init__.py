@@ -20,6 +20,7 @@ _AFTER_IMPORT = (
     "data_folders",
     "hydra_train",
     "layers_to_keep",
+    "ngram_blocking",
     "numpy2",
     "replace_unk",
     "tasks",

@@ -16,9 +16,9 @@ from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.model import masks
 from lsaccel.fairseq_ext.model.checks import check_length, check_sentences, check_tokens
-from lsaccel.fairseq_ext.model.decoding import DecodingCache
-from lsaccel.fairseq_ext.model.describing import layers_of
-from lsaccel.fairseq_ext.model.layers import hook_obstacle, stack_obstacle
+from lsaccel.fairseq_ext.model.decoding import Decoding, DecodingCache
+from lsaccel.fairseq_ext.model.describing import layers_of, present_rate
+from lsaccel.fairseq_ext.model.layers import dropouts_in, hook_obstacle, stack_obstacle
 from lsaccel.fairseq_ext.model.stages import Layers, Source
 
 _STATE = "lsaccel"
@@ -160,7 +160,6 @@ class FusedDecoder(TransformerDecoderBase):
             fused = (
                 not torch.is_grad_enabled()
                 and self._decodes_fused()
-                and not (self.training and self.decoder_layerdrop)
                 and not any(layer.self_attn._get_input_buffer(incremental_state) for layer in self.layers)
             )
             state = {"cache": DecodingCache.start(self, len(tokens), encoder_out) if fused else None}
@@ -168,11 +167,21 @@ class FusedDecoder(TransformerDecoderBase):
         return state["cache"]
 
     def _decodes_fused(self) -> bool:
-        state = snapshot(self)
-        reason = state.cached(_decoding_obstacle) or (hook_obstacle(self) if state.has_inner_hooks() else None)
-        if reason is not None:
+        if (reason := self.decoding_obstacle()) is not None:
             paths.outside_graphs(f"decoding with {type(self).__name__}", reason)
         return reason is None
+
+    def decoding_obstacle(self) -> str | None:
+        """What keeps the engine from running this decoder's steps."""
+        state = snapshot(self)
+        if any(map(present_rate, state.cached(dropouts_in))) or (self.training and self.decoder_layerdrop):
+            return "dropout is on"
+        return state.cached(_decoding_obstacle) or (hook_obstacle(self) if state.has_inner_hooks() else None)
+
+    def train(self, mode: bool = True) -> FusedDecoder:
+        if mode and not self.training:
+            Decoding.make_way_for_training(self)
+        return super().train(mode)
 
 
 def has_causal_mask(decoder: Any) -> bool:

@@ -39,19 +39,6 @@ def packing_of(padding: torch.Tensor | None, batch: int, length: int) -> Packing
     return Packing.padded(np.ones((batch, length), dtype=bool) if padding is None else padding.cpu().numpy() == 0)
 
 
-def is_one_run(real: torch.Tensor) -> bool:
-    """Whether no sentence has padding between its tokens. This reads the device."""
-    starts = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(dim=1)
-    return bool(starts.max() <= 1)
-
-
-def key_rows(real: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first row of each sentence's run of real tokens, and the row after its last; `[batch, 1]` each."""
-    batch, length = real.shape
-    begin = torch.arange(batch, device=real.device)[:, None] * length + real.byte().argmax(dim=1, keepdim=True)
-    return begin, begin + real.sum(dim=1, keepdim=True)
-
-
 def mark_causal(mask: torch.Tensor) -> torch.Tensor:
     _noted(mask, "causal", lambda: True)
     return mask

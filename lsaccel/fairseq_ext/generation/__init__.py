@@ -1,0 +1,1 @@
+"""Generation: fairseq's beam search on the engine, and BLEU during validation."""

@@ -1,0 +1,207 @@
+"""The engine's search against fairseq's own loop on stock's layers."""
+
+import copy
+import dataclasses
+import math
+
+import pytest
+import torch
+from fairseq.models.transformer_lm import TransformerLanguageModelConfig
+from fairseq.search import Sampling
+from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
+
+from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.generation.search import wrap_generate
+from lsaccel.fairseq_ext.length_cap import PerSentenceCap
+from lsaccel.fairseq_ext.model.decoding import Decoding
+from tests.fairseq.models import EOS, PAD, PRE_NORM, SIZES, VOCABULARY, build, fused_copy, make_sample, make_task
+from tests.support import stand_in_graphs
+from tests.support.backends import EmulatedBackend
+from tests.support.stand_in_graphs import graph_device, stand_in_capturer  # noqa: F401
+
+DICTIONARY = make_task().target_dictionary
+STOCK_GENERATE = getattr(SequenceGenerator._generate, "__wrapped__", SequenceGenerator._generate)
+
+
+@pytest.fixture(autouse=True)
+def loops(monkeypatch):
+    """Puts the plug-in's search in place, and lists the generators that fairseq's own loop has served."""
+    served = []
+
+    def stock(generator, *args):
+        served.append(generator)
+        return STOCK_GENERATE(generator, *args)
+
+    monkeypatch.setattr(SequenceGenerator, "_generate", wrap_generate(stock))
+    return served
+
+
+def model(arch="transformer", seed=0, device="cpu", **settings):
+    """Its hypotheses end at many lengths, and often repeat themselves or hold the unknown token."""
+    stock = build(arch, **settings).eval()
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        weight = stock.decoder.output_projection.weight
+        weight.copy_(0.4 * torch.randn(weight.shape, generator=generator))
+        weight[EOS : EOS + 2] *= 1.5
+        # What all features have in common would make a few tokens win every step.
+        sample = make_sample([5] * 8, [8] * 8)["net_input"]
+        source = stock.encoder(sample["src_tokens"]) if hasattr(stock, "encoder") else None
+        common = stock.decoder.extract_features(sample["prev_output_tokens"], source)[0].mean(dim=(0, 1))
+        weight -= (weight @ common)[:, None] * common / common.dot(common)
+        weight[EOS] += 1.5 * common / common.dot(common)
+    return stock.to(device)
+
+
+def assert_same(found, wanted, tolerance=2e-5):
+    assert [len(own) for own in found] == [len(own) for own in wanted]
+    for own, expected in zip(sum(found, []), sum(wanted, []), strict=True):
+        assert list(own) == list(expected)
+        for key, value in expected.items():
+            torch.testing.assert_close(own[key], value, atol=tolerance, rtol=tolerance)
+
+
+def compare(stocks, loops, sample=None, given=None, kind=SequenceGenerator, fused=None, **options):
+    sample = sample or make_sample(device=next(stocks[0].parameters()).device)
+    generators = [
+        kind(models, DICTIONARY, **{"beam_size": 3, "max_len_b": 12, **options})
+        for models in (stocks, fused or [fused_copy(stock) for stock in stocks])
+    ]
+    wanted, found = (generator.generate(None, sample, **given or {}) for generator in generators)
+    assert_same(found, wanted)
+    assert generators[1] not in loops
+    return found
+
+
+def lengths(found):
+    return [len(own["tokens"]) for own in sum(found, [])]
+
+
+OPTIONS = [
+    {"beam_size": 1},
+    {"len_penalty": 0.4},
+    {"normalize_scores": False},
+    {"min_len": 6},
+    {"max_len_a": 0.5, "min_len": 0, "max_len_b": 1},
+    {"unk_penalty": -2.0},
+    {"temperature": 3.0},
+    {"no_repeat_ngram_size": 2, "min_len": 11},
+    {"eos": 7},
+    {"beam_size": 50, "max_len_b": 4},  # wider than the vocabulary
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_each_option_acts_as_in_stock(options, loops, graph_device):  # noqa: F811
+    stocks = [model(device=graph_device)]
+    found = compare(stocks, loops, **options)
+    others = dict(list(options.items())[1:])  # the first option must make a difference
+    plain = SequenceGenerator(stocks, DICTIONARY, **{"beam_size": 3, "max_len_b": 12, **others}).generate(
+        None, make_sample(device=graph_device)
+    )
+    assert others or len(set(lengths(plain))) > 2
+    assert [float(own["score"]) for own in sum(found, [])] != [float(own["score"]) for own in sum(plain, [])]
+
+
+def test_the_real_kernels_search_as_stock_does(loops, monkeypatch):
+    backend = EmulatedBackend(both_orders=False)
+    stand_in_graphs.install(monkeypatch.setattr, backend)
+    compare([model(decoder_layers=1, encoder_layers=1)], loops, no_repeat_ngram_size=3, max_len_b=7)
+    assert {"decode_self_attention", "best_tokens", "close_step"} <= {kernel.entry for kernel in backend.launched}
+
+
+def test_prefixes_and_a_first_token(loops, graph_device):  # noqa: F811
+    prefixes = torch.tensor([[5, 6, 7], [3, PAD, PAD], [9, EOS, PAD], [PAD, PAD, PAD]], device=graph_device)
+    found = compare([model(device=graph_device)], loops, given={"prefix_tokens": prefixes, "bos_token": 8}, min_len=5)
+    assert found[0][0]["tokens"][:3].tolist() == [5, 6, 7] and lengths(found[2:3]) == [2, 2, 2]
+
+
+def test_an_ensemble_of_unlike_models_and_its_alignments(loops, graph_device):  # noqa: F811
+    stocks = [model(device=graph_device), model(seed=1, device=graph_device, decoder_embed_dim=12, **PRE_NORM)]
+    compare(stocks, loops, temperature=0.7)
+    fused = [fused_copy(stock) for stock in stocks]
+    generators = [SequenceGeneratorWithAlignment(m, DICTIONARY, beam_size=2, max_len_b=6) for m in (stocks, fused)]
+    wanted, found = (
+        generator.generate(None, make_sample((7, 3), (1, 1), device=graph_device)) for generator in generators
+    )
+    assert [own["alignment"] for own in sum(found, [])] == [own["alignment"] for own in sum(wanted, [])]
+    assert generators[1] not in loops
+
+
+@pytest.mark.parametrize("arch", ["bart_base", "transformer_lm"])
+def test_bart_and_language_models(arch, loops, graph_device):  # noqa: F811
+    sample = make_sample(left=(False, False), device=graph_device)
+    prefixes = sample["net_input"]["src_tokens"][:, :1] % 30 + 4
+    settings = dataclasses.asdict(TransformerLanguageModelConfig()) | SIZES if arch == "transformer_lm" else {}
+    settings |= {
+        "max_source_positions": 16,
+        "max_target_positions": 9,
+        "decoder_input_dim": 20,
+        "decoder_output_dim": 20,
+    }
+    stock = model(arch, device=graph_device, **settings)
+    compare([stock], loops, sample, {"prefix_tokens": prefixes})
+
+
+def test_a_sentence_alone_is_as_in_a_batch_with_a_cap_for_each(loops, graph_device):  # noqa: F811
+    stock, sample = model(device=graph_device), make_sample(device=graph_device)
+    options = {"max_len_a": 1, "max_len_b": 2, "beam_size": 3, "min_len": 2}
+    generator = SequenceGenerator([fused_copy(stock)], DICTIONARY, **options)
+    generator.search = PerSentenceCap(DICTIONARY, 1, 2)
+    for row, together in zip(sample["net_input"]["src_tokens"], generator.generate(None, sample), strict=True):
+        alone = {"net_input": {"src_tokens": row[row != PAD][None], "src_lengths": None}}
+        together = [own | {"attention": own["attention"][row != PAD]} for own in together]
+        assert_same([together], SequenceGenerator([stock], DICTIONARY, **options).generate(None, alone))
+    assert generator not in loops
+
+
+def test_graphs_are_kept_shrink_with_the_batch_and_see_new_weights(loops, stand_in_capturer, monkeypatch):  # noqa: F811
+    stock = model()
+    fused, sample = fused_copy(stock), make_sample([3, 5, 2, 6] * 6, [1] * 24)
+    compare([stock], loops, sample, fused=[fused], max_len_b=24)
+    workspace, captures = Decoding.of(fused.decoder).search([fused.decoder])._workspace, stand_in_capturer.captures
+    assert len(workspace._graphs) > 1
+    with torch.no_grad():
+        for each in (stock, fused):
+            each.decoder.layers[0].self_attn.v_proj.weight.data.mul_(1.1)
+    with torch.inference_mode():
+        compare([stock], loops, sample, fused=[fused], max_len_b=24)
+    assert stand_in_capturer.captures == captures
+
+
+def test_memory_follows_the_lengths_and_not_the_cap(loops, graph_device):  # noqa: F811
+    stock = model(device=graph_device, decoder_layers=1)
+    sample, sizes = make_sample((4,), (1,), device=graph_device), []
+    for options in ({"max_len_b": 30}, {"max_len_b": 1000}, {"max_len_b": 300, "min_len": 270}):
+        fused = fused_copy(stock)
+        compare([stock], loops, sample, fused=[fused], beam_size=2, **options)
+        sizes.append(Decoding.of(fused.decoder).search([fused.decoder]).nbytes)
+    assert sizes[0] == sizes[1] < sizes[2]
+
+
+def test_ties_go_to_the_lower_id_and_nan_is_named(graph_device):  # noqa: F811
+    fused, sample = fused_copy(model(device=graph_device)), make_sample(device=graph_device)
+    generator = SequenceGenerator([fused], DICTIONARY, beam_size=2, min_len=2, max_len_b=2)
+    fused.decoder.output_projection.weight.data.zero_()
+    for own in generator.generate(None, sample):
+        assert [each["tokens"].tolist() for each in own] == [[0, 0, EOS], [0, 3, EOS]]
+        assert float(own[0]["score"]) == pytest.approx(-math.log(VOCABULARY))
+    fused.decoder.output_projection.weight.data[5, 0] = math.nan
+    with pytest.raises(UserError, match="NaN"):
+        generator.generate(None, sample)
+
+
+@pytest.mark.parametrize("cause", ["sampling", "hook", "probabilities"])
+def test_fairseqs_loop_serves_what_the_engine_would_bypass(cause, loops, stand_in_capturer):  # noqa: F811
+    stock, results = model(), []
+    for each in (copy.deepcopy(stock), fused_copy(stock)):
+        if cause == "hook":
+            each.decoder.output_projection.register_forward_hook(lambda module, inputs, logits: 2 * logits)
+        if cause == "probabilities":
+            each.get_normalized_probs = lambda output, **_: (2 * output[0]).log_softmax(dim=-1)
+        strategy = Sampling(DICTIONARY, sampling_topk=4) if cause == "sampling" else None
+        torch.manual_seed(0)
+        generator = SequenceGenerator([each], DICTIONARY, beam_size=2, max_len_b=6, search_strategy=strategy)
+        results.append(generator.generate(None, make_sample()))
+    assert_same(*results)
+    assert len(loops) == 2
