@@ -26,15 +26,17 @@ from lsaccel.bench.kernels.grid import GROUPS, kernel_cells
 from lsaccel.bench.report import results as files
 from lsaccel.bench.report.tables import render
 from lsaccel.bench.training import workload
+from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED
 from lsaccel.bench.training.workload import Cell, Timing
 from lsaccel.cli.values import positive_integer
 from lsaccel.errors import UserError
 
 _SEEDED_PAIRS, _CPU_PAIRS, _CPU_VOCABULARY, _CPU_TOKENS = 28000, 2000, 1024, (256, 512)
 _FAIRSEQ_ONLY = (
-    *("systems", "update_freq", "distributed_world_size", "repeat"),
+    *("systems", "recipes", "update_freq", "distributed_world_size", "repeat"),
     *("seconds", "repeats", "batches", "compile", "no_cudnn_attention"),
 )
+_RECIPE_SYSTEMS = ("stock", "lsaccel")
 _NEURST_MODELS = {"6e6d": "transformer_big", "base": "transformer_base", "small": "transformer_64_1e_1d_4h"}
 
 
@@ -74,6 +76,7 @@ def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
         type=_list_of(str),
         help="Transformer-big's depths, or base, iwslt, small (default: 6e6d,12e12d,24e24d; small on a CPU)",
     )
+    add("--recipes", type=_names(RECIPES), help=f"changes to the run, of {','.join(RECIPES)} (default: unmodified)")
     add("--max-tokens", type=numbers, metavar="N,N", help="(default: 512,1024,2048,4096,8192,15000)")
     add("--precision", type=_names(workload.DTYPES), help="of fp16,bf16,fp32 (default: fp16; fp32 on a CPU)")
     add("--update-freq", type=numbers, metavar="N,N", help="batches in an update (default: 1)")
@@ -152,6 +155,11 @@ def _check_training_arguments(args: argparse.Namespace) -> None:
 
     for name in args.models or ():
         workload.find_model(name)
+    if set(args.recipes or ()) - {UNMODIFIED}:
+        if set(args.systems or ()) - set(_RECIPE_SYSTEMS):
+            raise UserError(f"--recipes compares only the systems {' and '.join(_RECIPE_SYSTEMS)}")
+        if "amp" in args.recipes and "bf16" in (args.precision or ()):
+            raise UserError("the amp recipe is fairseq's --amp, which computes in fp16, so it has no bf16 cell")
     if (args.source_lang is None) != (args.target_lang is None):
         raise UserError("give both --source-lang and --target-lang, or neither")
     if args.data is None and args.source_lang is not None:
@@ -178,14 +186,26 @@ def _training_cells(args: argparse.Namespace, gpus: int, compile_mode: str, scra
     folders = {size: corpora.with_vocabulary(corpus, size, scratch) for size in args.vocab_size or [corpus.vocabulary]}
     timing = Timing(**{name: getattr(args, name) for name in Timing._fields if getattr(args, name) is not None})
     shared = (world_size, timing, compile_mode, not args.no_cudnn_attention)
+    recipes = args.recipes or [UNMODIFIED]
     cells = [
-        Cell(system, workload.find_model(model), tokens, folders[vocabulary], vocabulary, precision, frequency, *shared)
+        Cell(
+            system,
+            workload.find_model(model),
+            tokens,
+            folders[vocabulary],
+            vocabulary,
+            precision,
+            frequency,
+            *shared,
+            recipe,
+        )
         for model in args.models or (workload.GRID_MODELS if gpus else ["small"])
         for precision in args.precision or ["fp16" if gpus else "fp32"]
         for frequency in args.update_freq or [1]
         for vocabulary in folders
         for tokens in args.max_tokens or (workload.GRID_TOKENS if gpus else _CPU_TOKENS)
-        for system in args.systems or workload.SYSTEMS
+        for recipe in recipes
+        for system in args.systems or (workload.SYSTEMS if recipes == [UNMODIFIED] else _RECIPE_SYSTEMS)
     ]
     return cells, corpus.description
 

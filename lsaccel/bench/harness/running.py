@@ -14,6 +14,7 @@ from lsaccel.bench.harness.sensors import Sensors
 from lsaccel.bench.harness.workers import FAILED, OK, Crew, Task
 from lsaccel.bench.kernels.grid import KernelCell
 from lsaccel.bench.report import results as files
+from lsaccel.bench.training.recipes import UNMODIFIED
 from lsaccel.bench.training.workload import SYSTEMS, Cell
 from lsaccel.text.progress import remark
 
@@ -43,8 +44,8 @@ def _compilation(cell: Cell | KernelCell) -> Hashable:
         return cell if cell.compile_mode == "static" else (cell.group, cell.precision)
     if cell.system == "lsaccel" or (cell.system == "pytorch" and cell.compile_mode != "off"):
         by_size = cell.system == "pytorch" and cell.compile_mode == "static"
-        return cell.model.shallow(), cell.precision, by_size and cell.max_tokens
-    return None
+        return cell.model.shallow(), cell.precision, by_size and cell.max_tokens, cell.recipe
+    return cell.recipe
 
 
 def run_cells(
@@ -92,6 +93,7 @@ def _open_sensors(uuid: str | None) -> Sensors | None:
 def _progress(row: files.Row) -> str:
     if "system" in row:
         name = f"{SYSTEMS[row['system']]}, {row['model']}, {row['precision']}, {row['max_tokens']:,} tokens"
+        name += "" if row["recipe"] == UNMODIFIED else f", {row['recipe']}"
         result = row["status"] == OK and f"{row['words_per_second']:,.0f} words/s"
     else:
         name = f"{row['kernel']}, {row['precision']}, {'×'.join(map(str, row['sizes']))}"

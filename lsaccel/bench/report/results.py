@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lsaccel.bench.training.recipes import UNMODIFIED
 from lsaccel.errors import UserError
 
 FORMAT = 1
@@ -79,7 +80,7 @@ def merge(parts: Sequence[Results]) -> Results:
         first_run = 0
         for part in parts:
             for row in part[section]:
-                cell = json.dumps([row[key] for key in keys])
+                cell = json.dumps([*(row[key] for key in keys), recipe_of(row)])
                 if cell not in rows or row.get("status") != "failed":
                     rows[cell] = row | {"run": first_run + row["run"]}
             first_run += len(part["runs"])
@@ -87,10 +88,14 @@ def merge(parts: Sequence[Results]) -> Results:
     return merged
 
 
+def recipe_of(row: Row) -> str:
+    return row.get("recipe", UNMODIFIED)
+
+
 def by_workload(rows: Sequence[Row]) -> dict[tuple[Any, ...], dict[int, dict[str, Row]]]:
-    """Training rows by workload, then by batch size, then by system."""
+    """The unmodified recipe's training rows by workload, then by batch size, then by system."""
     grouped: dict[tuple[Any, ...], dict[int, dict[str, Row]]] = {}
-    for row in rows:
+    for row in (row for row in rows if recipe_of(row) == UNMODIFIED):
         sizes = grouped.setdefault(tuple(row[name] for name in WORKLOAD), {})
         sizes.setdefault(row["max_tokens"], {})[row["system"]] = row
     return {workload: dict(sorted(sizes.items())) for workload, sizes in grouped.items()}

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from lsaccel.bench.report.results import Results, Row, by_workload
+from lsaccel.bench.report.results import WORKLOAD, Results, Row, by_workload, recipe_of
+from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED
 from lsaccel.bench.training.workload import SYSTEMS
 
 _NONE = "-"
@@ -19,6 +20,7 @@ def render(results: Results) -> str:
     parts = list(dict.fromkeys(describe_machine(run["machine"]) for run in results["runs"]))
     for workload, sizes in by_workload(results["train"]).items():
         parts += [f"### {describe_workload(workload)}", _speeds(sizes), _details(sizes)]
+    parts += _recipes(results["train"])
     if results["train"]:
         parts.append("\n".join(f"- {note}" for note in _training_notes(results["train"])))
     for group in dict.fromkeys(row["group"] for row in results["kernels"]):
@@ -84,6 +86,31 @@ def _speeds(sizes: dict[int, dict[str, Row]]) -> str:
         lines.append([f"{tokens:,}", *cells, *ratios, ratio(speed("lsaccel"), speed("limit"), "{:.0%}")])
     header = ["--max-tokens", *SYSTEMS.values(), "Over stock", "Over fused Adam", "Over PyTorch", "Of the limit"]
     return "Words per second:\n\n" + markdown_table(header, lines)
+
+
+def _recipes(rows: Sequence[Row]) -> Iterator[str]:
+    """A table for each workload and batch size that has a modified recipe."""
+    grouped: dict[tuple[Any, ...], dict[tuple[str, str], Row]] = {}
+    for row in rows:
+        cells = grouped.setdefault((*(row[name] for name in WORKLOAD), row["max_tokens"]), {})
+        cells[recipe_of(row), row["system"]] = row
+    for (*workload, tokens), cells in grouped.items():
+        recipes = dict.fromkeys(recipe for recipe, _ in cells)
+        if set(recipes) == {UNMODIFIED}:
+            continue
+        lines, unmodified = [], cells.get((UNMODIFIED, "lsaccel"), {}).get("words_per_second")
+        for recipe in recipes:
+            pair = [cells.get((recipe, system), {}) for system in ("stock", "lsaccel")]
+            stock, own = (row.get("words_per_second") for row in pair)
+            speeds = [
+                shown(row.get("words_per_second"), "{:,.0f}") if row.get("status", "ok") == "ok" else row["status"]
+                for row in pair
+            ]
+            peaks = [shown(row.get("peak_bytes"), "{:.1f}", GIB) for row in pair]
+            lines.append([RECIPES[recipe].title, *speeds, ratio(own, stock), ratio(own, unmodified, "{:.0%}"), *peaks])
+        header = ["Recipe", "Stock", "lsaccel", "Over stock", "Of unmodified", "Peak GiB, stock", "Peak GiB, lsaccel"]
+        yield f"### Recipes: {describe_workload(workload)}, --max-tokens {tokens:,}"
+        yield "Words per second:\n\n" + markdown_table(header, lines, text_columns=1)
 
 
 def _details(sizes: dict[int, dict[str, Row]]) -> str:

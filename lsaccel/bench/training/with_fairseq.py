@@ -22,8 +22,10 @@ from fairseq.optim import adam
 from fairseq.trainer import Trainer
 
 from lsaccel.bench.harness import timing
-from lsaccel.bench.training.batches import batches_for
+from lsaccel.bench.training import recipe_code  # noqa: F401 (it registers the recipes' classes)
+from lsaccel.bench.training.batches import batches_for, representative
 from lsaccel.bench.training.corpus import SIDES
+from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED, recipe_flags
 from lsaccel.bench.training.workload import SMOOTHING, Cell, Timing
 from lsaccel.engine.graphs import capturer_for
 from lsaccel_startup.fairseq_repairs import strip_weight_copies
@@ -80,15 +82,24 @@ def training_flags(cell: Cell) -> tuple[str, ...]:
     model = cell.model
     sizes = {"embed-dim": model.width, "ffn-embed-dim": model.hidden, "attention-heads": model.heads}
     flags: list[Any] = [
-        *(cell.data, "--source-lang", SIDES[0], "--target-lang", SIDES[1]),
-        *("--arch", model.arch, "--share-all-embeddings"),
+        *(cell.data, "--arch", model.arch),
         *(f"--{side}-{name}={size}" for side in ("encoder", "decoder") for name, size in sizes.items()),
+        *(
+            "--dropout",
+            model.dropout,
+            "--attention-dropout",
+            model.inner_dropout,
+            "--activation-dropout",
+            model.inner_dropout,
+        ),
+        *(f"--{side}-normalize-before" for side in ("encoder", "decoder") if model.pre_norm),
         *("--criterion", "label_smoothed_cross_entropy", "--label-smoothing", SMOOTHING),
         *("--optimizer", "adam", "--adam-betas", "(0.9,0.98)"),
         *("--lr", 5e-4, "--lr-scheduler", "inverse_sqrt", "--warmup-updates", 4000),
         *("--distributed-world-size", cell.world_size, "--log-format", "simple", "--no-save", "--disable-validation"),
     ]
-    if cell.precision == "fp16":
+    flags += recipe_flags(cell.recipe, *SIDES)
+    if cell.precision == "fp16" and "--amp" not in flags:
         flags += ["--fp16", "--fp16-init-scale", 4, *([] if timing.on_gpu() else ["--fp16-no-flatten-grads"])]
     elif cell.precision == "bf16":
         flags += ["--bf16"]
@@ -144,12 +155,15 @@ def _train(cell: Cell) -> dict[str, Any]:
     _stop_loader(epoch)
     if not windows.done:
         raise RuntimeError("the batches ran out before the last repeat")
-    row = windows.summary(batches.words, cell.updates_per_pass) | windows.memory()
-    row |= {"padding": batches.padding, "parameters": sum(p.numel() for p in trainer.get_model().parameters())}
+    words = watch.words * cell.world_size if RECIPES[cell.recipe].own_task else batches.words
+    row = windows.summary(words, cell.updates_per_pass) | windows.memory()
+    row |= {} if RECIPES[cell.recipe].own_task else {"padding": batches.padding}
+    row |= {"parameters": sum(p.numel() for p in trainer.get_model().parameters())}
     row |= {"optimizer": type(trainer.optimizer.optimizer).__name__}
     if cell.system == "lsaccel":
-        step = trainer.whole_step()
-        if step is None or (timing.on_gpu() and not step.replays):
+        if (cell.recipe == UNMODIFIED and trainer.whole_step() is None) or (
+            timing.on_gpu() and not watch.capture_seconds
+        ):
             raise RuntimeError("lsaccel did not run its fused step")
         row["capture_seconds"] = watch.capture_seconds
     return row
@@ -162,8 +176,12 @@ class _Watch:
         self._cell, self._trainer, self._windows = cell, trainer, windows
         self._train_step = trainer.train_step
         self._updates, self._skipped, self.capture_seconds = 0, False, 0.0
+        self._capture_began = self._seconds_of_capture()
+        self.words = 0  # of one pass
 
     def __call__(self, samples: list[Any]) -> Any:
+        if self._updates < self._cell.updates_per_pass:
+            self.words += sum(map(_words_in, samples))
         log = self._train_step(samples, raise_oom=True)
         self._skipped |= log is None  # an overflow
         self._updates += 1
@@ -175,21 +193,37 @@ class _Watch:
         return log
 
     def _captured(self) -> bool:
-        capturer = capturer_for(self._trainer.device) if self._cell.system == "lsaccel" else None
-        before, self.capture_seconds = self.capture_seconds, 0.0 if capturer is None else capturer.seconds
+        before, self.capture_seconds = self.capture_seconds, self._seconds_of_capture() - self._capture_began
         return self.capture_seconds != before
+
+    def _seconds_of_capture(self) -> float:
+        capturer = capturer_for(self._trainer.device) if self._cell.system == "lsaccel" else None
+        return 0.0 if capturer is None else capturer.seconds
+
+
+def _words_in(sample: dict[str, Any]) -> int:
+    """A multilingual sample holds a batch for each language pair."""
+    return sample["ntokens"] if "ntokens" in sample else sum(batch["ntokens"] for batch in sample.values())
 
 
 def _epoch_of(sentences: list[np.ndarray], cell: Cell, trainer: Any) -> Any:
-    """The trainer's own iterator, over an epoch that repeats these batches in order."""
+    """The trainer's own iterator, over an epoch that repeats these batches in order.
+
+    A task with a data set of its own gets as many of its own batches, spread over its epoch.
+    """
     a_repeat = 1 + int(cell.timing.seconds * _MOST_BATCHES_A_SECOND * cell.world_size / len(sentences) + 1)
     passes = (cell.timing.repeats + timing.MOST_WARM_UP_PASSES) * a_repeat
     dataset = trainer.task.dataset("train")
-    with (
-        replaced(dataset, "ordered_indices", lambda: np.concatenate(sentences)),
-        replaced(dataset, "batch_by_size", lambda *args, **kwargs: sentences * passes),
-    ):
+    with contextlib.ExitStack() as replacements:
+        if RECIPES[cell.recipe].own_task:
+            whole = trainer.get_train_iterator(1, load_dataset=False, disable_iterator_cache=True).frozen_batches
+            chosen = representative(np.array(list(map(len, whole))), len(sentences))
+            sentences = [whole[index] for index in np.random.default_rng(1).permutation(chosen)]
+        else:
+            replacements.enter_context(replaced(dataset, "ordered_indices", lambda: np.concatenate(sentences)))
+        replacements.enter_context(replaced(dataset, "batch_by_size", lambda *args, **kwargs: sentences * passes))
         epoch = trainer.get_train_iterator(1, load_dataset=False, disable_iterator_cache=True)
+        epoch.batch_sampler = epoch.frozen_batches  # some tasks would otherwise draw new ones as the epoch begins
     epoch.disable_shuffling = True
     return epoch
 

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from lsaccel.bench.training.recipes import UNMODIFIED
 from lsaccel.errors import UserError
 
 SYSTEMS = {
@@ -85,6 +86,7 @@ class Cell(NamedTuple):
     timing: Timing = Timing()
     compile_mode: str = "static"
     try_cudnn_attention: bool = True
+    recipe: str = UNMODIFIED
 
     @property
     def updates_per_pass(self) -> int:
@@ -92,5 +94,5 @@ class Cell(NamedTuple):
 
     def key(self) -> dict[str, str | int]:
         """What tells this cell from the others in a results file."""
-        named = ("precision", "update_freq", "vocabulary", "world_size", "max_tokens", "system")
+        named = ("precision", "update_freq", "vocabulary", "world_size", "max_tokens", "system", "recipe")
         return {"model": self.model.name, **{name: getattr(self, name) for name in named}}
