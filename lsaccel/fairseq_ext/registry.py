@@ -13,17 +13,24 @@ from fairseq.models.transformer_lm import TransformerLanguageModel
 from fairseq.optim.adam import FairseqAdam, FairseqAdamConfig
 
 from lsaccel.fairseq_ext.criterion import LSLabelSmoothedCrossEntropyCriterion
+from lsaccel.fairseq_ext.model import linear_attention
 from lsaccel.fairseq_ext.model.convert import fuse_model
 
 
 class _FusedModel:
     @classmethod
     def build_model(cls, args: Any, task: Any) -> Any:
-        return fuse_model(super().build_model(args, task))  # type: ignore[misc]
+        model = super().build_model(args, task)  # type: ignore[misc]
+        return fuse_model(linear_attention.replace_self_attention(model, args))
 
 
 class LSTransformerModel(_FusedModel, TransformerModel):
     """Stock's `transformer` on fused layers."""
+
+    @classmethod
+    def add_args(cls, parser: Any) -> None:
+        super().add_args(parser)
+        linear_attention.add_arguments(parser)
 
 
 class LSBARTModel(_FusedModel, BARTModel):
@@ -43,7 +50,8 @@ _MODELS = {"transformer": LSTransformerModel, "bart": LSBARTModel, "transformer_
 
 def register() -> None:
     for name, model in _MODELS.items():
-        models.register_model(f"ls_{name}", dataclass=models.MODEL_DATACLASS_REGISTRY.get(name))(model)
+        config = linear_attention.LanguageModelConfig if model is LSTransformerLanguageModel else None
+        models.register_model(f"ls_{name}", dataclass=config)(model)
         for architecture in models.ARCH_MODEL_INV_REGISTRY[name]:
             set_sizes = models.ARCH_CONFIG_REGISTRY[architecture]
             if set_sizes.__module__.startswith("fairseq.") and f"ls_{architecture}" not in models.ARCH_MODEL_REGISTRY:
