@@ -6,7 +6,16 @@ import sys
 
 import pytest
 
-from tests.fairseq.trainer_runs import DEVICES, LSACCEL, assert_same_logs, distance, notes, script, weights
+from tests.fairseq.trainer_runs import (
+    DEVICES,
+    LSACCEL,
+    STAND_IN_GRAPHS,
+    assert_same_logs,
+    distance,
+    notes,
+    script,
+    weights,
+)
 from tests.support.fairseq_runs import load_checkpoint, train
 
 # An epoch has seven batches, so the second rank ends each on a dummy one.
@@ -100,7 +109,7 @@ def test_ranks_may_take_different_paths(corpus, tmp_path, stock):
 
 
 OVERFLOW_ON_ONE_RANK = """
-    from lsaccel.fairseq_ext.trainer.optimizer import FusedOptimizer
+    from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
     from lsaccel.engine.batch import DeviceBatch
     from lsaccel.engine.step import TrainingStep
     calls = []
@@ -110,9 +119,9 @@ OVERFLOW_ON_ONE_RANK = """
         backward(optimizer, loss * (1e9 if RANK == 1 and len(calls) == 2 else 1))
 
     @around(DeviceBatch, "load")
-    def _(load, device_batch, batch, positions, seed):
+    def _(load, device_batch, sides, seed):
         note("seed", seed)
-        load(device_batch, batch, positions, seed)
+        load(device_batch, sides, seed)
 """
 
 
@@ -129,14 +138,16 @@ def test_ranks_draw_their_own_masks_and_share_an_overflow(corpus, tmp_path, gpu)
 @pytest.mark.parametrize("failing_batch", [1, 3])
 def test_one_rank_may_run_out_of_memory_while_buckets_are_in_flight(corpus, tmp_path, failing_batch):
     fail = f"""
-        from lsaccel.engine.passes import EncoderPass
+        from lsaccel.blocks.model import Side
         calls = []
-        @around(EncoderPass, "backward")
-        def _(backward, *args):
+        @around(Side, "backward")
+        def _(backward, side, *args):
+            if side.stack.memory is not None:  # the decoder's buckets leave before the encoder's pass begins
+                return backward(side, *args)
             calls.append(None)
             if RANK == 0 and len(calls) == {failing_batch}:
                 raise torch.cuda.OutOfMemoryError("CUDA out of memory")
-            return backward(*args)
+            return backward(side, *args)
     """
     run = on_two_ranks(corpus, tmp_path, *SMALL_BUCKETS, also=fail)
     assert run.output.count("attempting to recover from OOM") == 1
@@ -303,17 +314,19 @@ def test_slurms_variables(corpus, tmp_path, stock):
 NOTE_REPLAYS = """
     from lsaccel.engine.step import TrainingStep
     @around(TrainingStep, "__call__")
-    def _(call, step, batch):
-        result = call(step, batch)
+    def _(call, step, *args):
+        result = call(step, *args)
         note("replays", step.replays)
         return result
 """
 
 
-@pytest.mark.gpu
-def test_two_gloo_ranks_share_a_card_with_graphs_on(corpus, tmp_path, stock):
-    run = on_two_ranks(corpus, tmp_path, "--ddp-backend", "pytorch_ddp", *SMALL_BUCKETS, also=NOTE_REPLAYS, gpu=True)
-    assert notes(run, "replays")[-1] == 6 and all(notes(run, "early"))
+@pytest.mark.parametrize("gpu", DEVICES)
+def test_two_gloo_ranks_reduce_between_the_segments_of_their_graphs(corpus, tmp_path, stock, gpu):
+    flags, also = ("--ddp-backend", "pytorch_ddp", *SMALL_BUCKETS), script(NOTE_REPLAYS, "" if gpu else STAND_IN_GRAPHS)
+    run = on_two_ranks(corpus, tmp_path, *flags, also=also, gpu=gpu)
+    replays = notes(run, "replays")  # of training and of validation
+    assert replays == list(range(1, len(replays) + 1)) and len(replays) > 6 and all(notes(run, "early"))
     assert run.losses == pytest.approx(stock[0].losses, abs=0.0011)
     assert distance(weights(tmp_path), weights(stock[1])) < 1e-4
 
@@ -328,3 +341,8 @@ def test_the_reducer_runs_over_nccl_on_one_rank(corpus, tmp_path):
     assert notes(run, "replays")[-1] >= 6 and len(notes(run, "early")) == 6 and all(notes(run, "early"))
     assert run.losses == pytest.approx(train(corpus, tmp_path / "stock", *flags).losses, abs=0.0011)
     assert distance(weights(tmp_path / "nccl"), weights(tmp_path / "stock")) < 1e-4
+
+
+def test_a_patched_train_step_still_gets_the_ranks_averaged(corpus, tmp_path, stock):
+    patch = "around(Trainer, 'train_step')(lambda step, *args: step(*args))"
+    assert_same_logs(on_two_ranks(corpus, tmp_path, also=patch), stock[0])

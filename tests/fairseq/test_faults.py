@@ -45,10 +45,10 @@ def test_running_out_of_memory_during_capture_skips_one_update(corpus, tmp_path,
         from lsaccel.engine.passes import EncoderPass
         from lsaccel.engine.step import TrainingStep
         @around(TrainingStep, "__call__")
-        def _(call, step, batch):
+        def _(call, step, *args):
             if len(batches) == 4:
                 step.reset()
-            result = call(step, batch)
+            result = call(step, *args)
             note("replays", step.replays)
             return result
 

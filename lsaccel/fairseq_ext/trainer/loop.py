@@ -14,7 +14,7 @@ from lsaccel.engine import graphs
 from lsaccel.engine.changes import has_own_hooks
 from lsaccel.engine.step import TrainingStep
 from lsaccel.fairseq_ext import options, paths
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.classes import has_plain, is_stock, overridden
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
 from lsaccel.fairseq_ext.trainer.distributed import DataParallel
@@ -37,6 +37,7 @@ class FusedTrainer(Trainer):
     ranks: DataParallel | None = None
     train_batches: Any = None
     _updater: Updater | None = None
+    _in_stock_update = _packs = False
 
     @property
     def use_distributed_wrapper(self) -> bool:
@@ -59,8 +60,11 @@ class FusedTrainer(Trainer):
                 self._updater = self._updater or Updater(self)
                 return self._updater.update(samples, raise_oom)
             self.model.train()
-            self.whole_step()  # logs the path
-            return super().train_step(samples, raise_oom)
+            self._in_stock_update, self._packs = True, self.whole_step() is not None
+            try:
+                return super().train_step(samples, raise_oom)
+            finally:
+                self._in_stock_update = self._packs = False
 
     def valid_step(self, sample: Any, raise_oom: bool = False) -> Any:
         with self._graphs_as_asked():
@@ -76,7 +80,11 @@ class FusedTrainer(Trainer):
                 paths.stages(self.device, step)
             return None
         paths.whole_step(self.device)
-        return step if self.has_fused_forward() and not overridden(self.task, ["train_step"], FairseqTask) else None
+        plain = has_plain(self.task, "train_step", FairseqTask) and self._prepares_plainly()
+        return step if plain and self.has_fused_forward() else None
+
+    def _prepares_plainly(self) -> bool:
+        return not overridden(self, ["_prepare_sample"], FusedTrainer) and is_stock(Trainer._prepare_sample)
 
     def has_fused_forward(self) -> bool:
         criterion = self._criterion
@@ -110,15 +118,15 @@ class FusedTrainer(Trainer):
         if self.ranks is not None:
             self.ranks.heartbeat(None)
         # Packing reads the ids, so it comes before they move to the GPU.
-        trains = torch.is_grad_enabled()
-        if self.has_fused_forward() and (trains or self.task.valid_step.__module__ in _PLAIN_VALIDATION):
-            plain_task = not trains or not overridden(self.task, ["train_step"], FairseqTask)
-            if plain_task and self._criterion.training_step(self.model) is not None:
-                sample = self.packed(sample)
+        packs = self._packs
+        if not torch.is_grad_enabled() and self.task.valid_step.__module__ in _PLAIN_VALIDATION:
+            packs = self.has_fused_forward() and self._criterion.training_step(self.model) is not None
+        if packs and self._prepares_plainly():
+            sample = self.packed(sample)
         return super()._prepare_sample(sample, is_dummy)
 
     def _aggregate_logging_outputs(self, logging_outputs: list[Log], *extras: Any, ignore: bool = False) -> Any:
-        if self.ranks is not None and torch.is_grad_enabled():  # stock's update has run its last backward pass
+        if self.ranks is not None and self._in_stock_update:  # its last backward pass is over
             self.ranks.finish()
         if self.ranks is not None and scalar_keys(logging_outputs) and self.logs_add_up():
             # Stock sums tensors and numbers apart, and a rank off the whole step has tensors where others have numbers.

@@ -126,7 +126,7 @@ class Updater:
             if isinstance(trainer._dummy_batch, str):
                 trainer._dummy_batch = sample
             return sample, False  # the step reads only the packed batch, so the tensors stay on the host
-        return Trainer._prepare_sample(trainer, sample)
+        return trainer._prepare_sample(sample)
 
     def _overlap_reduction(self, sample: Any) -> None:
         """The update's last backward pass comes next, so buckets can leave as it fills them."""
@@ -246,4 +246,4 @@ class Updater:
         self._trainer.zero_grad()
         with NanDetector(self._trainer.get_model()):
             for sample in samples:
-                self._forward_and_backward(Trainer._prepare_sample(self._trainer, sample)[0], is_dummy=False)
+                self._forward_and_backward(self._trainer._prepare_sample(sample)[0], is_dummy=False)
