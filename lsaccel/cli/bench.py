@@ -1,10 +1,11 @@
-"""Measure training speed and kernel times, against stock fairseq and PyTorch at their best.
+"""Measure training, generation and kernel times, against stock fairseq and PyTorch at their best.
 
 Each prints Markdown tables, and writes JSON and a plot. Without a GPU the sizes are small and the figures the CPU's.
 
 examples:
   lsaccel bench train --models 6e6d --max-tokens 512,4096 --systems stock,lsaccel
   lsaccel bench train --data corpus -s en -t de --repeat 32
+  lsaccel bench generate --data multi30k-bin
   lsaccel bench kernels --groups dropout,softmax
   lsaccel bench report bench-train.json bench-kernels.json --plot speed.png
 """
@@ -22,6 +23,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from lsaccel.bench.generation import cells as generation
 from lsaccel.bench.kernels.grid import GROUPS, kernel_cells
 from lsaccel.bench.report import results as files
 from lsaccel.bench.report.tables import render
@@ -54,12 +56,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision", type=_names(workload.DTYPES), help="of fp16,bf16,fp32 (default: fp16, and fp32 for some)"
     )
     kernels.add_argument("--repeats", type=positive_integer, default=7, metavar="N", help="timed replays (default: 7)")
+    generate = command("generate", "beam search and, with --data, whole epochs and fairseq-generate")
+    _add_generation_arguments(generate)
     for each in (train, kernels):
         each.add_argument(
             "--compile",
             choices=workload.COMPILE_MODES,
             help="torch.compile for PyTorch: for each shape, for all at once, or not (default: static; off on a CPU)",
         )
+    for each in (train, kernels, generate):
         each.add_argument("--output", type=Path, metavar="FILE.json", help="the plot goes beside it, as FILE.png")
     report = command("report", "merge results files, print their tables and draw the headline plot")
     report.add_argument("files", nargs="+", type=Path, metavar="FILE.json", help="a later cell replaces an earlier one")
@@ -102,6 +107,21 @@ def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_generation_arguments(parser: argparse.ArgumentParser) -> None:
+    add, numbers = parser.add_argument, _list_of(positive_integer)
+    add(
+        "--systems",
+        type=_names(generation.SYSTEMS),
+        default=generation.SYSTEMS,
+        help="of stock,lsaccel (default: both)",
+    )
+    add("--precision", type=_names(workload.DTYPES), help="of fp16,bf16,fp32 (default: fp16; fp32 on a CPU)")
+    add("--sentences", type=numbers, metavar="N,N", help="in a timed batch (default: 1,32,400; none with --data)")
+    add("--data", type=Path, metavar="DIR", help="a prepared folder with all three splits, to train on and translate")
+    add("--epochs", type=positive_integer, metavar="N", help="that lsaccel trains on --data (default: 12)")
+    add("--batch-size", type=numbers, metavar="N,N", help="of fairseq-generate on --data (default: 8,128)")
+
+
 def run(args: argparse.Namespace) -> int:
     if args.benchmark == "report":
         return _report(args)
@@ -129,16 +149,22 @@ def _measure(args: argparse.Namespace, command: str, output: Path) -> files.Resu
     from lsaccel.bench.harness.workers import Crew
     from lsaccel.text.progress import remark
 
-    for package in ("torch", "fairseq") if args.benchmark == "train" else ("torch",):
+    for package in ("torch",) if args.benchmark == "kernels" else ("torch", "fairseq"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f"No module named {package!r}", name=package)
     if args.benchmark == "train":
         _check_training_arguments(args)
+    if args.benchmark == "generate":
+        _check_generation_arguments(args)
     with tempfile.TemporaryDirectory(prefix="lsaccel-bench-") as scratch:
         crew = Crew(Path(scratch), remark)
         machine = crew.describe_machine()
         if not machine["gpus"]:
             remark("there is no GPU, so these will be CPU figures")
+        if args.benchmark == "generate":
+            return run_cells(
+                crew, machine, _generation_cells(args, machine["gpus"], Path(scratch)), "", command, output
+            )
         compile_mode = args.compile or ("static" if machine["gpus"] else "off")
         cells: list[Any]
         if args.benchmark == "train":
@@ -166,6 +192,29 @@ def _check_training_arguments(args: argparse.Namespace) -> None:
         raise UserError("--source-lang and --target-lang name the files in --data, which is not given")
     if (args.data is None or is_prepared(args.data)) and args.repeat is not None:
         raise UserError("--repeat applies only to raw text in --data")
+
+
+def _check_generation_arguments(args: argparse.Namespace) -> None:
+    if args.data is None:
+        if args.epochs is not None or args.batch_size is not None:
+            raise UserError("--epochs and --batch-size apply only to --data, which is not given")
+        return
+    if missing := [split for split in ("train", "valid", "test") if not any(args.data.glob(f"{split}.*.idx"))]:
+        raise UserError(f"{args.data} has no binarised {missing[0]} split. `lsaccel prepare` makes all three")
+    if args.epochs == 1:
+        raise UserError("--epochs must be at least 2, since the first is left out")
+    if "lsaccel" not in args.systems or len(args.precision or ()) > 1:
+        raise UserError("--data needs lsaccel among --systems, to train the model, and takes one --precision")
+
+
+def _generation_cells(args: argparse.Namespace, gpus: int, scratch: Path) -> list[generation.Cell]:
+    precisions = args.precision or ["fp16" if gpus else "fp32"]
+    sentences = args.sentences or (() if args.data is not None else (1, 32, 400) if gpus else (1, 8))
+    cells = generation.search_cells(precisions, sentences, args.systems, small=not gpus)
+    if args.data is not None:
+        sizes = (args.epochs or 12, args.batch_size or (8, 128))
+        cells += generation.whole_run_cells(args.data.resolve(), scratch, precisions[0], *sizes, args.systems, not gpus)
+    return cells
 
 
 def _training_cells(args: argparse.Namespace, gpus: int, compile_mode: str, scratch: Path) -> tuple[list[Cell], str]:

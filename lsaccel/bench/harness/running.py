@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lsaccel.bench.generation.cells import Cell as GenerationCell
 from lsaccel.bench.harness.sensors import Sensors
 from lsaccel.bench.harness.workers import FAILED, OK, Crew, Task
 from lsaccel.bench.kernels.grid import KernelCell
@@ -18,15 +19,20 @@ from lsaccel.bench.training.recipes import UNMODIFIED
 from lsaccel.bench.training.workload import SYSTEMS, Cell
 from lsaccel.text.progress import remark
 
+AnyCell = Cell | KernelCell | GenerationCell
+
 _MODULES = {"pytorch": "lsaccel.bench.training.with_pytorch", "limit": "lsaccel.bench.training.limit"}
 _BYTES_FOR_A_LANE = 12 << 30  # of the card, for a worker's context and its rehearsal
 
 
-def plan_tasks(cells: Sequence[Cell | KernelCell], lanes: int) -> list[Task]:
+def plan_tasks(cells: Sequence[AnyCell], lanes: int) -> list[Task]:
     """A system that has several things to compile gets up to `lanes` workers, which compile side by side."""
     tasks = []
     compilations: dict[str, dict[Hashable, int]] = {}
     for cell in cells:
+        if isinstance(cell, GenerationCell):
+            tasks.append(cell.task())
+            continue
         if isinstance(cell, KernelCell):
             name, module, ranks = "kernels", "lsaccel.bench.kernels.times", 1
         else:
@@ -49,7 +55,7 @@ def _compilation(cell: Cell | KernelCell) -> Hashable:
 
 
 def run_cells(
-    crew: Crew, machine: dict[str, Any], cells: Sequence[Cell | KernelCell], corpus: str, command: str, output: Path
+    crew: Crew, machine: dict[str, Any], cells: Sequence[AnyCell], corpus: str, command: str, output: Path
 ) -> files.Results:
     machine = dict(machine)
     sensors = _open_sensors(machine.pop("uuid", None)) if machine["gpus"] else None
@@ -64,6 +70,8 @@ def run_cells(
             row = {**cell.key(), **outcome, "card": sensors and sensors.during(spans), "run": 0}
             if isinstance(cell, KernelCell):
                 results["kernels"].append(row)
+            elif isinstance(cell, GenerationCell):
+                results["generate"].append(row)
             else:
                 results["train"].append(row | {"corpus": corpus, "timing": cell.timing._asdict()})
             files.save(results, output)
@@ -79,7 +87,9 @@ def describe_run(command: str, machine: dict[str, Any]) -> dict[str, Any]:
 
 
 def count_failures(results: files.Results) -> int:
-    return sum(row["status"] == FAILED for row in itertools.chain(results["train"], results["kernels"]))
+    return sum(
+        row["status"] == FAILED for row in itertools.chain(results["train"], results["kernels"], results["generate"])
+    )
 
 
 def _open_sensors(uuid: str | None) -> Sensors | None:
@@ -91,7 +101,12 @@ def _open_sensors(uuid: str | None) -> Sensors | None:
 
 
 def _progress(row: files.Row) -> str:
-    if "system" in row:
+    if "kind" in row:
+        name, result = (
+            f"{SYSTEMS[row['system']]}, {row['kind']}, {row['precision']}, {row['size']}",
+            row["status"] == OK and "done",
+        )
+    elif "system" in row:
         name = f"{SYSTEMS[row['system']]}, {row['model']}, {row['precision']}, {row['max_tokens']:,} tokens"
         name += "" if row["recipe"] == UNMODIFIED else f", {row['recipe']}"
         result = row["status"] == OK and f"{row['words_per_second']:,.0f} words/s"

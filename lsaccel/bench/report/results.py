@@ -1,4 +1,4 @@
-"""The JSON file of a benchmark: its `runs`, and a row in `train`, `kernels` or `neurst` for each cell."""
+"""The JSON file of a benchmark: its `runs`, and a row in `train`, `kernels`, `generate` or `neurst` for each cell."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ WORKLOAD = ("model", "precision", "update_freq", "vocabulary", "world_size", "co
 _KEYS = {
     "train": (*WORKLOAD, "max_tokens", "system"),
     "kernels": ("group", "kernel", "sizes", "precision"),
+    "generate": ("kind", "model", "precision", "size", "system"),
     "neurst": ("max_tokens", "variant"),
 }
 
@@ -56,6 +57,7 @@ def load(path: Path) -> Results:
         results = json.loads(path.read_bytes())
         if results["format"] != FORMAT:
             raise UserError(f"{path} has format {results['format']}, and this lsaccel reads format {FORMAT}")
+        results.setdefault("generate", [])  # earlier releases wrote none
         devices = [run["machine"]["device"] for run in results["runs"]]
         whole = devices and all(
             set(keys) <= set(row) and 0 <= row["run"] < len(devices)

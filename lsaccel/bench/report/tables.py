@@ -28,6 +28,10 @@ def render(results: Results) -> str:
         parts += [f"### Kernels: {group}", _attention(rows) if group == "attention" else _kernels(rows)]
     if results["kernels"]:
         parts.append("\n".join(f"- {note}" for note in _kernel_notes(results["kernels"])))
+    if results["generate"]:
+        from lsaccel.bench.report.generation import generation_tables
+
+        parts += generation_tables(results["generate"])
     if results["neurst"]:
         from lsaccel.bench.training.with_neurst import format_table
 

@@ -43,6 +43,11 @@ class Model(NamedTuple):
         """Needs the same compiled code, and far less memory."""
         return self._replace(name="", encoder_layers=1, decoder_layers=1)
 
+    def fairseq_sizes(self) -> dict[str, int]:
+        sizes = {"embed_dim": self.width, "ffn_embed_dim": self.hidden, "attention_heads": self.heads}
+        depths = {"encoder_layers": self.encoder_layers, "decoder_layers": self.decoder_layers}
+        return depths | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+
     def parameters(self, vocabulary: int) -> int:
         norm = 2 * self.width
         attention = 4 * self.width * (self.width + 1) + norm

@@ -1,0 +1,1 @@
+"""Generation, and the epochs that validate with it, beside stock fairseq."""
