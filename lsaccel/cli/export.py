@@ -11,6 +11,7 @@ examples:
 
 import argparse
 import contextlib
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -53,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
     for source in sources:
         source.open("rb").close()
     _check_options(args, sources)
+    logging.basicConfig(level=logging.WARNING, format="%(message)s")  # or importing fairseq turns on its own log
     from lsaccel.fairseq_ext.checkpoint import export
 
     if len(sources) > 1:

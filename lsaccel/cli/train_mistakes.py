@@ -95,6 +95,8 @@ def _complaint(error: Exception) -> str | None:
             return "the checkpoint was trained with another --lr-scheduler. Add --reset-lr-scheduler."
     if text.startswith("Could not infer language pair"):
         return "the data folder has no train.SOURCE-TARGET files. Name a folder that `lsaccel prepare` wrote."
+    if text.startswith("Dataset not found: valid"):
+        return f"{text}. Prepare the data with --validpref, or pass --valid-subset train --disable-validation."
     if text.startswith("Cannot load model parameters") and error.__context__ is not None:
         detail = " ".join(str(error.__context__).split())[:300]
         return f"{text} To start afresh, use another --save-dir. ({detail})"

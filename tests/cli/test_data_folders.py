@@ -29,6 +29,15 @@ def test_another_spelling_is_told_the_folders_own(data):
     assert result.stderr.endswith("spells deu as de-CH. Pass --target-lang de-CH\n")
 
 
+def test_missing_validation_data_names_both_ways_out(data, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "bin", ignore=shutil.ignore_patterns("valid.*"))
+    result = run("lsaccel", "train", folder, *FLAGS, check=False)
+    assert result.stderr.endswith(
+        "Prepare the data with --validpref, or pass --valid-subset train --disable-validation.\n"
+    )
+    train(folder, tmp_path / "run", "--valid-subset", "train", "--disable-validation")
+
+
 @pytest.mark.parametrize(("suffix", "size"), [("bin", -2), ("bin", 0), ("idx", -1), ("idx", 12)])
 def test_a_truncated_file_is_named(data, tmp_path, suffix, size):
     path = shutil.copytree(data, tmp_path / "bin") / f"train.en-US-de-CH.de-CH.{suffix}"
