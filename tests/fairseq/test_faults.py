@@ -42,7 +42,7 @@ def test_an_update_that_runs_out_of_memory_is_skipped_as_in_stock(corpus, tmp_pa
 @pytest.mark.gpu
 def test_running_out_of_memory_during_capture_skips_one_update(corpus, tmp_path, stock):
     exhaust = """
-        from lsaccel.engine.passes import EncoderPass
+        from lsaccel.blocks.model import Side
         from lsaccel.engine.step import TrainingStep
         @around(TrainingStep, "__call__")
         def _(call, step, *args):
@@ -52,10 +52,10 @@ def test_running_out_of_memory_during_capture_skips_one_update(corpus, tmp_path,
             note("replays", step.replays)
             return result
 
-        @around(EncoderPass, "backward")
-        def _(backward, *args):
-            for part in backward(*args):
-                if len(batches) == 4:
+        @around(Side, "backward")
+        def _(backward, side, *args):
+            for part in backward(side, *args):
+                if len(batches) == 4 and side.stack.memory is None:
                     note("capturing", torch.cuda.is_current_stream_capturing())
                     torch.empty(1 << 42, device="cuda")
                 yield part
