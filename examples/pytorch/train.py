@@ -1,4 +1,4 @@
-"""A complete training loop in plain PyTorch. The model learns to reverse sequences of tokens.
+"""A complete training loop in plain PyTorch. The model learns to reverse sequences of tokens, then translates some.
 
 Run it with --torch for the same model on torch.nn's layers, loss and fused Adam.
 """
@@ -12,6 +12,7 @@ import lsaccel.nn
 import lsaccel.optim
 
 PAD, START = 0, 1
+LENGTHS = range(16, 33)
 
 
 class Translator(torch.nn.Module):
@@ -35,9 +36,27 @@ class Translator(torch.nn.Module):
         )
         return self.output(features)
 
+    @torch.no_grad()
+    def translate(self, source: torch.Tensor) -> torch.Tensor:
+        """Greedy search. lsaccel's decoder remembers the earlier tokens; torch's must read them all again."""
+        length, padding = source.shape[1], source == PAD
+        memory = self.transformer.encoder(self.words(source) + self.positions[:length], src_key_padding_mask=padding)
+        decoder, tokens = self.transformer.decoder, torch.full_like(source[:, :1], START)
+        fused = isinstance(decoder, lsaccel.nn.TransformerDecoder)
+        cache = lsaccel.nn.DecodingCache(decoder, memory, padding) if fused else None
+        for position in range(length):
+            if cache is not None:
+                features = cache.step(self.words(tokens[:, -1]) + self.positions[position])
+            else:
+                mask = torch.nn.Transformer.generate_square_subsequent_mask(position + 1, source.device)
+                previous = self.words(tokens) + self.positions[: position + 1]
+                features = decoder(previous, memory, mask, memory_key_padding_mask=padding)[:, -1]
+            tokens = torch.cat([tokens, self.output(features).argmax(-1, keepdim=True)], dim=1)
+        return tokens[:, 1:].masked_fill(padding, PAD)
+
 
 def make_batch(tokens: int, vocabulary: int, length: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Source, decoder input and target. Few distinct shapes mean few graphs, so sentences are padded to `length`."""
+    """Source, decoder input and target, padded to `length`."""
     sentences = max(tokens // length, 1)
     remaining = torch.randint(length - 3, length + 1, (sentences, 1)) - 1 - torch.arange(length)
     source = torch.randint(START + 1, vocabulary, (sentences, length)).masked_fill(remaining < 0, PAD)
@@ -48,7 +67,9 @@ def make_batch(tokens: int, vocabulary: int, length: int) -> tuple[torch.Tensor,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torch", action="store_true", help="use torch.nn and torch.optim instead of lsaccel")
-    parser.add_argument("--no-graphs", action="store_true")
+    graphs = parser.add_mutually_exclusive_group()
+    graphs.add_argument("--graphed", action="store_true", help="replay the whole step from one graph for each shape")
+    graphs.add_argument("--no-graphs", action="store_true", help="launch lsaccel's kernels one by one")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=4096, help="in a batch")
     parser.add_argument("--vocabulary", type=int, default=8000)
@@ -59,13 +80,17 @@ def main() -> None:
 
     torch.manual_seed(1)
     on_gpu = torch.cuda.is_available()
-    device, lengths = "cuda" if on_gpu else "cpu", (16, 32)
+    device = "cuda" if on_gpu else "cpu"
     nn = torch.nn if args.torch else lsaccel.nn
-    model = Translator(nn, args.vocabulary, args.width, args.depth, max(lengths)).to(device)
+    model = Translator(nn, args.vocabulary, args.width, args.depth, max(LENGTHS)).to(device)
+    if args.no_graphs and not args.torch:
+        lsaccel.nn.convert(model, graphs=False)
     criterion = nn.CrossEntropyLoss(ignore_index=PAD, label_smoothing=0.1)
     if args.torch:
-        rate = torch.tensor(args.lr, device=device)
-        optimizer = torch.optim.Adam(model.parameters(), rate, (0.9, 0.98), fused=True, capturable=on_gpu)
+        rate = torch.tensor(args.lr, device=device) if args.graphed else args.lr
+        optimizer = torch.optim.Adam(
+            model.parameters(), rate, (0.9, 0.98), fused=True, capturable=args.graphed and on_gpu
+        )
     else:
         optimizer = lsaccel.optim.FusedAdam(model.parameters(), args.lr, (0.9, 0.98))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min(1.0, (done + 1) / (args.steps / 10)))
@@ -78,10 +103,10 @@ def main() -> None:
         optimizer.step()
         return loss
 
-    run_step = step if args.no_graphs else lsaccel.nn.graphed(step)
+    run_step = lsaccel.nn.graphed(step) if args.graphed else step
     words, began = 0, time.perf_counter()
     for number in range(1, args.steps + 1):
-        batch = make_batch(args.tokens, args.vocabulary, lengths[number % len(lengths)])
+        batch = make_batch(args.tokens, args.vocabulary, LENGTHS[number % len(LENGTHS)])
         words += int((batch[2] != PAD).sum())
         loss = run_step(*(ids.pin_memory().to(device, non_blocking=True) if on_gpu else ids for ids in batch))
         scheduler.step()
@@ -89,6 +114,12 @@ def main() -> None:
             value = loss.item()  # waits for the device, so it comes before the clock is read
             print(f"step {number}  loss {value:.3f}  {words / (time.perf_counter() - began):,.0f} words/s")
             words, began = 0, time.perf_counter()
+
+    source, _, target = make_batch(args.tokens, args.vocabulary, min(LENGTHS))
+    with torch.autocast(device, torch.bfloat16, enabled=on_gpu):
+        translation = model.eval().translate(source.to(device)).cpu()
+    print(f"{source[0].tolist()} -> {translation[0].tolist()}")
+    print(f"{(translation == target)[target != PAD].float().mean():.0%} of the translated tokens are right")
 
 
 if __name__ == "__main__":

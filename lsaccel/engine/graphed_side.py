@@ -159,8 +159,9 @@ class _Run:
         d_output, d_taps = d_outputs if plan.taps else (d_outputs, None)
         with self._capturer.turn(), nvtx_range(f"{plan.name} backward", self._backend.torch_device):
             plan.taps_get_gradients |= d_taps is not None
-            if self._pending is None or (d_taps is not None and not self._pending[2]):
-                # A second backward pass, or the first to reach the taps: run the forward pass again, without graphs.
+            if self._pending is None or (d_taps is not None and not self._pending[2]) or not plan.weights.is_current():
+                # A second backward pass, the first to reach the taps, or weights that FSDP has gathered elsewhere:
+                # run the forward pass again, without graphs.
                 buffers = self._make_buffers()
                 self.start(
                     buffers, plan.side_pass(self._backend, buffers, d_taps is not None, shape), d_taps is not None

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import gc
+import sys
 import threading
 import time
 import weakref
@@ -69,6 +70,14 @@ class Capturer:
     def turn(self) -> contextlib.AbstractContextManager[object]:
         """Graphs share their buffers between calls, so threads and streams use them one after another."""
         return contextlib.nullcontext()
+
+    def warming_up(self) -> contextlib.AbstractContextManager[object]:
+        """For an ordinary run of other people's code that is to be captured later."""
+        return contextlib.nullcontext()
+
+    def free_bytes(self) -> int:
+        """What could still be allocated outside the pools."""
+        return sys.maxsize
 
     def idle_bytes(self) -> int:
         """What the pools hold that `torch.cuda.memory_allocated` does not count."""
@@ -169,6 +178,22 @@ class CudaCapturer(Capturer):
                 earlier, self._last_stream = self._last_stream, torch.cuda.current_stream(self._device)
                 self._last_stream.wait_stream(earlier)
             yield
+
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
+        # Autograd and cuBLAS keep state by stream and by thread, so both are the ones that the capture will use.
+        self._prepare_cublas()
+        caller, stream = torch.cuda.current_stream(self._device), self.backend.stream
+        try:
+            with torch.cuda.stream(stream), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            caller.wait_stream(stream)
+
+    def free_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self._device)
+        share = torch.cuda.get_per_process_memory_fraction(self._device) if torch.__version__ >= "2.6" else 1.0
+        return min(free, int(share * total) - torch.cuda.memory_reserved(self._device))
 
     def idle_bytes(self) -> int:
         state = (self.seconds, len(self._pools))

@@ -44,5 +44,5 @@ def stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     else:
         whole, offset = locate(first)
         if end <= whole.data_ptr() + whole.nbytes():
-            return first.new_empty(0).set_(whole, offset, (sum(map(len, tensors)), *first.shape[1:]))
+            return first.new_empty(0).set_(whole, offset, (sum(map(len, tensors)), *first.shape[1:]), first.stride())
     return torch.cat([tensor.detach() for tensor in tensors])

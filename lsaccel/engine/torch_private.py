@@ -16,6 +16,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 foreach_copy = torch._foreach_copy_
 foreach_zero = torch._foreach_zero_
 assert_on_device = torch._assert_async
+without_compiling = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler at once
 
 
 def raw_stream(device_index: int) -> int:

@@ -1,6 +1,7 @@
 """Fused Transformer modules for PyTorch. The names in `__all__` are public; the other submodules are not."""
 
 from lsaccel.nn import functional
+from lsaccel.nn.decoding import DecodingCache
 from lsaccel.nn.embedding import Embedding
 from lsaccel.nn.linear_attention import GatedLinearAttention
 from lsaccel.nn.loss import CrossEntropyLoss
@@ -16,6 +17,7 @@ from lsaccel.nn.transformer import (
 
 __all__ = [
     "CrossEntropyLoss",
+    "DecodingCache",
     "Embedding",
     "GatedLinearAttention",
     "Transformer",

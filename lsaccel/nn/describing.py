@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules import transformer as torch_transformer
 
 from lsaccel.blocks.attention import CrossAttention, SelfAttention
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
+from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
-from lsaccel.engine.weights import Bind, linear, norm
+from lsaccel.engine.changes import has_own_hooks
+from lsaccel.engine.weights import Bind, Slice, linear, norm
 from lsaccel.ops.attention import Heads
 
 _FUNCTIONS = {
@@ -25,12 +28,13 @@ _FUNCTIONS = {
     torch.tanh: "tanh",
 }
 _MODULES = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Tanh: "tanh"}
-_PARTS = {"linear": nn.Linear, "norm": nn.LayerNorm, "dropout": nn.Dropout, "attn": nn.MultiheadAttention}
-
-
-def has_own_hooks(module: nn.Module) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(hooks)
+_CHILDREN: dict[str, type[nn.Module]] = {
+    **dict.fromkeys(("self_attn", "multihead_attn"), nn.MultiheadAttention),
+    **dict.fromkeys(("linear1", "linear2"), nn.Linear),
+    **dict.fromkeys(("norm1", "norm2", "norm3"), nn.LayerNorm),
+    **dict.fromkeys(("dropout", "dropout1", "dropout2", "dropout3"), nn.Dropout),
+}
+_METHODS = ("_sa_block", "_mha_block", "_ff_block")  # what torch's layers call, and subclasses often override
 
 
 def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -39,61 +43,72 @@ def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def check_layer(layer: Any) -> None:
-    """The fused layer reads its parts' weights and never calls them."""
+    """The fused layer reads its children's weights, and calls neither them nor its own methods."""
     _activation_name(layer.activation)
-    for name, part in layer.named_children():
-        kind = next((kind for word, kind in _PARTS.items() if word in name), type(part))
-        if not runs_as(part, kind):
+    for name in _METHODS:
+        if hasattr(layer, name) and getattr(getattr(layer, name), "__globals__", None) is not vars(torch_transformer):
+            raise ValueError(
+                f"a fused layer never calls its {name}, which {type(layer).__name__} overrides; "
+                "derive the class from torch.nn's layer instead, and it will run as written"
+            )
+    for name, child in layer.named_children():
+        kind = type(child) if name == "activation" else _CHILDREN.get(name)
+        if kind is not None and not runs_as(child, kind):
             raise ValueError(
                 f"a fused layer never calls its {name}, so that may have no hooks and no forward of its own"
             )
         if kind is nn.MultiheadAttention and (
-            part.in_proj_weight is None or part.bias_k is not None or part.add_zero_attn
+            child.in_proj_weight is None or child.bias_k is not None or child.add_zero_attn
         ):
             raise ValueError(f"{name} has kdim, vdim, add_bias_kv or add_zero_attn, which fused layers do not support")
 
 
-def describe_stack(layers: Sequence[Any], final_norm: nn.Module | None, bind: Bind) -> Stack:
+def dropping_modules(layers: Sequence[Any]) -> list[nn.Module]:
+    """The modules whose training mode turns a dropout on."""
+    kinds = nn.Dropout, nn.MultiheadAttention
+    return [child for layer in layers for name, child in layer.named_children() if _CHILDREN.get(name) in kinds]
+
+
+def describe_layers(
+    layers: Sequence[Any], final_norm: nn.Module | None, without_dropout: Collection[nn.Module], bind: Bind
+) -> Side:
+    """`without_dropout` names those of the `dropping_modules` that are to drop nothing."""
+
+    def rate(module: Any) -> float:
+        return 0.0 if module in without_dropout else module.p if isinstance(module, nn.Dropout) else module.dropout
+
+    def tail(attention: Any, layer_norm: Any, dropout: Any) -> tuple[Linear, Heads, Any, float, float]:
+        heads = Heads(attention.num_heads, attention.head_dim)
+        return linear(bind, attention.out_proj), heads, norm(bind, layer_norm), rate(dropout), rate(attention)
+
     described = []
     key_values: list[tuple[Any, Any]] = []
+    kv_start = 0
     for layer in layers:
-        check_layer(layer)
         own = layer.self_attn
         qkv = Linear(bind(own.in_proj_weight), bind(own.in_proj_bias))
-        sublayers: list[Sublayer] = [SelfAttention(qkv, *_attention_tail(bind, own, layer.norm1, layer.dropout1))]
+        sublayers: list[Sublayer] = [SelfAttention(qkv, *tail(own, layer.norm1, layer.dropout1))]
         last_norm, last_dropout = layer.norm2, layer.dropout2
         if isinstance(layer, nn.TransformerDecoderLayer):
             cross = layer.multihead_attn
             q_weight, kv_weight = _query_and_rest(cross.in_proj_weight)
             q_bias, kv_bias = _query_and_rest(cross.in_proj_bias)
-            tail = _attention_tail(bind, cross, layer.norm2, layer.dropout2)
-            start = sum(len(weight) for weight, _ in key_values)
-            sublayers.append(CrossAttention(Linear(bind(q_weight), bind(q_bias)), *tail, kv_start=start))
+            query = Linear(bind(q_weight), bind(q_bias))
+            sublayers.append(CrossAttention(query, *tail(cross, layer.norm2, layer.dropout2), kv_start=kv_start))
             key_values.append((kv_weight, kv_bias))
+            kv_start += 2 * cross.embed_dim
             last_norm, last_dropout = layer.norm3, layer.dropout3
-        products, activation = (
-            (linear(bind, layer.linear1), linear(bind, layer.linear2)),
-            _activation_name(layer.activation),
-        )
-        rates = _rate(last_dropout), _rate(layer.dropout)
+        products = linear(bind, layer.linear1), linear(bind, layer.linear2)
+        activation, rates = _activation_name(layer.activation), (rate(last_dropout), rate(layer.dropout))
         described.append([*sublayers, FeedForward(*products, activation, norm(bind, last_norm), *rates)])
     memory = Linear(*(bind(*tensors) for tensors in zip(*key_values, strict=True))) if key_values else None
-    return Stack(described, layers[0].norm_first, norm(bind, final_norm), memory)
+    return Side(None, Stack(described, layers[0].norm_first, norm(bind, final_norm), memory))
 
 
-def _attention_tail(
-    bind: Bind, attention: Any, layer_norm: Any, dropout: Any
-) -> tuple[Linear, Heads, Any, float, float]:
-    heads, inner_rate = Heads(attention.num_heads, attention.head_dim), attention.dropout if attention.training else 0.0
-    return linear(bind, attention.out_proj), heads, norm(bind, layer_norm), _rate(dropout), inner_rate
-
-
-def _query_and_rest(packed: torch.Tensor | None) -> Any:
-    return (None, None) if packed is None else packed.split([len(packed) // 3, 2 * len(packed) // 3])
-
-
-def _rate(dropout: Any) -> float:
-    return dropout.p if dropout.training else 0.0
+def _query_and_rest(packed: torch.Tensor | None) -> tuple[Slice | None, Slice | None]:
+    if packed is None:
+        return None, None
+    return Slice(packed, 0, len(packed) // 3), Slice(packed, len(packed) // 3, len(packed))
 
 
 def _activation_name(activation: Any) -> str:

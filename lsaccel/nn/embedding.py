@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -9,6 +11,7 @@ from lsaccel.blocks import embedding as block
 from lsaccel.engine.autograd import run_embedding
 from lsaccel.engine.weights import Bind
 from lsaccel.nn.masks import require_indices
+from lsaccel.nn.tracing import untraced
 
 
 class Embedding(nn.Module):
@@ -19,6 +22,7 @@ class Embedding(nn.Module):
     """
 
     position_table: torch.Tensor | None
+    _lacks_sinusoids = False  # the table was last seen on the meta device, and no state_dict holds it
 
     def __init__(
         self,
@@ -45,10 +49,14 @@ class Embedding(nn.Module):
         if positions == "learned":
             self.position_table = nn.Embedding(max_length, embedding_dim, device=device, dtype=dtype).weight
         else:
-            sinusoids = None if positions is None else _sinusoids(max_length, embedding_dim).to(self.weight.data)
-            self.register_buffer("position_table", sinusoids, persistent=False)
+            empty = None if positions is None else self.weight.detach().new_empty(max_length, embedding_dim)
+            self.register_buffer("position_table", empty, persistent=False)
+            self._fill_sinusoids()
 
+    @untraced
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self._lacks_sinusoids:
+            self._fill_sinusoids()
         count = self.num_embeddings
         require_indices(input, (input >= 0) & (input < count), f"token ids must lie in [0, {count})")
         positions = None
@@ -65,6 +73,19 @@ class Embedding(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, padding_idx={self.padding_idx}, dropout={self.dropout}"
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Embedding:
+        table = self.position_table
+        super()._apply(*args, **kwargs)
+        if self.position_table is not table:  # `to_empty` leaves junk in it, and `.half()` rounds it for good
+            self._fill_sinusoids()
+        return self
+
+    @torch.inference_mode(False)
+    def _fill_sinusoids(self) -> None:
+        if self.position_table is not None and "position_table" in dict(self.named_buffers(recurse=False)):
+            self.position_table = _sinusoids(*self.position_table.shape).to(self.weight.device, self.weight.dtype)
+            self._lacks_sinusoids = self.weight.is_meta
+
     def _describe(self, bind: Bind) -> block.Embedding:
         padding_index = -1 if self.padding_idx is None else self.padding_idx
         return block.Embedding(
@@ -73,6 +94,6 @@ class Embedding(nn.Module):
 
 
 def _sinusoids(length: int, width: int) -> torch.Tensor:
-    frequencies = 10000.0 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
-    angles = torch.arange(length, dtype=torch.float64)[:, None] * frequencies
+    frequencies = 10000.0 ** (-torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width)
+    angles = torch.arange(length, dtype=torch.float64, device="cpu")[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width].contiguous()

@@ -16,6 +16,7 @@ from lsaccel.engine.weights import compute_dtype
 from lsaccel.nn.flash_attention import hand_over, should_hand_over
 from lsaccel.nn.linear_attention import gated_linear_attention
 from lsaccel.nn.masks import hidden_by, require_indices
+from lsaccel.nn.tracing import untraced
 from lsaccel.ops.attention import Heads, attention_backward, attention_forward
 from lsaccel.ops.contract import NO_DROPOUT, Dropout
 from lsaccel.ops.cross_entropy import Smoothing
@@ -26,6 +27,7 @@ from lsaccel.ops.softmax import softmax_backward, softmax_forward
 __all__ = ["attention", "cross_entropy", "dropout", "gated_linear_attention", "layer_norm", "softmax"]
 
 
+@untraced
 def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True) -> torch.Tensor:
     """`torch.nn.functional.dropout`. The backward pass regenerates the mask rather than storing it."""
     _check_fraction("p", p)
@@ -40,6 +42,7 @@ def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True) -> torch
     )
 
 
+@untraced
 def softmax(
     input: torch.Tensor, *, key_padding_mask: torch.Tensor | None = None, is_causal: bool = False
 ) -> torch.Tensor:
@@ -57,6 +60,7 @@ def softmax(
     return run_block(forward, lambda d_y, y: (softmax_backward(backend, d_y, y),), Weights(), input)
 
 
+@untraced
 def layer_norm(
     input: torch.Tensor,
     normalized_shape: int | Sequence[int],
@@ -82,6 +86,7 @@ def layer_norm(
     return run_block(forward, backward, weights, input.reshape(-1, shape.numel())).view(input.shape)
 
 
+@untraced
 def attention(
     query: torch.Tensor,
     key_value: torch.Tensor | None = None,
@@ -129,6 +134,7 @@ def attention(
     return packing.unpack(run_block(forward, backward, Weights(), *inputs)).unflatten(2, (heads.count, heads.size))
 
 
+@untraced
 def cross_entropy(
     input: torch.Tensor,
     target: torch.Tensor,

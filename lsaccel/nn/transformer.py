@@ -2,85 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from lsaccel.engine.autograd import run_stack
-from lsaccel.engine.packing import Packing
-from lsaccel.nn.describing import check_layer, describe_stack, runs_as
-from lsaccel.nn.masks import hidden_by, is_causal_mask, require_unmasked
+from lsaccel.nn.describing import check_layer
+from lsaccel.nn.masks import require_unmasked
+from lsaccel.nn.running import Sentences, drop_runner, runner_for
+from lsaccel.nn.tracing import untraced
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
-class _Sentences(NamedTuple):
-    """One argument of `forward`, with its padding mask."""
-
-    name: str
-    tensor: Tensor
-    padding: Tensor | None
-
-    def packed(self, attention: Any) -> tuple[Packing, Tensor]:
-        x, padding = self.tensor, hidden_by(self.padding, f"{self.name}_key_padding_mask")
-        if x.dim() not in (2, 3) or x.shape[-1] != attention.embed_dim:
-            raise ValueError(
-                f"{self.name} must have 2 or 3 dimensions and end in {attention.embed_dim}, not {tuple(x.shape)}"
-            )
-        if x.dim() == 2:
-            x, padding = x[None], None if padding is None else padding[None]
-        elif not attention.batch_first:
-            x = x.transpose(0, 1)
-        packing = Packing.on_device(x.shape[0], x.shape[1], x.device, padding)
-        return packing, packing.pack(x)
-
-
-def _run(
-    layers: Sequence[Any],
-    final_norm: nn.Module | None,
-    sentences: _Sentences,
-    mask: Tensor | None,
-    is_causal: bool | None,
-    memory: _Sentences | None = None,
-) -> Tensor:
-    attention, memory_rows, cross_spans = layers[0].self_attn, None, None
-    packing, rows = sentences.packed(attention)
-    spans = packing.self_spans(rows.device, is_causal_mask(mask, is_causal, packing.length, f"{sentences.name}_mask"))
-    if memory is not None:
-        source, memory_rows = memory.packed(attention)
-        cross_spans = packing.cross_spans(rows.device, source)
-    describe = functools.partial(describe_stack, layers, final_norm)
-    # Each dropout module's own mode sets its rate; this only says whether to draw a seed.
-    training = any(part.training for layer in layers for part in layer.children())
-    y = packing.unpack(run_stack(describe, rows, spans, training=training, memory=memory_rows, cross_spans=cross_spans))
-    if sentences.tensor.dim() == 2:
-        return y[0]
-    return y if attention.batch_first else y.transpose(0, 1).contiguous()
-
-
-def _memory(memory: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool) -> _Sentences:
+def _memory(memory: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool) -> Sentences:
     require_unmasked(mask, "memory_mask")
     if is_causal:
         raise ValueError("memory_is_causal is not supported by the fused kernels")
-    return _Sentences("memory", memory, padding)
-
-
-def _fuses_whole(stack: Any, layer_class: type[nn.Module]) -> bool:
-    """Whether the stack can stay packed throughout. If not, torch's own loop calls each layer and its hooks."""
-    layers = stack.layers
-    if not layers or not all(runs_as(layer, layer_class) for layer in layers):
-        return False
-    kinds = {(layer.norm_first, layer.self_attn.batch_first, layer.self_attn.in_proj_bias is None) for layer in layers}
-    plain_norm = stack.norm is None or (runs_as(stack.norm, nn.LayerNorm) and len(stack.norm.normalized_shape) == 1)
-    return len(kinds) == 1 and plain_norm
+    return Sentences("memory", memory, padding)
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer`, fused. Padded positions come out as zeros."""
 
+    _uses_graphs = True
+
+    @untraced
     def forward(
         self,
         src: Tensor,
@@ -93,12 +40,16 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
             y = self.forward(src.to_padded_tensor(0.0), src_mask, padding.to(src.device), is_causal)
             return torch.nested.as_nested_tensor([rows[:length] for rows, length in zip(y, lengths, strict=True)])
-        return _run([self], None, _Sentences("src", src, src_key_padding_mask), src_mask, is_causal)
+        source = Sentences("src", src, src_key_padding_mask)
+        return runner_for(self, [self])(source, src_mask, is_causal, None, self._uses_graphs)
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
     """`torch.nn.TransformerDecoderLayer`, fused. Padded positions come out as zeros."""
 
+    _uses_graphs = True
+
+    @untraced
     def forward(
         self,
         tgt: Tensor,
@@ -111,16 +62,20 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         memory_is_causal: bool = False,
     ) -> Tensor:
         source = _memory(memory, memory_mask, memory_key_padding_mask, memory_is_causal)
-        return _run([self], None, _Sentences("tgt", tgt, tgt_key_padding_mask), tgt_mask, tgt_is_causal, source)
+        target = Sentences("tgt", tgt, tgt_key_padding_mask)
+        return runner_for(self, [self])(target, tgt_mask, tgt_is_causal, source, self._uses_graphs)
 
 
 class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder`, fused across its layers, which may be given as torch's own."""
 
+    _uses_graphs = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         convert(self)
 
+    @untraced
     def forward(
         self,
         src: Tensor,
@@ -128,18 +83,22 @@ class TransformerEncoder(nn.TransformerEncoder):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        if not _fuses_whole(self, TransformerEncoderLayer):
+        runner = runner_for(self, list(self.layers), self.norm)
+        if not runner.can_join(TransformerEncoderLayer):
             return super().forward(src, mask, src_key_padding_mask, is_causal)
-        return _run(list(self.layers), self.norm, _Sentences("src", src, src_key_padding_mask), mask, is_causal)
+        return runner(Sentences("src", src, src_key_padding_mask), mask, is_causal, None, self._uses_graphs)
 
 
 class TransformerDecoder(nn.TransformerDecoder):
     """`torch.nn.TransformerDecoder`, fused across its layers, which may be given as torch's own."""
 
+    _uses_graphs = True
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         convert(self)
 
+    @untraced
     def forward(
         self,
         tgt: Tensor,
@@ -151,12 +110,13 @@ class TransformerDecoder(nn.TransformerDecoder):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        if not _fuses_whole(self, TransformerDecoderLayer):
+        runner = runner_for(self, list(self.layers), self.norm)
+        if not runner.can_join(TransformerDecoderLayer):
             masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
             return super().forward(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
         source = _memory(memory, memory_mask, memory_key_padding_mask, memory_is_causal)
-        target = _Sentences("tgt", tgt, tgt_key_padding_mask)
-        return _run(list(self.layers), self.norm, target, tgt_mask, tgt_is_causal, source)
+        target = Sentences("tgt", tgt, tgt_key_padding_mask)
+        return runner(target, tgt_mask, tgt_is_causal, source, self._uses_graphs)
 
 
 class Transformer(nn.Transformer):
@@ -168,20 +128,24 @@ class Transformer(nn.Transformer):
 
 
 _LAYERS = (TransformerEncoderLayer, TransformerDecoderLayer)
-_TWINS: dict[type, type] = {
-    twin.__bases__[0]: twin for twin in (*_LAYERS, TransformerEncoder, TransformerDecoder, Transformer)
-}
+_RUNNING = (*_LAYERS, TransformerEncoder, TransformerDecoder)
+_FUSED: dict[type, type] = {fused.__bases__[0]: fused for fused in (*_RUNNING, Transformer)}
 
 
-def convert(model: ModuleT) -> ModuleT:
+def convert(model: ModuleT, *, graphs: bool | None = None) -> ModuleT:
     """Fuses every `torch.nn.Transformer*` module in `model`, in place, and returns `model`.
 
     The parameters stay the same objects, so optimizers and checkpoints keep working. Subclasses keep their
     own code. A ValueError, which leaves the model untouched, says what stands in the way.
+
+    On a GPU the fused modules replay CUDA graphs. `graphs=False` turns that off and frees the graphs, also in a
+    model that is fused already, and `graphs=True` turns it on again.
     """
     modules = dict(model.named_modules())
-    layers = {name: module for name, module in modules.items() if _TWINS.get(type(module), type(module)) in _LAYERS}
-    if not layers and not isinstance(model, tuple(_TWINS.values())):
+    layers = {name: module for name, module in modules.items() if _FUSED.get(type(module), type(module)) in _LAYERS}
+    if not layers and not any(isinstance(module, tuple(_FUSED.values())) for module in modules.values()):
+        if any(kind.__module__.startswith("transformers.") for each in modules.values() for kind in type(each).__mro__):
+            raise ValueError("this is a Hugging Face transformers model; convert it with lsaccel.hf_ext.convert")
         raise ValueError("the model has no torch.nn.TransformerEncoderLayer or TransformerDecoderLayer to convert")
     for name, layer in layers.items():
         try:
@@ -189,5 +153,8 @@ def convert(model: ModuleT) -> ModuleT:
         except ValueError as error:
             raise ValueError(f"cannot convert {name or 'the layer'}: {error}") from None
     for module in modules.values():
-        module.__class__ = _TWINS.get(type(module), type(module))
+        module.__class__ = _FUSED.get(type(module), type(module))
+        if graphs is not None and isinstance(module, _RUNNING):
+            module._uses_graphs = graphs
+            drop_runner(module)
     return model

@@ -13,30 +13,13 @@ import torch
 from lsaccel.engine.backend import is_capturing
 from lsaccel.engine.flat import move_loose_parameters
 from lsaccel.engine.storage import with_own_storage
-from lsaccel.ops.adam import Settings
+from lsaccel.engine.torch_private import without_compiling
 from lsaccel.optim.flat_adam import FlatAdam
+from lsaccel.optim.groups import WatchedGroup, check_settings, on_gpu, settings_row
 from lsaccel.optim.state import Member
 
-_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 _INCREMENTS_LISTS = torch.__version__ >= "2.6"
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-class _WatchedGroup(dict[str, Any]):
-    """A parameter group that reports changes. A replayed graph runs no Python that could notice them later."""
-
-    on_change: weakref.WeakMethod[Callable[[], None]] | None = None  # weak, so the optimizer's memory is freed at once
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.update({key: value})
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        super().update(*args, **kwargs)
-        if self.on_change is not None and (report := self.on_change()) is not None:
-            report()
-
-    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
-        return dict, (dict(self),)
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -101,8 +84,8 @@ class FusedAdam(torch.optim.Optimizer):
             raise RuntimeError("a CUDA graph has captured this optimizer, and would not update new parameters")
         if "max_grad_norm" in param_group:
             raise ValueError("max_grad_norm applies to all groups together; pass it to FusedAdam itself")
-        group = _WatchedGroup(param_group)
-        _check_settings(self.defaults | group)
+        group = WatchedGroup(param_group)
+        check_settings(self.defaults | group)
         super().add_param_group(group)
         for parameter in group["params"]:
             if parameter.dtype not in _FLOAT_TYPES and (parameter.dtype != torch.float64 or parameter.is_cuda):
@@ -111,6 +94,7 @@ class FusedAdam(torch.optim.Optimizer):
         if self._constructed:
             move_loose_parameters(parameter for parameter in group["params"] if parameter.requires_grad)
 
+    @without_compiling
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` returns."""
@@ -132,10 +116,13 @@ class FusedAdam(torch.optim.Optimizer):
             norm = adam.gradient_norm()
             self.grad_norm = (norm if loss_scale is None else norm / loss_scale.to(norm))[0].float()
         adam.update(norm=norm, loss_scale=loss_scale, skip=skip, follow_copy=True)
-        # Autograd cannot see the kernel's writes. It must refuse a backward pass that saved the old weights.
-        for changed in [updated] if _INCREMENTS_LISTS else updated:
-            torch.autograd.graph.increment_version(changed)
+        _count_writes(updated)
         return loss
+
+    def before_replay(self) -> None:
+        """For `lsaccel.nn.graphed`: does the host's part of a `step` that a graph is about to repeat."""
+        self._follow_changes()
+        _count_writes(list(self._shown))
 
     def state_dict(self) -> dict[str, Any]:
         """What `torch.optim.Adam` saves, with a `master` entry for each 16-bit parameter."""
@@ -163,7 +150,7 @@ class FusedAdam(torch.optim.Optimizer):
             parameters = [parameter for group in self.param_groups for parameter in group["params"]]
             for group, rate in zip(self.param_groups, rates, strict=True):
                 if self._captured:  # the graph reads the learning rate from where it was then
-                    group["lr"] = rate.fill_(float(group["lr"])) if _on_gpu(rate) else float(group["lr"])
+                    group["lr"] = rate.fill_(float(group["lr"])) if on_gpu(rate) else float(group["lr"])
             self.state = defaultdict(dict, {p: dict(entries[i]) for i, p in enumerate(parameters) if entries[i]})
             if self.state or self._adam is not None:
                 self._rebuild()
@@ -184,7 +171,7 @@ class FusedAdam(torch.optim.Optimizer):
         earlier = getattr(self, "param_groups", state["param_groups"])
         super().__setstate__(state)
         # Before torch 2.6, Adam's and AdamW's groups do not say which kind of decay they use.
-        self.param_groups = [_WatchedGroup(old | new) for old, new in zip(earlier, self.param_groups, strict=True)]
+        self.param_groups = [WatchedGroup(old | new) for old, new in zip(earlier, self.param_groups, strict=True)]
 
     def _forget_device_state(self) -> None:
         self.grad_norm = None
@@ -273,50 +260,28 @@ class FusedAdam(torch.optim.Optimizer):
         capturing = any(map(is_capturing, adam.settings))
         self._captured |= capturing
         for index, group in enumerate(self.param_groups):
-            if _on_gpu(group["lr"]):
+            if on_gpu(group["lr"]):
                 for settings in adam.settings.values():
                     settings[index, 0].copy_(group["lr"].reshape(()))
-            elif capturing and (isinstance(group["lr"], torch.Tensor) or not isinstance(group, _WatchedGroup)):
+            elif capturing and (isinstance(group["lr"], torch.Tensor) or not isinstance(group, WatchedGroup)):
                 raise RuntimeError("a CUDA graph can follow only a float or a GPU tensor in FusedAdam's own groups")
 
     def _watch_groups(self) -> None:
         self._send_settings()
         for group in self.param_groups:
-            if isinstance(group, _WatchedGroup):
+            if isinstance(group, WatchedGroup):
                 group.on_change = weakref.WeakMethod(self._send_settings)
 
+    @without_compiling
     def _send_settings(self) -> None:
         if self._adam is not None:
-            self._adam.send_settings([_settings_row(group, self._max_grad_norm) for group in self.param_groups])
+            self._adam.send_settings([settings_row(group, self._max_grad_norm) for group in self.param_groups])
 
 
-def _check_settings(group: dict[str, Any]) -> None:
-    for name in ("lr", "eps", "weight_decay"):
-        if not group[name] >= 0:
-            raise ValueError(f"{name} must not be negative, but is {group[name]}")
-    if group.get("differentiable"):
-        raise ValueError("FusedAdam cannot be differentiable; torch.optim.Adam can")
-    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-        raise ValueError(f"betas must be two numbers from 0 up to, but not including, 1; they are {group['betas']}")
-
-
-def _settings_row(group: dict[str, Any], max_grad_norm: float | None) -> Settings:
-    decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
-    return Settings(
-        0.0 if _on_gpu(group["lr"]) else float(group["lr"]),  # copied on the device instead
-        beta1=float(group["betas"][0]),
-        beta2=float(group["betas"][1]),
-        corrected_epsilon=float(group["eps"]),
-        l2=0.0 if decoupled else decay,
-        weight_decay=decay if decoupled else 0.0,
-        gradient_scale=-1.0 if group["maximize"] else 1.0,
-        max_norm=max_grad_norm or 0.0,
-        clip_epsilon=_CLIP_EPSILON,
-    )
-
-
-def _on_gpu(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cuda
+def _count_writes(parameters: list[torch.Tensor]) -> None:
+    """Autograd cannot see a kernel's writes, and must refuse a backward pass that saved the old weights."""
+    for changed in [parameters] if _INCREMENTS_LISTS else parameters:
+        torch.autograd.graph.increment_version(changed)
 
 
 def _flag(value: torch.Tensor | None) -> torch.Tensor | None:

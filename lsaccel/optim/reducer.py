@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from lsaccel.engine.flat import FlatParameters, flatten
+from lsaccel.engine.packing import to_device
 from lsaccel.errors import UserError
-from lsaccel.optim.state import upload
 
 
 class _Bucket(NamedTuple):
@@ -123,9 +124,8 @@ class GradientReducer:
         parameters = [parameter for bucket in self._buckets for parameter, _ in bucket.members]
         if not parameters:
             return
-        users = upload(
-            [id(parameter) not in self._missing for parameter in parameters], torch.int32, parameters[0].device
-        )
+        used = np.array([id(parameter) not in self._missing for parameter in parameters], np.int32)
+        users = to_device(used, parameters[0].device)
         dist.all_reduce(users, group=self._group)
         if self._missing:  # otherwise every parameter has a user, and the host need not wait
             for parameter, count in zip(parameters, users.tolist(), strict=True):

@@ -6,11 +6,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lsaccel.engine.backend import TorchBackend, backend_for, is_capturing
 from lsaccel.engine.flat import FlatParameters
 from lsaccel.engine.launches import Repeated
+from lsaccel.engine.packing import to_device
 from lsaccel.ops.adam import Moments, adam_coefficients, adam_update
 from lsaccel.ops.flat_tiles import cut_into_tiles
 from lsaccel.ops.gradient_norm import square_sums
@@ -24,12 +26,6 @@ class Member(NamedTuple):
     parameter: torch.Tensor
     group: int = 0
     amsgrad: bool = False
-
-
-def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Sends a few numbers to the device without waiting for the work that is queued there."""
-    tensor = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    return tensor.to(device, non_blocking=True)
 
 
 class AdamState:
@@ -102,7 +98,7 @@ class AdamState:
                 raise RuntimeError(
                     "before capturing the optimizer, run a step in which the same parameters get gradients"
                 )
-            self._active = groups, upload(groups, torch.int32, self.steps.device)
+            self._active = groups, to_device(np.array(groups, np.int32), self.steps.device)
         if capturing:
             self._captured_groups.append(self._active[1])
 

@@ -29,9 +29,9 @@ def pair(device, dropout=0.0, **options):
     return stock, lsaccel.nn.convert(copy.deepcopy(stock))
 
 
-def outputs(model, call=lambda model, *args, **masks: model(*args, **masks)):
+def outputs(model, call=lambda model, *args, **masks: model(*args, **masks), device=None):
     """The outputs at real target positions, with junk in the padded inputs."""
-    generator, device = torch.Generator().manual_seed(1), next(model.parameters()).device
+    generator, device = torch.Generator().manual_seed(1), device or next(model.parameters()).device
     source, target = (torch.randn(3, length, WIDTH, generator=generator).to(device) for length in (7, 5))
     source_padding, target_padding = SOURCE_PADDING.to(device), TARGET_PADDING.to(device)
     if isinstance(model, lsaccel.nn.Transformer):
@@ -152,7 +152,7 @@ def test_a_retained_graph_gives_the_same_gradients_again(device):
     [
         ({"src_mask": torch.eye(4).bool()}, "src_mask must be the causal mask"),
         ({"tgt_mask": torch.eye(4).bool(), "tgt_is_causal": True}, "tgt_mask must be the causal mask"),
-        ({"tgt_mask": torch.ones(4, 4).triu(1) * -1e4}, "tgt_mask may hold only 0 and -inf"),
+        ({"tgt_mask": torch.ones(4, 4).triu(1) * -10}, "tgt_mask may hold only 0 and -inf"),
         ({"tgt_mask": torch.zeros(3, 3)}, "tgt_mask must end in the shape"),
         ({"memory_mask": torch.eye(4).bool()}, "memory_mask is not supported"),
         ({"memory_is_causal": True}, "memory_is_causal is not supported"),

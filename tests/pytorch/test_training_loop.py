@@ -1,6 +1,7 @@
 """Whole training steps: graphs, loss scaling and the example."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "pytorch" / "train.py"
 def train(device, wrap):
     torch.manual_seed(0)
     words = lsaccel.nn.Embedding(50, 64, 0, positions="sinusoidal", dropout=0.1).to(device)
-    model = lsaccel.nn.Transformer(64, 1, 1, 1, 64, batch_first=True).to(device)
+    model = lsaccel.nn.convert(torch.nn.Transformer(64, 1, 1, 1, 64, batch_first=True), graphs=False).to(device)
     optimizer = FusedAdam([*words.parameters(), *model.parameters()], lr=3e-3, max_grad_norm=1.0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     scaler, python_runs = torch.amp.GradScaler(device.type, init_scale=128.0, growth_interval=3), []
@@ -50,10 +51,19 @@ def test_graphed_steps_equal_ordinary_ones(device):
     assert python_runs == (4 if device.type == "cuda" else 12)
 
 
+def test_example_translates_with_the_cache_as_torch_does_without():
+    example = runpy.run_path(str(EXAMPLE))
+    torch.manual_seed(0)
+    model, source = example["Translator"](torch.nn, 30, 32, 2, 16).eval(), example["make_batch"](64, 30, 16)[0]
+    expected = model.translate(source)
+    assert torch.equal(lsaccel.nn.convert(model).translate(source), expected) and len(expected.unique()) > 5
+
+
 @pytest.mark.parametrize("flags", [(), ("--torch",)], ids=["lsaccel", "torch"])
 def test_example_learns(flags):
-    sizes = ("--steps", "40", "--tokens", "128", "--vocabulary", "6", "--width", "32", "--depth", "1", "--lr", "1e-2")
+    sizes = ("--steps", "20", "--tokens", "128", "--vocabulary", "6", "--width", "32", "--depth", "1", "--lr", "1e-2")
     output = run_python(f"import runpy; runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')", *sizes, *flags).stdout
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 5
     assert losses[-1] < min(losses[0], 1.6)
+    assert re.search(r"\] -> \[.*\n\d+% of the translated tokens are right", output)
