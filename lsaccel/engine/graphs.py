@@ -238,6 +238,8 @@ def _default_capturer(device: torch.device) -> Capturer | None:
 
 def capturer_for(device: torch.device) -> Capturer | None:
     """None where work must be launched as usual: on a CPU, inside another capture, and under `suspended`."""
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
     return None if _suspended.get() or is_capturing(device) else _default_capturer(device)
 
 
