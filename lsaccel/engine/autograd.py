@@ -172,7 +172,8 @@ def cross_entropy(
         return (results[LOSS].clone(), results), (logits, ids, results)
 
     def backward(d_outputs: Any, saved: Any) -> tuple[torch.Tensor]:
-        return (cross_entropy_backward(backend, d_outputs[0], *saved, *operands),)
+        logits, ids, results = saved
+        return (cross_entropy_backward(backend, d_outputs[0], logits, ids, results, *operands),)
 
     losses, results = run_block(forward, backward, Weights(), logits)
     return losses, results.detach()

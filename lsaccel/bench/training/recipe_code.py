@@ -77,7 +77,7 @@ class Distillation(_WithDivergence):
 
     def forward(self, model: Any, sample: Sample, reduce: bool = True) -> Result:
         if self.teacher is None:
-            vars(self)["teacher"] = copy.deepcopy(model).eval().requires_grad_(False)  # no part of the criterion
+            self.__dict__["teacher"] = copy.deepcopy(model).eval().requires_grad_(False)  # no part of the criterion
         with torch.no_grad():
             log_p = self.teacher.get_normalized_probs(self.teacher(**sample["net_input"]), log_probs=True)
         output = model(**sample["net_input"])

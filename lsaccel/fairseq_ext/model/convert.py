@@ -53,7 +53,7 @@ def expect_batches(root: torch.nn.Module, max_tokens: int | None) -> None:
     """Lets the stages size their graphs' memory once."""
     for module in root.modules():
         if isinstance(module, (FusedEncoder, FusedDecoder)):
-            vars(module)["_lsaccel_max_tokens"] = max_tokens
+            module.__dict__["_lsaccel_max_tokens"] = max_tokens
 
 
 def _convert(module: Any, fused: type) -> None:

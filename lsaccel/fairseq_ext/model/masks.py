@@ -28,7 +28,7 @@ def spans_for(padding: torch.Tensor | None, x: torch.Tensor, keys: torch.Tensor,
     def make() -> Spans | None:
         packing = packing_of(padding, batch, key_length)
         if packing is None or keys is x:
-            return packing and packing.self_spans(x.device, causal)
+            return None if packing is None else packing.self_spans(x.device, causal)
         return Packing.on_device(batch, length, x.device).cross_spans(x.device, packing)
 
     return make() if padding is None else _noted(padding, (length, causal, keys is x), make)

@@ -167,7 +167,7 @@ def _table_length(owner: Any, x: torch.Tensor | Tokens) -> int | None:
 def _plan(owner: Any, name: str) -> _Plan:
     layers = layers_of(owner)
     reasons = [forward_obstacle(layer) or hook_obstacle(layer) for layer in layers]
-    if len(set(map(id, layers))) < len(layers) and getattr(layer_list(owner), "p", 0):
+    if len(set(map(id, layers))) < len(layers) and getattr(layer_list(owner), "p", False):
         reasons = ["LayerDrop chooses among layers of which one is used twice"] * len(layers)
     for reason in dict.fromkeys(filter(None, reasons)):
         numbers = [str(index) for index, each in enumerate(reasons) if each == reason]
