@@ -4,6 +4,7 @@ import collections
 import copy
 import gc
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -178,11 +179,13 @@ def test_weights_may_be_freed_between_forward_and_backward_as_under_fsdp(device)
     assert relative_error(gradients(fused), gradients(stock)) < ROUNDING
 
 
-@pytest.mark.gpu
-def test_data_parallel_replicas_use_their_own_weights():
-    stock, fused = pair("cuda")
+def test_data_parallel_replicas_use_their_own_weights(device, monkeypatch):
+    if device.type == "cpu":  # torch broadcasts only between GPUs
+        module = sys.modules[nn.parallel.replicate.__module__]
+        monkeypatch.setattr(module, "_broadcast_coalesced_reshape", lambda tensors, *_, **__: [[1 * t for t in tensors]])
+    stock, fused = pair(device)
     for _ in range(2):
-        assert_same(fused, stock, lambda model: outputs(nn.parallel.replicate(model, [0])[0], device="cuda"))
+        assert_same(fused, stock, lambda model: outputs(nn.parallel.replicate(model, [0])[0], device=device))
         assert_same(fused, stock)
 
 
