@@ -26,6 +26,7 @@ _MOST_ASIDE = 3  # pieces of work in flight on the second branch; each keeps its
 _MOST_BYTES_ASIDE = 48 << 20
 _END = object()
 
+_creating = threading.Lock()
 _suspended = ContextVar("suspended", default=False)
 
 
@@ -240,7 +241,10 @@ def capturer_for(device: torch.device) -> Capturer | None:
     """None where work must be launched as usual: on a CPU, inside another capture, and under `suspended`."""
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return None if _suspended.get() or is_capturing(device) else _default_capturer(device)
+    if _suspended.get() or is_capturing(device):
+        return None
+    with _creating:  # threads that each made a capturer would not take turns
+        return _default_capturer(device)
 
 
 @contextlib.contextmanager

@@ -182,7 +182,9 @@ def test_weights_may_be_freed_between_forward_and_backward_as_under_fsdp(device)
 def test_data_parallel_replicas_use_their_own_weights(device, monkeypatch):
     if device.type == "cpu":  # torch broadcasts only between GPUs
         module = sys.modules[nn.parallel.replicate.__module__]
-        monkeypatch.setattr(module, "_broadcast_coalesced_reshape", lambda tensors, *_, **__: [[1 * t for t in tensors]])
+        monkeypatch.setattr(
+            module, "_broadcast_coalesced_reshape", lambda tensors, *_, **__: [[1 * t for t in tensors]]
+        )
     stock, fused = pair(device)
     for _ in range(2):
         assert_same(fused, stock, lambda model: outputs(nn.parallel.replicate(model, [0])[0], device=device))
