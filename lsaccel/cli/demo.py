@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
             testpref=corpus / "test",
             destdir=folder / "data-bin",
             vocab_size=args.vocab_size or recipe.vocab_size,
-            byte_fallback=args.corpus is not None,  # the grammar has no unseen characters
+            byte_fallback=False,  # these vocabularies are too small to spare 256 entries
             columns=args.columns,
             encoding=args.encoding,
         )

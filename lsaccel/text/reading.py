@@ -1,12 +1,13 @@
 """Stream the lines of a text file, however it was compressed, encoded and line-ended."""
 
 import codecs
+import io
 import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from lsaccel.errors import UserError
 
@@ -76,7 +77,7 @@ def _decompress(stream: IO[bytes], name: str) -> Iterator[bytes]:
     # xopen goes by a file's content only if it has no name, and a browser may unpack a download without renaming it.
     with open(stream.fileno(), "rb", closefd=False) as nameless:
         try:
-            plain = xopen(nameless, "rb", threads=0)  # type: ignore[call-overload]
+            plain = cast(io.BufferedIOBase, xopen(nameless, "rb", threads=0))
             yield plain.read(_BLOCK_BYTES if nameless.seekable() else _PIPE_HEAD_BYTES)
             while block := plain.read1(_BLOCK_BYTES):  # whatever has arrived: a pipe's writer may wait for answers
                 yield block
