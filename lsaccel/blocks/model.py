@@ -11,8 +11,10 @@ from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack, Tape, add_gradients
 from lsaccel.blocks.sublayer import Context, Saved, Sublayer, Tap
 from lsaccel.ops.contract import Backend, Tensor
+from lsaccel.ops.dropout import apply_dropout
 
 INPUT: Tap = (-1, 0)  # the residual stream before the first layer
+_OUTPUT_SITE = 1  # the embedding's is 0
 
 
 class Input(NamedTuple):
@@ -29,6 +31,7 @@ class Side(NamedTuple):
     embedding: Embedding | None
     stack: Stack
     first_position: int = 0  # the position table's row for a sentence's first token
+    output_dropout: float = 0.0  # after the final norm
 
     def forward(
         self, backend: Backend, given: Input, context: Context, keep: bool
@@ -40,18 +43,23 @@ class Side(NamedTuple):
         if INPUT in context.taps:
             context.taps[INPUT] = x
         output, tape = self._layers(context).forward(backend, x, context, keep=keep)
-        return output, (embedded, tape)
+        return self._drop_output(backend, output, context), (embedded, tape)
 
     def backward(
         self, backend: Backend, d_output: Tensor, given: Input, saved: tuple[Saved, Tape], context: Context
     ) -> Generator[Sequence[Sublayer], None, Tensor]:
         """Yields each layer once it is done, and returns the gradient of the first layer's input."""
         embedded, tape = saved
+        d_output = self._drop_output(backend, d_output, context)
         d_x = yield from self._layers(context).backward_by_layer(backend, d_output, tape, context)
         d_x = add_gradients(backend, d_x, context.d_taps.get(INPUT))
         if self.embedding is not None:
             self.embedding.backward(backend, d_x, given.ids, given.positions, embedded, context)
         return d_x
+
+    def _drop_output(self, backend: Backend, x: Tensor, context: Context) -> Tensor:
+        dropout = context.dropout(self.output_dropout, _OUTPUT_SITE)
+        return apply_dropout(backend, x, dropout) if dropout.rate else x
 
     def _layers(self, context: Context) -> Stack | LayerDropStack:
         return self.stack if context.gates is None else LayerDropStack(self.stack)
@@ -61,3 +69,4 @@ class Model(NamedTuple):
     encoder: Side | None
     decoder: Side
     projection: Linear
+    feature_scale: float = 1.0  # multiplies the decoder's output before the projection

@@ -81,7 +81,8 @@ def decoder_pass(
     """From target ids to the summed loss."""
     given, context = buffers.start(backend, TARGET, shape)
     features, saved = model.decoder.forward(backend, given, context, buffers.keep)
-    loss = Loss(backend, model.projection, features, buffers.batch.rows(TARGET, shape.rows).targets, smoothing)
+    targets = buffers.batch.rows(TARGET, shape.rows).targets
+    loss = Loss(backend, model.projection, features, targets, smoothing, model.feature_scale)
     loss.forward(buffers.totals)
     if not buffers.keep:
         return

@@ -111,6 +111,7 @@ def test_adds_to_gradients_that_autograd_left():
 
 def test_logits_in_slices_give_the_same_gradients(monkeypatch):
     monkeypatch.setattr(head, "MOST_KEPT_LOGITS", 37 * 24)
+    monkeypatch.setattr(head, "KEPT_LOGITS_PER_WEIGHT", 0)
     model = PlainModel().double()
     loss, _ = model.step()(packed(OTHER))
     loss.backward()
