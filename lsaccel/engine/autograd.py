@@ -9,15 +9,17 @@ from typing import Any
 import torch
 
 from lsaccel.blocks.embedding import Embedding
+from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Input, Side
 from lsaccel.blocks.stack import Stack, finish
 from lsaccel.blocks.sublayer import Context, Tap
 from lsaccel.engine.backend import backend_for, draw_seed
 from lsaccel.engine.binding import Weights
+from lsaccel.engine.loss import Loss
 from lsaccel.engine.torch_private import tree_flatten, tree_unflatten
 from lsaccel.engine.weights import Bind, compute_dtype, without_autocast
 from lsaccel.ops.attention import Spans
-from lsaccel.ops.cross_entropy import LOSS, Smoothing, cross_entropy_backward, cross_entropy_forward
+from lsaccel.ops.cross_entropy import LOG_SUM_EXP, LOSS, Smoothing, cross_entropy_backward, cross_entropy_forward
 
 # forward(*inputs, keep) -> (output, saved tensors in tuples and lists); backward(d_output, saved) -> input gradients.
 # The output may be a tuple of tensors. Its gradient then is one too, with None for those that were not used.
@@ -158,6 +160,30 @@ def run_embedding(
     context = Context(seed=draw_seed(ids.device) if training and embedding.dropout else None)
     given = Input(ids.int(), None if positions is None else positions.int())
     return run_side(Side(embedding, Stack([], pre_norm=False)), weights, given, context)
+
+
+def run_loss(
+    describe: Callable[[Bind], Linear],
+    features: torch.Tensor,
+    targets: torch.Tensor,
+    smoothing: Smoothing,
+    scale: float,
+) -> torch.Tensor:
+    """The summed loss of `features * scale`, `[rows, width]`, under a projection. Targets are as in `engine.batch`."""
+    weights, backend = Weights(compute_dtype(features)), backend_for(features)
+    projection, heads = describe(weights), []
+
+    def forward(x: torch.Tensor, keep: bool) -> tuple[torch.Tensor, tuple[()]]:
+        heads.append(Loss(backend, projection, x.detach(), targets, smoothing, scale))
+        heads[0].forward(totals := x.new_empty(LOG_SUM_EXP, dtype=torch.promote_types(x.dtype, torch.float32)))
+        return totals[LOSS].clone(), ()
+
+    def backward(d_loss: torch.Tensor, _: object) -> tuple[torch.Tensor]:
+        for handle in weights.groups:
+            handle.gradient = torch.empty_like(handle.value) if handle.trainable else None
+        return (heads[0].backward(d_loss),)
+
+    return run_block(forward, backward, weights, features.to(weights.dtype).contiguous())
 
 
 def cross_entropy(

@@ -61,6 +61,7 @@ class Loss:
             for piece, d_logits in zip(pieces, self._d_logits(rows, results, d_loss), strict=True):
                 piece.backward(self._backend, self._features[rows], d_logits, d_features[rows], piece is not pieces[0])
             del d_logits
+        self._logits = []  # overwritten by now, so another backward pass makes them again
         for whole, piece in ((self._projection.weight, pieces[0].weight), (self._projection.bias, pieces[0].bias)):
             if whole is not None and piece is not None:
                 whole.filled = piece.filled

@@ -79,12 +79,18 @@ class TrainingStep:
             if any(self._describe(bound.weights) != bound.model for bound, _ in self._plans.values()):
                 self.reset()
 
-    def __call__(self, batch: PackedBatch, kept: tuple[Kept, Kept] = (None, None)) -> tuple[torch.Tensor, torch.Tensor]:
+    def __call__(
+        self, batch: PackedBatch, kept: tuple[Kept, Kept] = (None, None), seed: int | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss, and the detached sums of loss, negative log-likelihood and correct predictions.
 
-        `kept` is LayerDrop's choice for the encoder and for the decoder.
+        `kept` is LayerDrop's choice for the encoder and for the decoder. `seed` is dropout's, in training mode;
+        by default it is drawn from PyTorch's CPU generator.
         """
-        seed = int(draw_seed(_HOST)) if self._module.training else None
+        if not self._module.training:
+            seed = None
+        elif seed is None:
+            seed = int(draw_seed(_HOST))
         plan = self._plans.get(autocast_dtype(self._device))
         # The GPU is waiting, so a replay goes first and is checked afterwards. A stale one harms nothing.
         run = self._forward(plan, batch, kept, seed) if plan is not None and self.replays else None

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from lsaccel.blocks.decoding import StateShape
-from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Model
 from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.decoding.decoder import Decoder, Sources, step_layout
@@ -89,7 +88,7 @@ class _Run:
     ) -> None:
         self._workspace, self._rules = workspace, rules
         self._decoders = [Decoder(model.decoder, dtype, number) for number, model in enumerate(models)]
-        self._projections = [model.projection for model in models]
+        self._models = models
         self._vocabulary = models[0].projection.outputs
         self._sources = None if real is None else Sources(real)
         self._attending = [each for each in self._decoders if attention and each.cross_heads(-1) is not None]
@@ -101,7 +100,7 @@ class _Run:
             raise UserError(f"The beam must be between 1 and {MOST_BEAM}, but is {rules.beam}.")
         if not rules.temperature > 0 or (caps < 1).any() or not all(rules.banned):
             raise ValueError("the temperature and the length caps must be positive, and no banned sequence empty")
-        if any(projection.outputs != vocabulary for projection in self._projections):
+        if any(model.projection.outputs != vocabulary for model in self._models):
             raise UserError("The models of an ensemble must have the same target vocabulary, but their sizes differ.")
         named = [
             rules.end,
@@ -198,17 +197,17 @@ class _Run:
         entries = tables.entries[:rows]
         open_step(backend, tables, slots, rules.beam)
         extend_ancestry(backend, tables.index, tables.parents[:rows], entries, tables.ancestry)
-        logits = self._logits(backend, self._decoders[0], self._projections[0], rows)
+        logits = self._logits(backend, self._decoders[0], self._models[0], rows)
         if len(self._decoders) > 1:
             mixed = backend.empty(logits.shape, torch.float32)
             mix_probabilities(backend, logits, self._vocabulary, entries, mixed, False, rules.temperature)
-            for decoder, projection in zip(self._decoders[1:], self._projections[1:], strict=True):
-                logits = self._logits(backend, decoder, projection, rows)
+            for decoder, model in zip(self._decoders[1:], self._models[1:], strict=True):
+                logits = self._logits(backend, decoder, model, rows)
                 mix_probabilities(backend, logits, self._vocabulary, entries, mixed, True, rules.temperature)
             logits, rules = mixed, rules._replace(temperature=1.0)
         close_step(backend, best_tokens(backend, logits, self._vocabulary, tables, rules), tables, rules)
 
-    def _logits(self, backend: TorchBackend, decoder: Decoder, projection: Linear, rows: int) -> torch.Tensor:
+    def _logits(self, backend: TorchBackend, decoder: Decoder, model: Model, rows: int) -> torch.Tensor:
         tensors = self._workspace.tensors
         layer = len(decoder.side.stack.layers) - 1 if decoder in self._attending else None
         features, scores, _ = decoder.step(backend, self._workspace, rows, scored_layer=layer)
@@ -219,7 +218,8 @@ class _Run:
             )
         # Rows of whole chunks let cuBLAS, and the kernel that reads them, move 16 bytes at a time.
         logits = backend.empty((rows, CHUNK * ceil_div(self._vocabulary, CHUNK)), features.dtype)
-        projection.forward(backend, features, into=logits[:, : self._vocabulary])
+        features = features if model.feature_scale == 1 else features * model.feature_scale
+        model.projection.forward(backend, features, into=logits[:, : self._vocabulary])
         return logits
 
 
