@@ -20,7 +20,7 @@ endif
 TORCH ?= $(if $(filter 12,$(CUDA)),torch==2.10.0 torchaudio==2.10.0,torch==2.13.0)
 DEMO_EXTRAS := fairseq$(CUDA:%=,cuda%)
 # The tests compile every kernel, which takes CuPy and NVRTC but no GPU.
-TEST_EXTRAS := fairseq,cuda$(or $(CUDA),13),dev
+TEST_EXTRAS := fairseq,hf,cuda$(or $(CUDA),13),dev
 
 # The path goes by environment variable, so that neither make nor the shell reads anything into it.
 unexport CORPUS

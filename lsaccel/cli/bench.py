@@ -5,6 +5,7 @@ Each prints Markdown tables, and writes JSON and a plot. Without a GPU the sizes
 examples:
   lsaccel bench train --models 6e6d --max-tokens 512,4096 --systems stock,lsaccel
   lsaccel bench train --data corpus -s en -t de --repeat 32
+  lsaccel bench train --framework hf --models opus-mt --tasks translation
   lsaccel bench generate --data multi30k-bin
   lsaccel bench kernels --groups dropout,softmax
   lsaccel bench report bench-train.json bench-kernels.json --plot speed.png
@@ -27,9 +28,12 @@ from lsaccel.bench.generation import cells as generation
 from lsaccel.bench.kernels.grid import GROUPS, kernel_cells
 from lsaccel.bench.report import results as files
 from lsaccel.bench.report.tables import render
+from lsaccel.bench.training import corpus as corpora
 from lsaccel.bench.training import workload
 from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED
+from lsaccel.bench.training.with_hf import cells as hf
 from lsaccel.bench.training.workload import Cell, Timing
+from lsaccel.cli import bench_hf
 from lsaccel.cli.values import positive_integer
 from lsaccel.errors import UserError
 
@@ -39,6 +43,7 @@ _FAIRSEQ_ONLY = (
     *("seconds", "repeats", "batches", "compile", "no_cudnn_attention"),
 )
 _RECIPE_SYSTEMS = ("stock", "lsaccel")
+_PACKAGES = {"fairseq": ("fairseq",), "hf": ("transformers", "accelerate")}
 _NEURST_MODELS = {"6e6d": "transformer_big", "base": "transformer_base", "small": "transformer_64_1e_1d_4h"}
 
 
@@ -48,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    train = command("train", "words per second through fairseq's trainer, for every combination of the lists")
+    train = command("train", "words per second through a toolkit's trainer, for every combination of the lists")
     _add_training_arguments(train)
     kernels = command("kernels", "each kernel's time and bandwidth, beside PyTorch eager and compiled")
     kernels.add_argument("--groups", type=_names(GROUPS), default=GROUPS, help=f"of {','.join(GROUPS)} (default: all)")
@@ -74,16 +79,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
     add, numbers = parser.add_argument, _list_of(positive_integer)
-    add("--framework", choices=("fairseq", "neurst"), default="fairseq", help="(default: fairseq)")
-    add("--systems", type=_names(workload.SYSTEMS), help=f"of {','.join(workload.SYSTEMS)} (default: all)")
+    add("--framework", choices=("fairseq", "hf", "neurst"), default="fairseq", help="(default: fairseq)")
+    add(
+        "--systems",
+        type=_names(workload.SYSTEMS | hf.SYSTEMS),
+        help=f"of {','.join(workload.SYSTEMS)} (default: all); "
+        f"for hf, of {','.join(hf.SYSTEMS)} (default: all but compiled)",
+    )
+    add("--tasks", type=_names(hf.SENTENCES), help=f"for hf, of {','.join(hf.SENTENCES)} (default: all)")
     add(
         "--models",
         type=_list_of(str),
-        help="Transformer-big's depths, or base, iwslt, small (default: 6e6d,12e12d,24e24d; small on a CPU)",
+        help="Transformer-big's depths, or base, iwslt, small (default: 6e6d,12e12d,24e24d; small on a CPU); "
+        f"for hf, of {','.join(hf.SHAPES)} (default: all)",
     )
     add("--recipes", type=_names(RECIPES), help=f"changes to the run, of {','.join(RECIPES)} (default: unmodified)")
     add("--max-tokens", type=numbers, metavar="N,N", help="(default: 512,1024,2048,4096,8192,15000)")
-    add("--precision", type=_names(workload.DTYPES), help="of fp16,bf16,fp32 (default: fp16; fp32 on a CPU)")
+    add(
+        "--precision",
+        type=_names(workload.DTYPES),
+        help="of fp16,bf16,fp32 (default: fp16; for hf bf16; fp32 on a CPU)",
+    )
     add("--update-freq", type=numbers, metavar="N,N", help="batches in an update (default: 1)")
     add("--vocab-size", type=numbers, metavar="N,N", help="(default: a prepared corpus's own, or else 32768)")
     add("--distributed-world-size", type=positive_integer, metavar="N", help="GPUs of this machine (default: 1)")
@@ -149,7 +165,8 @@ def _measure(args: argparse.Namespace, command: str, output: Path) -> files.Resu
     from lsaccel.bench.harness.workers import Crew
     from lsaccel.text.progress import remark
 
-    for package in ("torch",) if args.benchmark == "kernels" else ("torch", "fairseq"):
+    framework = getattr(args, "framework", "fairseq")
+    for package in ("torch",) if args.benchmark == "kernels" else ("torch", *_PACKAGES[framework]):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f"No module named {package!r}", name=package)
     if args.benchmark == "train":
@@ -167,7 +184,11 @@ def _measure(args: argparse.Namespace, command: str, output: Path) -> files.Resu
             )
         compile_mode = args.compile or ("static" if machine["gpus"] else "off")
         cells: list[Any]
-        if args.benchmark == "train":
+        if framework == "hf":
+            sentences = _corpus(args, machine["gpus"], Path(scratch))
+            cells = bench_hf.plan_cells(args, bool(machine["gpus"]), sentences.stems, _timing(args))
+            corpus = sentences.description
+        elif args.benchmark == "train":
             cells, corpus = _training_cells(args, machine["gpus"], compile_mode, Path(scratch))
         else:
             cells, corpus = kernel_cells(args.groups, args.precision, small=not machine["gpus"]), ""
@@ -177,10 +198,13 @@ def _measure(args: argparse.Namespace, command: str, output: Path) -> files.Resu
 
 def _check_training_arguments(args: argparse.Namespace) -> None:
     """Whatever can be refused before PyTorch has started."""
-    from lsaccel.bench.training.corpus import is_prepared
-
-    for name in args.models or ():
-        workload.find_model(name)
+    if args.framework == "hf":
+        bench_hf.check_arguments(args)
+    elif args.tasks or "compiled" in (args.systems or ()):
+        raise UserError("--tasks and the system compiled apply only to --framework hf")
+    else:
+        for name in args.models or ():
+            workload.find_model(name)
     if set(args.recipes or ()) - {UNMODIFIED}:
         if set(args.systems or ()) - set(_RECIPE_SYSTEMS):
             raise UserError(f"--recipes compares only the systems {' and '.join(_RECIPE_SYSTEMS)}")
@@ -190,7 +214,7 @@ def _check_training_arguments(args: argparse.Namespace) -> None:
         raise UserError("give both --source-lang and --target-lang, or neither")
     if args.data is None and args.source_lang is not None:
         raise UserError("--source-lang and --target-lang name the files in --data, which is not given")
-    if (args.data is None or is_prepared(args.data)) and args.repeat is not None:
+    if (args.data is None or corpora.is_prepared(args.data)) and args.repeat is not None:
         raise UserError("--repeat applies only to raw text in --data")
 
 
@@ -217,24 +241,28 @@ def _generation_cells(args: argparse.Namespace, gpus: int, scratch: Path) -> lis
     return cells
 
 
-def _training_cells(args: argparse.Namespace, gpus: int, compile_mode: str, scratch: Path) -> tuple[list[Cell], str]:
-    from lsaccel.bench.training import corpus as corpora
-
-    world_size = args.distributed_world_size or 1
-    if 0 < gpus < world_size:
-        raise UserError(f"--distributed-world-size is {world_size}, but the number of GPUs is {gpus}")
+def _corpus(args: argparse.Namespace, gpus: int, scratch: Path) -> corpora.Corpus:
     languages = (args.source_lang, args.target_lang) if args.source_lang else None
     smallest = min(args.vocab_size or [workload.VOCABULARY if gpus else _CPU_VOCABULARY])
     if args.data is None:
-        corpus = corpora.seeded_corpus(scratch / "corpus", smallest, _SEEDED_PAIRS if gpus else _CPU_PAIRS)
-    elif corpora.is_prepared(args.data):
-        corpus = corpora.prepared_corpus(args.data, languages)
-    else:
-        pieces = min(smallest, workload.VOCABULARY)
-        corpus = corpora.raw_corpus(args.data, languages or ("en", "de"), scratch / "corpus", pieces, args.repeat or 1)
+        return corpora.seeded_corpus(scratch / "corpus", smallest, _SEEDED_PAIRS if gpus else _CPU_PAIRS)
+    if corpora.is_prepared(args.data):
+        return corpora.prepared_corpus(args.data, languages)
+    pieces = min(smallest, workload.VOCABULARY)
+    return corpora.raw_corpus(args.data, languages or ("en", "de"), scratch / "corpus", pieces, args.repeat or 1)
+
+
+def _timing(args: argparse.Namespace) -> Timing:
+    return Timing(**{name: getattr(args, name) for name in Timing._fields if getattr(args, name) is not None})
+
+
+def _training_cells(args: argparse.Namespace, gpus: int, compile_mode: str, scratch: Path) -> tuple[list[Cell], str]:
+    world_size = args.distributed_world_size or 1
+    if 0 < gpus < world_size:
+        raise UserError(f"--distributed-world-size is {world_size}, but the number of GPUs is {gpus}")
+    corpus = _corpus(args, gpus, scratch)
     folders = {size: corpora.with_vocabulary(corpus, size, scratch) for size in args.vocab_size or [corpus.vocabulary]}
-    timing = Timing(**{name: getattr(args, name) for name in Timing._fields if getattr(args, name) is not None})
-    shared = (world_size, timing, compile_mode, not args.no_cudnn_attention)
+    shared = (world_size, _timing(args), compile_mode, not args.no_cudnn_attention)
     recipes = args.recipes or [UNMODIFIED]
     cells = [
         Cell(

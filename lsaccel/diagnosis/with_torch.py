@@ -1,4 +1,4 @@
-"""PyTorch and fairseq: their versions, the path that training takes, and the kernels on it."""
+"""PyTorch, fairseq and transformers: their versions, the path that training takes, and the kernels on it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def examine(has_gpu: bool) -> Iterator[Finding]:
         return
     yield Finding(Status.OK, "torch", text)
     yield _check_fairseq()
+    yield _check_transformers()
 
     references = runner(backend_for(torch.empty(0)))
     if not (cuda and torch.cuda.is_available()):
@@ -71,3 +72,16 @@ def _check_fairseq() -> Finding:
     reason = result.stderr.strip().rpartition("\n")[2]
     fix = "unset LSACCEL_NO_STARTUP_HOOK, or else, in a clone: uv pip install --reinstall-package lsaccel '.[fairseq]'"
     return Finding(Status.PROBLEM, "fairseq", f"installed, but it does not import: {reason}", fix)
+
+
+def _check_transformers() -> Finding:
+    fix = "pip install --upgrade 'lsaccel[hf]'"
+    spec = importlib.util.find_spec("transformers")
+    if spec is None or spec.origin is None:
+        return Finding(Status.NOTE, "transformers", "not installed", f"to use it, {fix}")
+    try:
+        importlib.import_module("lsaccel.hf_ext")
+    except Exception as error:  # an old transformers is no fault on a machine that trains with fairseq
+        return Finding(Status.NOTE, "transformers", f"lsaccel.hf_ext does not import: {error}", f"to use it, {fix}")
+    versions = [importlib.import_module(name).__version__ for name in ("transformers", "accelerate")]
+    return Finding(Status.OK, "transformers", "{}, with accelerate {}".format(*versions))

@@ -32,7 +32,7 @@ def package(folder, name, source):
 def test_a_machine_without_a_gpu_is_healthy(cache_directory):
     status, report = doctor(**NO_GPU)
     assert status == 0, report
-    for subject in ("lsaccel", "CuPy", "NVRTC", "cache", "torch", "fairseq"):
+    for subject in ("lsaccel", "CuPy", "NVRTC", "cache", "torch", "fairseq", "transformers"):
         assert re.search(rf"^ok +{subject} ", report, re.MULTILINE), report
     assert "trains on the CPU references, because there is no GPU" in report and "TensorFlow" in report
     assert report.endswith("No problems found.\n")

@@ -25,6 +25,7 @@ RULES = {
     "optim": (CORE | {"engine"}, TENSORFLOW | TOOLKITS),
     "nn": (PYTORCH_API, TENSORFLOW | TOOLKITS),
     "fairseq_ext": (PYTORCH_API | {"languages"}, TENSORFLOW | TRANSFORMERS),
+    "hf_ext": (PYTORCH_API, TENSORFLOW | FAIRSEQ),
     "tf_ext": (CORE, TORCH),
     "text": (PYTORCH_API | {"languages", "fairseq_ext"}, TENSORFLOW | TRANSFORMERS),
     "diagnosis": (TOOLKIT_PACKAGES | {"text"}, set()),

@@ -14,7 +14,7 @@ import torch
 import lsaccel
 from lsaccel.cuda.cache import cache_directory
 
-_PACKAGES = ("fairseq", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy")
+_PACKAGES = ("fairseq", "transformers", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy")
 
 
 def rehearse(_: None) -> None:

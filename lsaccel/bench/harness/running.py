@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import itertools
 import time
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -16,10 +15,11 @@ from lsaccel.bench.harness.workers import FAILED, OK, Crew, Task
 from lsaccel.bench.kernels.grid import KernelCell
 from lsaccel.bench.report import results as files
 from lsaccel.bench.training.recipes import UNMODIFIED
+from lsaccel.bench.training.with_hf.cells import HfCell
 from lsaccel.bench.training.workload import SYSTEMS, Cell
 from lsaccel.text.progress import remark
 
-AnyCell = Cell | KernelCell | GenerationCell
+AnyCell = Cell | HfCell | KernelCell | GenerationCell
 
 _MODULES = {"pytorch": "lsaccel.bench.training.with_pytorch", "limit": "lsaccel.bench.training.limit"}
 _BYTES_FOR_A_LANE = 12 << 30  # of the card, for a worker's context and its rehearsal
@@ -35,6 +35,8 @@ def plan_tasks(cells: Sequence[AnyCell], lanes: int) -> list[Task]:
             continue
         if isinstance(cell, KernelCell):
             name, module, ranks = "kernels", "lsaccel.bench.kernels.times", 1
+        elif isinstance(cell, HfCell):
+            name, module, ranks = cell.system, "lsaccel.bench.training.with_hf.worker", 1
         else:
             name, module = cell.system, _MODULES.get(cell.system, "lsaccel.bench.training.with_fairseq")
             ranks = 1 if name in _MODULES else cell.world_size
@@ -44,10 +46,12 @@ def plan_tasks(cells: Sequence[AnyCell], lanes: int) -> list[Task]:
     return tasks
 
 
-def _compilation(cell: Cell | KernelCell) -> Hashable:
+def _compilation(cell: AnyCell) -> Hashable:
     """Cells that agree in this share their compiled code."""
     if isinstance(cell, KernelCell):
         return cell if cell.compile_mode == "static" else (cell.group, cell.precision)
+    if isinstance(cell, HfCell):
+        return None
     if cell.system == "lsaccel" or (cell.system == "pytorch" and cell.compile_mode != "off"):
         by_size = cell.system == "pytorch" and cell.compile_mode == "static"
         return cell.model.shallow(), cell.precision, by_size and cell.max_tokens, cell.recipe
@@ -73,7 +77,8 @@ def run_cells(
             elif isinstance(cell, GenerationCell):
                 results["generate"].append(row)
             else:
-                results["train"].append(row | {"corpus": corpus, "timing": cell.timing._asdict()})
+                section = "hf" if isinstance(cell, HfCell) else "train"
+                results[section].append(row | {"corpus": corpus, "timing": cell.timing._asdict()})
             files.save(results, output)
             remark(f"[{position + 1}/{len(cells)}, {time.monotonic() - began:.0f} s] {_progress(row)}")
             if row["status"] == FAILED:
@@ -88,7 +93,7 @@ def describe_run(command: str, machine: dict[str, Any]) -> dict[str, Any]:
 
 def count_failures(results: files.Results) -> int:
     return sum(
-        row["status"] == FAILED for row in itertools.chain(results["train"], results["kernels"], results["generate"])
+        row["status"] == FAILED for section in ("train", "hf", "kernels", "generate") for row in results[section]
     )
 
 
@@ -107,8 +112,10 @@ def _progress(row: files.Row) -> str:
             row["status"] == OK and "done",
         )
     elif "system" in row:
-        name = f"{SYSTEMS[row['system']]}, {row['model']}, {row['precision']}, {row['max_tokens']:,} tokens"
-        name += "" if row["recipe"] == UNMODIFIED else f", {row['recipe']}"
+        work = row["task"] if "task" in row else f"{row['max_tokens']:,} tokens"
+        system = row["system"] if "task" in row else SYSTEMS[row["system"]]
+        name = f"{system}, {row['model']}, {row['precision']}, {work}"
+        name += "" if row.get("recipe", UNMODIFIED) == UNMODIFIED else f", {row['recipe']}"
         result = row["status"] == OK and f"{row['words_per_second']:,.0f} words/s"
     else:
         name = f"{row['kernel']}, {row['precision']}, {'×'.join(map(str, row['sizes']))}"

@@ -1,4 +1,4 @@
-"""The JSON file of a benchmark: its `runs`, and a row in `train`, `kernels`, `generate` or `neurst` for each cell."""
+"""The JSON file of a benchmark: its `runs`, and a row for each cell in the section of its kind."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ FORMAT = 1
 WORKLOAD = ("model", "precision", "update_freq", "vocabulary", "world_size", "corpus")
 _KEYS = {
     "train": (*WORKLOAD, "max_tokens", "system"),
+    "hf": ("task", "model", "precision", "sentences", "corpus", "system"),
     "kernels": ("group", "kernel", "sizes", "precision"),
     "generate": ("kind", "model", "precision", "size", "system"),
     "neurst": ("max_tokens", "variant"),
@@ -57,7 +58,8 @@ def load(path: Path) -> Results:
         results = json.loads(path.read_bytes())
         if results["format"] != FORMAT:
             raise UserError(f"{path} has format {results['format']}, and this lsaccel reads format {FORMAT}")
-        results.setdefault("generate", [])  # earlier releases wrote none
+        for section in ("generate", "hf"):
+            results.setdefault(section, [])  # earlier releases wrote none
         devices = [run["machine"]["device"] for run in results["runs"]]
         whole = devices and all(
             set(keys) <= set(row) and 0 <= row["run"] < len(devices)

@@ -32,6 +32,10 @@ def render(results: Results) -> str:
         from lsaccel.bench.report.generation import generation_tables
 
         parts += generation_tables(results["generate"])
+    if results["hf"]:
+        from lsaccel.bench.training.with_hf import table
+
+        parts += ["### Hugging Face transformers", table.format_table(results["hf"])]
     if results["neurst"]:
         from lsaccel.bench.training.with_neurst import format_table
 

@@ -1,0 +1,1 @@
+"""The benchmark of Hugging Face transformers: its own trainer and `generate`, beside lsaccel's."""

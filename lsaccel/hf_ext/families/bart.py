@@ -1,0 +1,114 @@
+"""Marian, BART, mBART and M2M100, which is also NLLB. They name their modules alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+from transformers.models.m2m_100.modeling_m2m_100 import shift_tokens_right
+
+from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.embedding import Embedding
+from lsaccel.blocks.feed_forward import FeedForward
+from lsaccel.blocks.linear import Linear
+from lsaccel.blocks.model import Side
+from lsaccel.blocks.stack import Stack
+from lsaccel.blocks.sublayer import Sublayer
+from lsaccel.engine.weights import Bind, linear, norm
+from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
+from lsaccel.ops.attention import Heads
+
+
+class BartFamily(Family):
+    def __init__(self, class_name: str, pre_norm: bool) -> None:
+        super().__init__(class_name)
+        self._pre_norm = pre_norm
+
+    def stacks(self, model: PreTrainedModel) -> tuple[PreTrainedModel, PreTrainedModel]:
+        return model.model.encoder, model.model.decoder
+
+    def layers(self, stack: PreTrainedModel) -> Sequence[torch.nn.Module]:
+        return stack.layers
+
+    def describe_projection(self, model: PreTrainedModel, bind: Bind) -> Linear:
+        bias = getattr(model, "final_logits_bias", None)
+        return Linear(bind(model.lm_head.weight), bind(model.lm_head.bias if bias is None else bias[0]))
+
+    def describe_stack(self, stack: PreTrainedModel, bind: Bind) -> Side:
+        words, (positions, first_position) = stack.embed_tokens, self._position_table(stack)
+        embedding = Embedding(
+            bind(words.weight),
+            bind(positions),
+            # Marian's stack scales the look-up; the others' embedding modules do so themselves.
+            getattr(stack, "embed_scale", 1.0) * getattr(words, "embed_scale", 1.0),
+            -1 if words.padding_idx is None else words.padding_idx,
+            norm(bind, getattr(stack, "layernorm_embedding", None)),
+            stack.dropout,
+        )
+        layers, keys_and_values = [], []
+        for layer in stack.layers:
+            layers.append(_describe_layer(layer, bind, sum(each.out_features for each in keys_and_values)))
+            if hasattr(layer, "encoder_attn"):
+                keys_and_values += [layer.encoder_attn.k_proj, layer.encoder_attn.v_proj]
+        final_norm = norm(bind, getattr(stack, "layer_norm", None))
+        memory = linear(bind, *keys_and_values) if keys_and_values else None
+        return Side(
+            embedding, Stack(layers, self._pre_norm, final_norm, memory, self._recomputes(stack)), first_position
+        )
+
+    def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
+        return model.prepare_decoder_input_ids_from_labels(labels)
+
+    def most_positions(self, stack: PreTrainedModel) -> float:
+        table, first_position = self._position_table(stack)
+        return len(table) - first_position
+
+    def _position_table(self, stack: PreTrainedModel) -> tuple[torch.Tensor, int]:
+        """With the row of a sentence's first token."""
+        return stack.embed_positions.weight, getattr(stack.embed_positions, "offset", 0)
+
+
+class M2M100Family(BartFamily):
+    """Its positions skip padding, which takes the row of zeros just before the first position."""
+
+    def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
+        return shift_tokens_right(labels, model.config.pad_token_id, model.config.decoder_start_token_id)
+
+    def positions(self, stack: PreTrainedModel, ids: np.ndarray) -> np.ndarray:
+        real = ids != stack.embed_positions.padding_idx
+        return real.cumsum(axis=1) * real - 1
+
+    def positionless_token(self, stack: PreTrainedModel) -> int | None:
+        return stack.embed_positions.padding_idx
+
+    def make_room(self, stack: PreTrainedModel, length: int) -> None:
+        sinusoids = stack.embed_positions
+        if (rows := sinusoids.padding_idx + 1 + length) > len(sinusoids.weights):
+            sinusoids.make_weights(2 * rows, sinusoids.embedding_dim, sinusoids.padding_idx)
+
+    def _position_table(self, stack: PreTrainedModel) -> tuple[torch.Tensor, int]:
+        return stack.embed_positions.weights, stack.embed_positions.padding_idx + 1
+
+
+def _describe_layer(layer: PreTrainedModel, bind: Bind, kv_start: int) -> list[Sublayer]:
+    def settings(attention: PreTrainedModel, layer_norm: torch.nn.Module) -> tuple:
+        heads = Heads(attention.num_heads, attention.head_dim, attention.scaling)
+        return linear(bind, attention.out_proj), heads, norm(bind, layer_norm), layer.dropout, attention.dropout
+
+    own = layer.self_attn
+    qkv = linear(bind, own.q_proj, own.k_proj, own.v_proj)
+    sublayers: list[Sublayer] = [SelfAttention(qkv, *settings(own, layer.self_attn_layer_norm))]
+    if (cross := getattr(layer, "encoder_attn", None)) is not None:
+        query = linear(bind, cross.q_proj)
+        sublayers.append(CrossAttention(query, *settings(cross, layer.encoder_attn_layer_norm), kv_start=kv_start))
+    feed_forward = FeedForward(
+        linear(bind, layer.fc1),
+        linear(bind, layer.fc2),
+        ACTIVATIONS[type(layer.activation_fn)],
+        norm(bind, layer.final_layer_norm),
+        layer.dropout,
+        layer.activation_dropout,
+    )
+    return [*sublayers, feed_forward]

@@ -1,0 +1,97 @@
+"""T5, Flan-T5 and mT5: RMSNorm, no biases, unscaled scores, and one table of relative positions for each stack."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from transformers import PreTrainedModel
+
+from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.embedding import Embedding
+from lsaccel.blocks.feed_forward import FeedForward
+from lsaccel.blocks.linear import Linear
+from lsaccel.blocks.model import Side
+from lsaccel.blocks.stack import Stack
+from lsaccel.blocks.sublayer import Sublayer
+from lsaccel.engine.weights import Bind, linear
+from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
+from lsaccel.ops.attention import Heads, RelativeBias
+from lsaccel.ops.layer_norm import Norm
+
+
+class T5Family(Family):
+    def stacks(self, model: PreTrainedModel) -> tuple[PreTrainedModel, PreTrainedModel]:
+        return model.encoder, model.decoder
+
+    def layers(self, stack: PreTrainedModel) -> Sequence[torch.nn.Module]:
+        return stack.block
+
+    def describe_projection(self, model: PreTrainedModel, bind: Bind) -> Linear:
+        return linear(bind, model.lm_head)
+
+    def feature_scale(self, model: PreTrainedModel) -> float:
+        scaled = model.config.model_type == "t5" and model.config.scale_decoder_outputs
+        return model.model_dim**-0.5 if scaled else 1.0
+
+    def describe_stack(self, stack: PreTrainedModel, bind: Bind) -> Side:
+        first = stack.block[0].layer[0].SelfAttention
+        position_bias = RelativeBias(
+            bind(first.relative_attention_bias.weight), not stack.is_decoder, first.relative_attention_max_distance
+        )
+        layers, keys_and_values = [], []
+        for block in stack.block:
+            own = block.layer[0].SelfAttention
+            qkv = linear(bind, own.q, own.k, own.v)
+            settings = _attention_settings(block.layer[0], own, bind)
+            sublayers: list[Sublayer] = [SelfAttention(qkv, *settings, position_bias=position_bias)]
+            if stack.is_decoder:
+                cross, kv_start = block.layer[1].EncDecAttention, sum(each.out_features for each in keys_and_values)
+                settings = _attention_settings(block.layer[1], cross, bind)
+                sublayers.append(CrossAttention(linear(bind, cross.q), *settings, kv_start=kv_start))
+                keys_and_values += [cross.k, cross.v]
+            layers.append([*sublayers, _feed_forward(block.layer[-1], bind)])
+        words, rate = stack.embed_tokens, stack.dropout.p
+        padding_index = -1 if words.padding_idx is None else words.padding_idx
+        embedding = Embedding(bind(words.weight), padding_index=padding_index, dropout=rate)
+        memory = linear(bind, *keys_and_values) if keys_and_values else None
+        layer_stack = Stack(layers, True, _norm(stack.final_layer_norm, bind), memory, self._recomputes(stack))
+        return Side(embedding, layer_stack, output_dropout=rate)
+
+    def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
+        return model.prepare_decoder_input_ids_from_labels(labels)
+
+    def obstacle(self, stack: PreTrainedModel) -> str | None:
+        first = stack.block[0].layer[0].SelfAttention
+        if not first.has_relative_attention_bias:
+            return "its first block has no relative position bias"
+        try:
+            RelativeBias.check(
+                first.relative_attention_num_buckets, not stack.is_decoder, first.relative_attention_max_distance
+            )
+        except ValueError as error:
+            return str(error)
+        return None
+
+
+def _norm(module: PreTrainedModel, bind: Bind) -> Norm:
+    return Norm(bind(module.weight), None, module.variance_epsilon, rms=True)
+
+
+def _attention_settings(sublayer: PreTrainedModel, attention: PreTrainedModel, bind: Bind) -> tuple:
+    heads = Heads(attention.n_heads, attention.key_value_proj_dim, scale=1.0)
+    return linear(bind, attention.o), heads, _norm(sublayer.layer_norm, bind), sublayer.dropout.p, attention.dropout
+
+
+def _feed_forward(sublayer: PreTrainedModel, bind: Bind) -> FeedForward:
+    dense = sublayer.DenseReluDense
+    gated = hasattr(dense, "wi_0")
+    return FeedForward(
+        linear(bind, dense.wi_0, dense.wi_1) if gated else linear(bind, dense.wi),
+        linear(bind, dense.wo),
+        ACTIVATIONS[type(dense.act)],
+        _norm(sublayer.layer_norm, bind),
+        sublayer.dropout.p,
+        dense.dropout.p,
+        gated=gated,
+    )

@@ -1,0 +1,40 @@
+"""Methods that are set on one model, not on its class, so that the model is saved under stock's name."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+
+import torch
+
+
+class _Method(functools.partial):
+    """Unlike a bound method it survives a pickle. Its last argument is the module that it is set on."""
+
+    @property
+    def __func__(self) -> Callable[..., object]:
+        """Accelerate wraps this and binds it anew, so that a deep copy of a prepared model runs on its own weights."""
+        function, leading = self.func, self.args[:-1]
+        return functools.wraps(self.__wrapped__.__func__)(lambda *args, **kwargs: function(*leading, *args, **kwargs))  # type: ignore[attr-defined]
+
+
+def replace_method(module: torch.nn.Module, name: str, function: Callable[..., object], *leading: object) -> None:
+    """`function(*leading, module, ...)` takes over. It shows the class's signature, which transformers reads."""
+    method = _Method(function, *leading, module)
+    setattr(module, name, functools.update_wrapper(method, getattr(module, name), ("__name__", "__doc__"), ()))
+
+
+def is_replaced(module: torch.nn.Module, name: str) -> bool:
+    return isinstance(vars(module).get(name), _Method)
+
+
+def has_stock_method(module: torch.nn.Module, name: str, stock_class: type) -> bool:
+    """Whether the method does what `stock_class`'s does, apart from lsaccel's engine and Accelerate's autocast."""
+    stock, method = getattr(stock_class, name), vars(module).get(name)
+    if getattr(method, "__globals__", {}).get("__name__", "").startswith("accelerate."):
+        method = vars(module).get(f"_original_{name}", method)
+    own = method is None or isinstance(method, _Method)
+    return getattr(type(module), name) is stock and (
+        own or getattr(method, "__func__", None) in (stock, inspect.unwrap(stock))
+    )

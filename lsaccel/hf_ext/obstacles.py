@@ -1,0 +1,97 @@
+"""What keeps a model off the engine. The engine runs a description, so it would skip any code that is not stock's."""
+
+from __future__ import annotations
+
+import logging
+
+import torch
+from transformers import PreTrainedModel
+
+from lsaccel.engine import torch_private
+from lsaccel.hf_ext.families import NAMES, family_of
+from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
+from lsaccel.hf_ext.methods import has_stock_method
+
+logger = logging.getLogger("lsaccel")
+
+_PLAIN_MODULES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, torch.nn.Dropout, torch.nn.ModuleList)
+_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Transformers leaves these hooks behind. They do nothing for a call that the engine takes.
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+
+
+def warn_of_stock(what: str, reason: str) -> None:
+    logger.warning("lsaccel leaves %s to transformers' own code, which is slower, because %s.", what, reason)
+
+
+def model_obstacle(model: torch.nn.Module) -> str | None:
+    """The reason why the engine cannot run the model's stacks, or None if it can."""
+    if hasattr(model, "peft_config") or getattr(model, "_hf_peft_config_loaded", False):
+        return "it has PEFT adapters"
+    if (family := family_of(model)) is None:
+        return f"{type(model).__name__} is not among the sequence-to-sequence models that it knows ({NAMES})"
+    if getattr(model, "is_quantized", False):
+        return "its weights are quantised"
+    parameters = list(model.parameters())
+    if any(type(parameter) is not torch.nn.Parameter for parameter in parameters):
+        return "its weights are sharded or quantised"
+    if len(kinds := {(parameter.dtype, parameter.device) for parameter in parameters}) > 1:
+        return "its weights differ in type or device; load it on one device with dtype=torch.float32"
+    ((dtype, device),) = kinds
+    if device.type not in ("cuda", "cpu", "meta") or (dtype not in _FLOAT_TYPES and device.type != "cpu"):
+        return f"its weights are {dtype} on {device.type}"
+    return next(filter(None, (_stack_obstacle(model, family, stack) for stack in family.stacks(model))), None)
+
+
+def head_obstacle(model: PreTrainedModel, family: Family) -> str | None:
+    """As `model_obstacle`, for what lies around the stacks: the model's own `forward`, and its projection."""
+    if not has_stock_method(model, "forward", family.model_class):
+        return f"{type(model).__name__} has a forward method of its own"
+    if type(model.lm_head) is not torch.nn.Linear:
+        return f"lm_head is a {type(model.lm_head).__name__}"
+    if model.lm_head.bias is not None and hasattr(model, "final_logits_bias"):
+        return "lm_head has a bias besides final_logits_bias"
+    if "forward" in vars(model.lm_head) or not (model.base_model is model or _is_stock(model.base_model, family)):
+        return "the code around its encoder and decoder was replaced"
+    return None
+
+
+def first_hook(tables: list) -> str | None:
+    """The name of a hook in `torch_private.module_hooks`' tables that the engine would skip."""
+    names = (getattr(hook, "__name__", type(hook).__name__) for table in tables for hook in table.values())
+    return next((name for name in names if name not in _IDLE_HOOKS), None)
+
+
+def hook_tables(modules: list[torch.nn.Module]) -> list:
+    own = [table for module in modules for table in torch_private.module_hooks(module)]
+    return own + torch_private.global_module_hooks()
+
+
+def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedModel) -> str | None:
+    if type(stack).__module__ != family.model_class.__module__:
+        return f"it has a {type(stack).__name__} in place of stock's encoder or decoder"
+    if not has_stock_method(stack, "forward", type(stack)):
+        return "the forward method of its encoder or decoder was replaced, as a device_map does"
+    for name, module in stack.named_modules():
+        if module is not stack and not _is_stock(module, family):
+            return f"its {name} is a {type(module).__name__} or was patched, and the engine has only stock's modules"
+        if isinstance(module, torch.nn.Embedding) and (module.max_norm or module.scale_grad_by_freq or module.sparse):
+            return f"its {name} has max_norm, scale_grad_by_freq or sparse set"
+        if getattr(module, "gradient_checkpointing", False) and _offloads(module):
+            return "its gradient checkpointing offloads activations"
+    if not family.layers(stack):
+        return "its encoder or decoder has no layers"
+    if getattr(stack.config, "is_causal", None) is not None:
+        return "its configuration sets is_causal"
+    return family.obstacle(stack)
+
+
+def _is_stock(module: torch.nn.Module, family: Family) -> bool:
+    kind = type(module)
+    known = kind in _PLAIN_MODULES or kind in ACTIVATIONS or kind.__module__ == family.model_class.__module__
+    return known and "forward" not in vars(module)
+
+
+def _offloads(module: torch.nn.Module) -> bool:
+    function = getattr(getattr(module, "_gradient_checkpointing_func", None), "func", None)
+    return function is not None and function.__name__ != "checkpoint"

@@ -1,0 +1,145 @@
+"""The engine's objects for one model, and the checks that decide at each call whether they may stand in for it."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from lsaccel.engine.backend import draw_seed
+from lsaccel.engine.changes import Snapshot, snapshot, transient
+from lsaccel.engine.decoding import Search
+from lsaccel.engine.stage import Stage
+from lsaccel.engine.step import TrainingStep
+from lsaccel.hf_ext import obstacles
+from lsaccel.hf_ext.families import family_of
+from lsaccel.hf_ext.families.family import Family
+from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, draw_kept_layers, pack_batch, read_batch
+from lsaccel.ops.cross_entropy import Smoothing
+
+_TRAINING = operator.attrgetter("training")
+
+
+class _Findings(NamedTuple):
+    """What holds for as long as the model's snapshot does."""
+
+    obstacle: str | None
+    head_obstacle: str | None
+    inner_hooks: list  # the tables of everything inside the stacks
+    outer_hooks: list  # those of the stacks themselves, and of what lies around them
+    modules: list[list[torch.nn.Module]]  # of each stack
+
+
+class Runner:
+    """Each method raises `NotFusedError`, before it has changed anything, if stock's code must take the call."""
+
+    def __init__(self, model: PreTrainedModel, family: Family) -> None:
+        self.model, self.family = model, family
+        self.describe = functools.partial(family.describe, model)
+        self._stages: dict[torch.nn.Module, Stage] = {}
+        self._steps: dict[Smoothing, TrainingStep] = {}
+        self._search: Search | None = None
+        self._warned: set[str] = set()
+
+    def warn_once(self, what: str, reason: object) -> None:
+        if str(reason) not in self._warned:
+            self._warned.add(str(reason))
+            obstacles.warn_of_stock(what, str(reason))
+
+    def check_stacks(self) -> Snapshot:
+        current = snapshot(self.model)
+        findings = current.cached(_examine, self.family)
+        if findings.obstacle is not None:
+            raise NotFusedError(findings.obstacle)
+        _refuse_hooks(findings.inner_hooks)
+        if any(len(set(map(_TRAINING, modules))) > 1 for modules in findings.modules):
+            raise NotFusedError("some of its layers are in training mode and some are not")
+        return current
+
+    def check_whole_model(self) -> Snapshot:
+        """For work that goes from token ids to the logits without calling any module."""
+        current = self.check_stacks()
+        findings = current.cached(_examine, self.family)
+        if findings.head_obstacle is not None:
+            raise NotFusedError(findings.head_obstacle)
+        _refuse_hooks(findings.outer_hooks)
+        if any(modules[0].training != self.model.training for modules in findings.modules):
+            raise NotFusedError("only one of its encoder and decoder is in training mode")
+        return current
+
+    def stage(self, stack: PreTrainedModel) -> Stage:
+        current = self.check_stacks()
+        if stack not in self._stages:
+            name = "source" if stack is self.family.stacks(self.model)[0] else "target"
+            self._stages[stack] = Stage(name, functools.partial(self.family.describe_stack, stack))
+        self._stages[stack].follow(current)
+        return self._stages[stack]
+
+    def step(self, label_smoothing: float) -> TrainingStep:
+        smoothing = Smoothing.over_all(label_smoothing, len(self.model.lm_head.weight))
+        if smoothing not in self._steps:
+            self._steps = {smoothing: TrainingStep(self.model, self.describe, smoothing)}
+        return self._steps[smoothing]
+
+    def summed_loss(self, inputs: Mapping[str, object], label_smoothing: float) -> tuple[torch.Tensor, int]:
+        """With the number of labels. Its backward pass writes the gradients itself, past autograd's hooks."""
+        batch = read_batch(self.model, self.family, inputs)
+        packed = pack_batch(self.model, self.family, batch)
+        current, step = self.check_whole_model(), self.step(label_smoothing)
+        step.follow(current)
+        encoder, decoder = self.family.stacks(self.model)
+        kept = draw_kept_layers(self.family, encoder), draw_kept_layers(self.family, decoder)
+        drops = self.model.training and current.cached(_has_dropout)
+        seed = _draw_seed(self.model.lm_head.weight.device) if drops else 0
+        return step(packed, kept, seed)[0], int((batch.labels != IGNORED).sum())
+
+    def search(self) -> Search:
+        self._search = self._search or Search([self.describe])
+        return self._search
+
+
+def runner_for(model: PreTrainedModel) -> Runner:
+    """A copy or a pickle of the model gets a runner of its own."""
+    holder = transient(model, "_lsaccel_runner")
+    if holder.value is None or holder.value.model is not model:
+        family = family_of(model)
+        assert family is not None
+        holder.value = Runner(model, family)
+    return holder.value
+
+
+def _examine(model: PreTrainedModel, family: Family) -> _Findings:
+    stacks = family.stacks(model)
+    modules = [list(stack.modules()) for stack in stacks]
+    return _Findings(
+        obstacles.model_obstacle(model),
+        obstacles.head_obstacle(model, family),
+        obstacles.hook_tables([module for members in modules for module in members[1:]]),
+        obstacles.hook_tables([model, model.base_model, model.lm_head, *stacks]),
+        modules,
+    )
+
+
+def _has_dropout(model: PreTrainedModel) -> bool:
+    rates = (vars(module).get(name) for module in model.modules() for name in ("p", "dropout", "activation_dropout"))
+    return any(rates)
+
+
+def _draw_seed(device: torch.device) -> int:
+    """From the generator that stock's dropout uses. The CPU's then gives stock's order of data and LayerDrop."""
+    if device.type != "cuda":
+        return int(draw_seed(device))
+    generator = torch.cuda.default_generators[device.index]
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)  # the least that it can advance
+    rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    return hash((generator.initial_seed(), offset, rank))
+
+
+def _refuse_hooks(tables: list) -> None:
+    if any(tables) and (name := obstacles.first_hook(tables)) is not None:
+        raise NotFusedError(f"it has the hook {name}")

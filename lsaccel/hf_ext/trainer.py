@@ -1,0 +1,240 @@
+"""Transformers' `Seq2SeqTrainer`, with the engine's step, optimizer and gradient reduction in its own loop."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping
+
+import torch
+import transformers
+from accelerate.data_loader import DataLoaderShard
+from accelerate.utils import DistributedType
+from torch.utils.data import DataLoader
+
+from lsaccel.engine.changes import snapshot
+from lsaccel.engine.flat import flatten
+from lsaccel.hf_ext.converting import convert, is_converted
+from lsaccel.hf_ext.inputs import NotFusedError, send
+from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
+from lsaccel.hf_ext.optimizer import TrainerAdamW
+from lsaccel.hf_ext.runner import Runner, runner_for
+from lsaccel.optim.reducer import GradientReducer
+
+Inputs = dict[str, torch.Tensor]
+
+_KNOWN_LAUNCHES = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
+_BUCKET_MB = 25  # DistributedDataParallel's
+_GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
+
+
+class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
+    """Takes the arguments of transformers' `Seq2SeqTrainer`, converts the model in place, and trains it faster.
+
+    What the engine cannot run is left to transformers, with one warning that says why.
+    """
+
+    _runner: Runner | None = None  # None while everything is stock's
+    _reducer: GradientReducer | None = None
+    _warned_of: str | None = None
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self._convert_model()
+
+    __init__.__signature__ = inspect.signature(transformers.Seq2SeqTrainer.__init__)  # type: ignore[attr-defined]
+
+    # Setting up
+
+    def _convert_model(self) -> None:
+        reason = self._launch_obstacle() or model_obstacle(self.model)
+        if reason is None and not is_converted(self.model):
+            convert(self.model)
+        self._runner = None if reason else runner_for(self.model)
+        if reason is not None and reason != self._warned_of:
+            self._warned_of = reason
+            warn_of_stock("training", reason)
+
+    def _launch_obstacle(self) -> str | None:
+        if self.is_deepspeed_enabled:
+            return "it runs under DeepSpeed"
+        if self.is_fsdp_enabled or self.is_fsdp_xla_enabled:
+            return "it runs under FSDP"
+        if self.args.n_gpu > 1:
+            return "one process has several GPUs (DataParallel); use torchrun, or set CUDA_VISIBLE_DEVICES to one"
+        split = getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
+        if split or self.accelerator.distributed_type not in _KNOWN_LAUNCHES:
+            return "only plain data parallelism on CUDA GPUs and CPUs is fused"
+        if self.accelerator.mixed_precision == "fp8":
+            return "Accelerate's FP8 replaces the model's layers"
+        return None
+
+    def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
+        self._convert_model()  # `model_init` may have made a new one
+        self._reducer = None
+        if self._runner is not None and self.args.world_size > 1:
+            self._join_ranks()
+        elif self._runner is not None:
+            flatten(self.model)  # before the optimizer, which would otherwise move the parameters first
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def _join_ranks(self) -> None:
+        """Does the work of DistributedDataParallel, which would never hear of gradients that are written in place."""
+        # Accelerate does not wrap a model that it has already prepared.
+        self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        for tensor in (flatten(self.model).values, *self.model.buffers()):
+            torch.distributed.broadcast(tensor, 0)
+        bucket_bytes = (self.args.ddp_bucket_cap_mb or _BUCKET_MB) << 20
+        self._reducer = GradientReducer(self.model, None, bucket_bytes, find_unused=self._leaves_some_unused())
+
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
+        creating = self.optimizer is None and self._runner is not None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if creating and type(optimizer) is torch.optim.AdamW:
+            self.optimizer = TrainerAdamW.replacing(optimizer)
+        return self.optimizer
+
+    # Batches stay on the host until they are needed, and go to the GPU without waiting for it.
+
+    def _get_dataloader(self, *args: object, **kwargs: object) -> DataLoader:
+        loader = super()._get_dataloader(*args, **kwargs)
+        if self._runner is not None and kwargs.get("is_training") and isinstance(loader, DataLoaderShard):
+            loader.device = None
+        return loader
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device) -> object:
+        return super().get_batch_samples(map(self._prepare_input, epoch_iterator), num_batches, device)
+
+    def _prepare_input(self, data: object) -> object:
+        if self._runner is not None and isinstance(data, torch.Tensor) and data.is_cpu:
+            return send(data, self.args.device)
+        return super()._prepare_input(data)
+
+    # The step
+
+    def training_step(self, model: torch.nn.Module, inputs: Inputs, *args: object, **kwargs: object) -> torch.Tensor:
+        loss = super().training_step(model, inputs, *args, **kwargs)
+        if self._runner is None or self._overrides("training_step") or not self.is_in_train:
+            return loss
+        if not self.args.logging_nan_inf_filter:
+            return loss
+        # Stock's loop asks whether the loss is finite, which makes the host wait. Its remedy needs no waiting.
+        mean = self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged)
+        return torch.where(loss.isfinite(), loss, mean).as_subclass(_FilteredLoss)
+
+    def compute_loss(
+        self,
+        model: torch.nn.Module,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: torch.Tensor | int | None = None,
+    ) -> torch.Tensor | tuple[torch.Tensor, object]:
+        if not return_outputs and (loss := self._fused_loss(model, inputs, num_items_in_batch)) is not None:
+            return loss
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def prediction_step(
+        self, model: torch.nn.Module, inputs: Inputs, prediction_loss_only: bool, *args: object, **kwargs: object
+    ) -> tuple[torch.Tensor | None, ...]:
+        if prediction_loss_only and "labels" in inputs and not self._overrides("compute_loss"):
+            inputs = self._prepare_inputs(inputs)
+            with torch.no_grad(), self.compute_loss_context_manager():
+                loss = self._fused_loss(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
+            if loss is not None:
+                return loss, None, None
+        # Under mixed precision stock's search runs the decoder in 16 bits, since it calls the prepared model.
+        with self.accelerator.autocast() if self._runner is not None else contextlib.nullcontext():
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+
+    def _fused_loss(
+        self, model: torch.nn.Module, inputs: Mapping[str, object], items: torch.Tensor | int | None
+    ) -> torch.Tensor | None:
+        """What stock's `compute_loss` gives, from the whole step. None where the model itself must be called."""
+        runner, smoother = self._runner, self.label_smoother
+        if (
+            runner is None
+            or self.compute_loss_func is not None
+            or getattr(model, "_orig_mod", model) is not runner.model
+        ):
+            return None
+        try:
+            if smoother is not None and (type(smoother) is not _STOCK_SMOOTHER or smoother.ignore_index != -100):
+                raise NotFusedError("the trainer has a label smoother of its own")
+            smoothing = 0.0 if smoother is None else smoother.epsilon
+            runner.step(smoothing).on_gradients_ready = self._early_reduction()
+            with self.accelerator.autocast():
+                loss, labels = runner.summed_loss(inputs, smoothing)
+        except NotFusedError as reason:
+            runner.warn_once("the loss", reason)
+            return None
+        # These models average over their own batch. Only the label smoother divides by the whole update's labels.
+        loss = loss / (labels if smoother is None or items is None else items)
+        if self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs and items is not None:
+            loss = loss * self.accelerator.num_processes
+        return loss
+
+    def floating_point_ops(self, inputs: Inputs) -> int:
+        if self._runner is None or "input_ids" not in inputs:
+            return super().floating_point_ops(inputs)
+        # Stock walks through the whole model for this, at every step.
+        return 6 * inputs["input_ids"].numel() * snapshot(self.model).cached(_count_parameters)
+
+    # The update
+
+    def _early_reduction(self) -> object:
+        """Reduction may start during a backward pass that is known to be the update's last."""
+        if self._reducer is None or not self.accelerator.sync_gradients or self._leaves_some_unused():
+            return None
+        return self._reducer.ready_up_to
+
+    def _leaves_some_unused(self) -> bool:
+        """Whether anything but the whole step may decide which parameters get gradients."""
+        assert self._runner is not None
+        drops_layers = any(getattr(stack, "layerdrop", 0) for stack in self._runner.family.stacks(self.model))
+        custom = self._overrides("training_step") or self._overrides("compute_loss") or self.compute_loss_func
+        return bool(drops_layers or custom or self.args.ddp_find_unused_parameters)
+
+    def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
+        norm = self._finish_gradients(self.args.max_grad_norm)
+        return super()._clip_grad_norm(model) if norm is None else norm
+
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
+        return super()._get_grad_norm(model, self._finish_gradients(torch.inf) if grad_norm is None else grad_norm)
+
+    def _finish_gradients(self, max_norm: float) -> torch.Tensor | None:
+        """Averages them over ranks. Returns their coming norm if the optimizer will clip them, and else None."""
+        if self._reducer is not None:
+            self._reducer.finish()
+        optimizer = getattr(self.optimizer, "optimizer", None)
+        if not isinstance(optimizer, TrainerAdamW):
+            return None
+        if any(_reads_gradients(callback) for callback in self.callback_handler.callbacks):
+            optimizer.leave_clipping()
+            return None
+        return optimizer.clip_next_step(max_norm, self.args.device)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Seq2SeqTrainer, method)
+
+
+_STOCK_SMOOTHER = transformers.trainer_pt_utils.LabelSmoother
+
+
+class _FilteredLoss(torch.Tensor):
+    """A loss that is known to be finite, and says so without asking the GPU."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+        if func in (torch.isnan, torch.isinf):
+            return False
+        return torch.Tensor.__torch_function__(func, (), args, kwargs)
+
+
+def _count_parameters(model: transformers.PreTrainedModel) -> int:
+    return model.num_parameters(exclude_embeddings=True)
+
+
+def _reads_gradients(callback: transformers.TrainerCallback) -> bool:
+    """Callbacks around the optimizer's step expect `.grad` to be unscaled and clipped."""
+    stock = transformers.TrainerCallback
+    return any(getattr(type(callback), event, None) is not getattr(stock, event) for event in _GRADIENT_EVENTS)

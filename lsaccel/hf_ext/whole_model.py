@@ -1,0 +1,65 @@
+"""The `forward` method of a converted model. Its gradients go through autograd, so any training loop can use it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import Seq2SeqLMOutput
+
+from lsaccel.engine.autograd import run_loss
+from lsaccel.engine.batch import FILLER, check_ids, value_range
+from lsaccel.engine.packing import Packing, to_device
+from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, read_batch
+from lsaccel.hf_ext.runner import Runner, runner_for
+from lsaccel.hf_ext.stacks import inspection_defaults, named_arguments, run_stack
+from lsaccel.ops.cross_entropy import Smoothing
+
+LOSS_ONLY = "_lsaccel_loss_only"  # the attribute in which `convert` keeps that choice
+_HARMLESS = ("return_dict", "num_items_in_batch")  # stock's loss does not read the second either
+
+
+@torch.compiler.disable
+def model_forward(model: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
+    runner, arguments = runner_for(model), named_arguments(type(model), args, kwargs)
+    has_labels = arguments.get("labels") is not None
+    if arguments.get("use_cache") is None and (has_labels or model.training):
+        arguments["use_cache"] = False  # as BART does; a cache would need stock's decoder
+    if has_labels and model.training:
+        try:
+            output = _training_forward(runner, inspection_defaults(model) | arguments)
+        except NotFusedError as reason:
+            runner.warn_once("the loss", reason)
+        else:
+            return output.to_tuple() if arguments.get("return_dict", model.config.return_dict) is False else output
+    return type(model).forward(model, **arguments)
+
+
+def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2SeqLMOutput:
+    model, family, loss_only = runner.model, runner.family, getattr(runner.model, LOSS_ONLY)
+    runner.check_whole_model()
+    batch = read_batch(model, family, {name: value for name, value in arguments.items() if name not in _HARMLESS})
+    scored = batch.labels != IGNORED
+    check_ids("target", value_range(batch.labels[scored]), len(model.lm_head.weight))
+    source = Packing.packed(batch.source_real)
+    target = Packing.packed(batch.target_needed) if loss_only else Packing.padded(batch.target_real)
+    assert target is not None
+    encoder, decoder = family.stacks(model)
+    memory = run_stack(runner, encoder, batch.source, source)
+    features = run_stack(runner, decoder, batch.previous, target, memory, source)
+
+    rows = target.select(scored).nonzero()[0] if scored.any() else [0]
+    labels = target.select(batch.labels)[rows].astype("int32")
+    labels[labels == IGNORED] = FILLER
+    rows, labels = (to_device(each, features.device) for each in (rows, labels))
+    scale = family.feature_scale(model)
+    summed = run_loss(lambda bind: family.describe_projection(model, bind), features[rows], labels, Smoothing(), scale)
+    loss = summed / int(scored.sum())
+    if loss_only:
+        return Seq2SeqLMOutput(loss=loss)
+    # The loss does not depend on these, so they cost a backward pass only if the caller uses them.
+    logits = model.lm_head(target.unpack(features) * scale)
+    if hasattr(model, "final_logits_bias"):
+        logits = logits + model.final_logits_bias
+    return Seq2SeqLMOutput(loss=loss, logits=logits, encoder_last_hidden_state=source.unpack(memory))

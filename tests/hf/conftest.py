@@ -1,0 +1,11 @@
+import pytest
+from accelerate.state import AcceleratorState
+
+from tests.support.stand_in_graphs import stand_in_capturer  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerator():
+    """Accelerate keeps its precision and its device for the whole process."""
+    yield
+    AcceleratorState._reset_state(True)

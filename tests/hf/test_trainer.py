@@ -1,0 +1,245 @@
+"""lsaccel's `Seq2SeqTrainer` against transformers' own, with dropout off."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from lsaccel import hf_ext
+from lsaccel.engine.step import TrainingStep
+from lsaccel.optim import FusedAdam
+from tests.hf.models import FAMILIES, build, collate_with_decoder_input, sentences, warnings_in
+from tests.hf.runs import UPDATES, assert_same_run, logged, make_trainer
+
+TRAINERS = (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer)
+SMOOTHED = {"label_smoothing_factor": 0.1, "extras": {"data_collator": collate_with_decoder_input}}
+
+
+@pytest.fixture
+def whole_steps(monkeypatch):
+    calls, original = [], TrainingStep.__call__
+    monkeypatch.setattr(TrainingStep, "__call__", lambda *args: (calls.append(1), original(*args))[1])
+    return calls
+
+
+def train_both(folder, make_model, subclass=lambda base: base, **settings):
+    trainers = []
+    for trainer_class in TRAINERS:
+        trainers.append(make_trainer(subclass(trainer_class), make_model(), folder, **settings))
+        trainers[-1].train()
+    return trainers
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ten_updates_give_stocks_losses_and_weights(family, tmp_path, whole_steps, caplog):
+    own, stock = train_both(tmp_path, lambda: build(family), eval_strategy="steps", eval_steps=5)
+    assert_same_run(own, stock)
+    assert len(whole_steps) == UPDATES + 4 and warnings_in(caplog) == []
+    assert isinstance(own.optimizer.optimizer, FusedAdam)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gradient_accumulation_steps": 3},
+        {"gradient_accumulation_steps": 3, "eval_strategy": "epoch", **SMOOTHED},
+        {"max_grad_norm": 0.0, "lr_scheduler_type": "cosine", "optim": "adamw_torch"},
+        {"max_grad_norm": 0.05, "logging_nan_inf_filter": False},
+        {"gradient_checkpointing": True},
+        {"optim": "sgd", "learning_rate": 0.1},
+        {"train_sampling_strategy": "group_by_length", "include_num_input_tokens_seen": "non_padding"},
+    ],
+    ids=lambda settings: "+".join(settings),
+)
+@pytest.mark.parametrize("family", ["bart", "flan-t5"])
+def test_arguments_act_as_in_stock(family, settings, tmp_path, whole_steps, caplog):
+    own, stock = train_both(tmp_path, lambda: build(family), **settings)
+    assert_same_run(own, stock)
+    assert own.state.num_input_tokens_seen == stock.state.num_input_tokens_seen
+    assert len(whole_steps) >= UPDATES and warnings_in(caplog) == []
+
+
+def test_replayed_graphs_give_stocks_run(tmp_path, stand_in_capturer):
+    settings = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 4}
+    assert_same_run(*train_both(tmp_path, lambda: build("t5"), **settings))
+
+
+def test_adafactor(tmp_path):
+    assert_same_run(*train_both(tmp_path, lambda: build("t5"), optim="adafactor"))
+
+
+@pytest.mark.parametrize("family", ["marian", "m2m100", "flan-t5"])
+def test_bf16_follows_stocks_bf16(family, tmp_path, whole_steps):
+    own, stock = train_both(tmp_path, lambda: build(family), bf16=True)
+    assert logged(own, "loss") == pytest.approx(logged(stock, "loss"), rel=2e-2)
+    assert len(whole_steps) == UPDATES and {each.dtype for each in own.model.parameters()} == {torch.float32}
+
+
+def test_layer_drop_leaves_out_the_layers_that_stock_does(tmp_path, whole_steps):
+    rates = {"encoder_layerdrop": 0.4, "decoder_layerdrop": 0.4}
+    assert_same_run(*train_both(tmp_path, lambda: build("m2m100", **rates)))
+    assert len(whole_steps) == UPDATES
+
+
+def frozen():
+    model = build("bart")
+    model.model.encoder.requires_grad_(False)
+    model.model.decoder.layers[1].self_attn.k_proj.requires_grad_(False)
+    return model
+
+
+def resized():
+    model = build("marian")
+    model.resize_token_embeddings(139)
+    return model
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [frozen, resized, lambda: build("marian", share_encoder_decoder_embeddings=False, decoder_vocab_size=80)],
+    ids=["frozen", "resized", "two vocabularies"],
+)
+def test_altered_models(make_model, tmp_path, whole_steps):
+    assert_same_run(*train_both(tmp_path, make_model))
+    assert len(whole_steps) == UPDATES
+
+
+def test_embeddings_resized_between_two_runs(tmp_path, whole_steps):
+    trainers = train_both(tmp_path, lambda: build("bart"))
+    for index, trainer_class in enumerate(TRAINERS):
+        model = trainers[index].model
+        model.resize_token_embeddings(90, mean_resizing=False)
+        with torch.no_grad():
+            model.lm_head.weight[71:] = 0.01
+        trainers[index] = make_trainer(trainer_class, model, tmp_path)
+        trainers[index].train()
+    assert_same_run(*trainers)
+    assert len(whole_steps) == 2 * UPDATES
+
+
+def test_model_init(tmp_path, whole_steps):
+    assert_same_run(*train_both(tmp_path, lambda: None, extras={"model_init": lambda: build("t5")}))
+    assert len(whole_steps) == UPDATES
+
+
+def test_a_callback_sees_clipped_gradients_and_may_change_them(tmp_path):
+    norms = []
+
+    class Halve(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            norms.append(math.hypot(*(each.grad.norm() for each in model.parameters())))
+            model.lm_head.weight.grad /= 2
+
+    assert_same_run(*train_both(tmp_path, lambda: build("bart"), max_grad_norm=0.1, extras={"callbacks": [Halve()]}))
+    assert norms == pytest.approx([0.1] * 2 * UPDATES, rel=1e-4)
+
+
+def with_own_loss(base):
+    class Trainer(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            first, second = model(**inputs), model(**inputs)
+            return first.loss + second.logits.log_softmax(-1).square().mean()
+
+    return Trainer
+
+
+def with_penalty(base):
+    class Trainer(base):
+        def compute_loss(self, model, inputs, **options):
+            return self.model.lm_head.weight.square().mean() + super().compute_loss(model, inputs, **options)
+
+    return Trainer
+
+
+@pytest.mark.parametrize(("subclass", "steps"), [(with_own_loss, 0), (with_penalty, 18)])
+def test_compute_loss_overridden(subclass, steps, tmp_path, whole_steps, caplog):
+    assert_same_run(*train_both(tmp_path, lambda: build("mbart"), subclass, gradient_accumulation_steps=2))
+    assert len(whole_steps) == steps and warnings_in(caplog) == []
+
+
+def test_compute_loss_func(tmp_path):
+    def loss(outputs, labels, num_items_in_batch):
+        return torch.nn.functional.cross_entropy(outputs.logits.mT, labels, reduction="sum") / num_items_in_batch
+
+    extras = {"compute_loss_func": loss, "data_collator": collate_with_decoder_input}
+    assert_same_run(*train_both(tmp_path, lambda: build("t5"), extras=extras))
+
+
+def test_a_subclass_of_the_model_keeps_its_forward(tmp_path, caplog):
+    class Doubled(transformers.BartForConditionalGeneration):
+        def forward(self, input_ids, attention_mask, labels):
+            return {"loss": 2 * super().forward(input_ids, attention_mask, labels=labels).loss}
+
+    def make_model():
+        model = build("bart")
+        model.__class__ = Doubled
+        return model
+
+    assert_same_run(*train_both(tmp_path, make_model))
+    (warning,) = warnings_in(caplog)
+    assert "Doubled has a forward method of its own" in warning
+
+
+def test_a_batch_without_labels_is_logged_as_stock_logs_it(tmp_path):
+    data = sentences(40)
+    for example in data[8:12]:
+        example["labels"] = [-100, -100]
+    settings = {"train_sampling_strategy": "sequential", "extras": {"train_dataset": data}}
+    assert_same_run(*train_both(tmp_path, lambda: build("bart"), **settings))
+
+
+@pytest.mark.parametrize(("first", "second"), [TRAINERS, TRAINERS[::-1]], ids=["by stock", "from stock"])
+def test_checkpoints_resume_across_the_two_trainers(first, second, tmp_path):
+    whole = make_trainer(first, build("flan-t5"), tmp_path, save_strategy="steps", save_steps=4)
+    whole.train()
+    resumed = make_trainer(second, build("flan-t5"), tmp_path / "resumed")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert_same_run(resumed, whole)
+
+
+def test_resuming_with_dropout_repeats_the_run(tmp_path):
+    whole = make_trainer(TRAINERS[0], build("bart", dropout=0.2), tmp_path, save_strategy="steps", save_steps=4)
+    whole.train()
+    resumed = make_trainer(TRAINERS[0], build("bart", dropout=0.2), tmp_path / "resumed")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["marian", "m2m100", "flan-t5"])
+def test_the_best_checkpoint_is_loaded_and_saved_whole(family, tmp_path):
+    every_five = {"eval_strategy": "steps", "eval_steps": 5, "save_strategy": "steps", "save_steps": 5}
+    worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    trainer = make_trainer(TRAINERS[0], build(family), tmp_path, **every_five, **worst)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(max(logged(trainer, "eval_loss")[:2]), rel=1e-6)
+    trainer.save_model(tmp_path / "final")
+    loaded = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "final")
+    assert len(list(loaded.parameters())) == len(list(trainer.model.parameters()))
+    torch.testing.assert_close(loaded.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_hook_that_comes_with_training_runs(tmp_path, whole_steps, caplog):
+    class AddHook(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 4:
+                model.encoder.embed_tokens.register_forward_hook(doubled)
+
+    def doubled(module, args, output):
+        return 2 * output
+
+    assert_same_run(*train_both(tmp_path, lambda: build("t5"), extras={"callbacks": [AddHook()]}))
+    (warning,) = warnings_in(caplog)
+    assert "the hook doubled" in warning and len(whole_steps) == 4
+
+
+def test_peft_adapters_train_as_stock_with_one_warning(tmp_path, caplog):
+    peft = pytest.importorskip("peft")
+
+    def make_model():
+        return peft.get_peft_model(build("t5"), peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=2))
+
+    own, stock = train_both(tmp_path, make_model)
+    assert_same_run(own, stock, tolerance=0)
+    (warning,) = warnings_in(caplog)
+    assert "PEFT adapters" in warning and type(own.optimizer.optimizer) is torch.optim.AdamW

@@ -1,0 +1,50 @@
+"""The trainer with real graphs, in every precision."""
+
+import pytest
+import torch
+import transformers
+
+from lsaccel import hf_ext
+from tests.hf.models import build, warnings_in
+from tests.hf.runs import UPDATES, assert_same_run, logged, make_trainer
+
+pytestmark = pytest.mark.gpu
+
+
+def train_both(folder, family, **settings):
+    trainers = []
+    for trainer_class in (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer):
+        trainers.append(make_trainer(trainer_class, build(family), folder, use_cpu=False, **settings))
+        trainers[-1].train()
+    return trainers
+
+
+@pytest.mark.parametrize("family", ["marian", "flan-t5"])
+def test_fp32_gives_stocks_losses_and_weights(family, tmp_path, caplog):
+    assert_same_run(*train_both(tmp_path, family, gradient_accumulation_steps=2, eval_strategy="epoch"))
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "optim"),
+    [("m2m100", "bf16", "adamw_torch_fused"), ("bart", "fp16", "adamw_torch_fused"), ("bart", "fp16", "adamw_torch")],
+)
+def test_mixed_precision_follows_stock(family, precision, optim, tmp_path, caplog):
+    own, stock = train_both(tmp_path, family, optim=optim, **{precision: True})
+    assert logged(own, "learning_rate") == logged(stock, "learning_rate")
+    for name in ("loss", "grad_norm"):
+        assert logged(own, name) == pytest.approx(logged(stock, name), rel=5e-2)
+    assert warnings_in(caplog) == []
+
+
+def test_the_host_never_waits_for_the_gpu_between_two_logs(tmp_path):
+    class Forbid(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            torch.cuda.set_sync_debug_mode("error" if 2 <= state.global_step < UPDATES else "default")
+
+    data = [{"input_ids": [5, 6, 2], "labels": [7, 2]}] * 4 * UPDATES
+    settings = {"use_cpu": False, "logging_steps": 100, "extras": {"callbacks": [Forbid()], "train_dataset": data}}
+    try:
+        assert make_trainer(hf_ext.Seq2SeqTrainer, build("marian"), tmp_path, **settings).train().global_step == UPDATES
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,51 @@
+"""Run under torchrun: each rank compares lsaccel's trainer with stock's, and prints each case that agrees."""
+
+import sys
+
+import torch
+import transformers
+
+from lsaccel import hf_ext
+from tests.hf.models import build, collate_with_decoder_input
+from tests.hf.runs import assert_same_run, make_trainer
+
+
+def with_own_loss(base):
+    class Trainer(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).logits.square().mean()
+
+    return Trainer
+
+
+def frozen():
+    model = build("bart")
+    model.model.encoder.layers[0].requires_grad_(False)
+    return model
+
+
+SMOOTHED = {"label_smoothing_factor": 0.1, "extras": {"data_collator": collate_with_decoder_input}}
+CASES = {
+    "plain": (lambda: build("t5"), {"eval_strategy": "steps", "eval_steps": 5}),
+    "accumulated": (frozen, {"gradient_accumulation_steps": 2, **SMOOTHED}),
+    "layer drop": (lambda: build("m2m100", encoder_layerdrop=0.5), {"optim": "sgd", "learning_rate": 0.1}),
+    "own loss": (lambda: build("marian"), {"subclass": with_own_loss}),
+}
+
+
+def run(trainer_class, make_model, subclass=lambda base: base, **settings):
+    trainer = make_trainer(subclass(trainer_class), make_model(), sys.argv[1], ddp_backend="gloo", **settings)
+    trainer.model.lm_head.weight.data += trainer.args.process_index  # rank 0's weights must win
+    trainer.train()
+    return trainer
+
+
+if __name__ == "__main__":
+    for name, (make_model, settings) in CASES.items():
+        own, stock = (
+            run(each, make_model, **settings) for each in (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer)
+        )
+        assert isinstance(stock.model_wrapped, torch.nn.parallel.DistributedDataParallel) and own.args.world_size == 2
+        assert_same_run(own, stock)
+        print(f"{name} agrees\n", end="", flush=True)
+    torch.distributed.destroy_process_group()
