@@ -2,7 +2,8 @@
 
   lsaccel neurst --config_paths train.yml,task.yml --hparams_set transformer_base --model_dir model
 
-NeurST's Transformer, LabelSmoothedCrossEntropy and Adam are replaced by fused ones with the same variables.
+NeurST's Transformer, SpeechTransformer, LabelSmoothedCrossEntropy and Adam are replaced by fused ones with the same
+variables. Its other models run on their own layers.
 `lsaccel neurst --stock --help` lists NeurST's own options.
 """
 
@@ -26,9 +27,9 @@ def run(args: argparse.Namespace) -> int:
     from neurst.cli import run_exp
 
     if "--stock" not in args.arguments:
-        from lsaccel.tf_ext import neurst_plugin
+        from lsaccel.tf_ext.neurst_plugin import registry
 
-        neurst_plugin.take_over_stock_names()
+        registry.take_over_stock_names()
     own_command_line, sys.argv = sys.argv, ["lsaccel neurst", *arguments]  # NeurST reads it in many places
     try:
         run_exp.cli_main()

@@ -26,8 +26,8 @@ __all__ = [
     "softmax",
 ]
 
-# NeurST's `--include` only imports a module, so importing is what has to register.
-if "neurst" in sys.modules:
-    from lsaccel.tf_ext import neurst_plugin
+# NeurST's `--include` does nothing but import a module, so the import itself must register the fused classes.
+if "neurst.utils.registry" in sys.modules:
+    from lsaccel.tf_ext.neurst_plugin import registry
 
-    neurst_plugin.on_import(sys.argv[1:])
+    registry.on_import(sys.argv[1:])

@@ -1,4 +1,4 @@
-"""Keras' Adam with the fused kernels, which update each variable and its moments where they lie."""
+"""Keras' Adam with the fused kernels, which update each variable and its moments in place."""
 
 from __future__ import annotations
 
@@ -49,12 +49,13 @@ class _Keras2Updates:
 
     def _resource_apply_sparse_duplicate_indices(self, grad: Any, var: tf.Variable, indices: Any, **kwargs: Any) -> Any:
         # Adam decays the moments of every row, so a sparse gradient saves nothing.
-        return self._resource_apply_dense(tf.IndexedSlices(grad, indices, tf.constant(var.shape)), var, **kwargs)
+        rows = tf.IndexedSlices(grad, indices, tf.constant(var.shape.as_list()))
+        return self._resource_apply_dense(rows, var, **kwargs)
 
 
 class _Keras3Updates:
     def _backend_update_step(self: Any, grads: Any, variables: Any, learning_rate: Any) -> None:
-        # Keras hands the learning rate to each `update_step`; the coefficients travel in its place.
+        # Keras passes this argument on to each `update_step`, so it carries the coefficients, not the learning rate.
         coefficients = _coefficients(self.iterations, learning_rate, self.beta_1, self.beta_2, self.epsilon)
         super()._backend_update_step(grads, variables, coefficients)  # type: ignore[misc]
 

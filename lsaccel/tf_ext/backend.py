@@ -24,12 +24,12 @@ from lsaccel.tf_ext.launch import GRID_AXES, Launch, Role
 
 logger = logging.getLogger("lsaccel")
 
-# Nothing in this package branches on a tensor. AutoGraph would spend seconds rewriting it, and warn of its generators.
+# lsaccel never branches on a tensor, so it needs no AutoGraph, which would take seconds and warn about generators.
 autograph.CONVERSION_RULES += (autograph.DoNotConvert("lsaccel"),)
 
 
 class TensorFlowBackend:
-    """Everything but `execute`, which is where the CPU and GPU paths part.
+    """What the CPU and GPU paths share. Each supplies its own `execute`.
 
     Tensors are immutable, so `into` is only a hint. `InOut` of a `VariableVector` updates the variable.
     """
@@ -58,7 +58,7 @@ class TensorFlowBackend:
         return sizes.minimum(a, b)
 
     def aside(self, *inputs: tf.Tensor) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()  # TensorFlow has one stream of work a GPU
+        return contextlib.nullcontext()  # TensorFlow computes on a single stream for each GPU
 
     def matmul(
         self,
@@ -103,7 +103,7 @@ class Reference:
     """A launch as a function from arrays (shapes, variables, then inputs) to the arrays that it writes."""
 
     def __init__(self, launch: Launch, dtypes: Sequence[tf.DType]) -> None:
-        self.call = launch.call._replace(args=(), grid=())  # without tensors, which would keep their graph alive
+        self.call = launch.call._replace(args=(), grid=())  # holding its tensors would keep their graph alive
         self.signature, self.floats, self.code = launch.signature, launch.floats, launch.program.code
         self.shape_count = len(launch.program.shapes)
         self.dtypes = [np.dtype(dtype.as_numpy_dtype) for dtype in dtypes]
@@ -157,7 +157,7 @@ class CudaBackend(TensorFlowBackend):
         if launch.variables:
             handles = [vector.variable.handle for vector in launch.variables]
             op = functools.partial(self._library.ops.lsaccel_update, variables=handles)
-        # An input, not an attribute: eager calls would otherwise make a new op for each batch shape.
+        # The program is an input. As an attribute, it would make eager calls build a new op for each batch shape.
         outputs = op(
             program=_host_constant(launch.program.code),
             shapes=launch.program.shapes,

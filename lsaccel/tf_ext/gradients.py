@@ -58,7 +58,7 @@ def differentiable(
         output, backward = forward()
 
         def gradient(d_output: tf.Tensor) -> list[tf.Tensor]:
-            # A persistent tape runs this again, and other calls may share a parameter.
+            # Start from no gradient: a persistent tape may run this twice, and other calls may share a parameter.
             for each in parameters:
                 each.gradient, each.filled = None, False
             d_output = tf.convert_to_tensor(d_output)
@@ -73,5 +73,5 @@ def differentiable(
 
 
 def draw_seed() -> tf.Tensor:
-    """A dropout seed from TensorFlow's generator. An integer draw would fetch its bounds back from the GPU."""
+    """A dropout seed from TensorFlow's generator. It is drawn as a float, since an integer draw waits for the GPU."""
     return tf.bitcast(tf.random.uniform([1], dtype=tf.float64), tf.int64)

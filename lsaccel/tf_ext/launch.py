@@ -14,7 +14,7 @@ GRID_AXES = 3
 
 
 class Role(str, enum.Enum):
-    """What a kernel argument is; `Role` in launcher.h."""
+    """The kind of a kernel argument. It must match `Role` in launcher.h."""
 
     READ = "r"
     NULL = "n"
@@ -26,7 +26,7 @@ class Role(str, enum.Enum):
 
 
 class VariableVector:
-    """A variable seen as a vector, for a kernel to update where it lies."""
+    """A variable seen as a vector, for a kernel to update in place."""
 
     def __init__(self, variable: tf.Variable) -> None:
         self.variable = variable

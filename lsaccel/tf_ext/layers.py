@@ -167,7 +167,7 @@ class CrossEntropyLoss(tf.keras.losses.Loss):
         self.label_smoothing, self.ignore_class, self.smooth_over = label_smoothing, ignore_class, smooth_over
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-        labels = tf.cast(y_true, tf.int64)  # Keras makes floats of them
+        labels = tf.cast(y_true, tf.int64)  # Keras casts labels to floats
         if labels.shape.rank == y_pred.shape.rank and labels.shape[-1] == 1:
             labels = labels[..., 0]
         losses = functional.cross_entropy(labels, y_pred, self.label_smoothing, self.ignore_class, self.smooth_over)

@@ -88,11 +88,11 @@ def _digest(path: Path) -> bytes:
 
 
 def _fingerprint() -> str:
-    # Without the folders, so that environments with the same TensorFlow share a build.
+    # Include paths are left out, so that environments with the same TensorFlow share a build.
     flags = [flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I")]
-    parts = [tf.__git_version__, platform.machine(), platform.libc_ver(), *_FLAGS, *flags]
-    parts += [source.read_bytes() for source in sorted(SOURCE_DIRECTORY.glob("*.[ch]*"))]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    inputs = [tf.__git_version__, platform.machine(), platform.libc_ver(), *_FLAGS, *flags]
+    inputs += [source.read_bytes() for source in sorted(SOURCE_DIRECTORY.glob("*.[ch]*"))]
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
 def _find_compiler() -> list[str]:

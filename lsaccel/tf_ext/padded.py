@@ -1,4 +1,4 @@
-"""Runs blocks on `[batch, length, width]` tensors. The Keras layers and the NeurST model both come here."""
+"""Runs blocks on `[batch, length, width]` tensors. The Keras layers and the NeurST models both use this."""
 
 from __future__ import annotations
 
@@ -41,14 +41,14 @@ def from_rows(rows: tf.Tensor, leading: Sequence[Any]) -> tf.Tensor:
 
 
 def flat_ids(name: str, ids: tf.Tensor, count: int, ignored: int | None = None) -> tf.Tensor:
-    """The int32 vector that kernels take. Ids outside the vocabulary are refused, unless that would stall a GPU."""
+    """The int32 vector that kernels take. Ids are checked only on a CPU, since a check would stall a GPU."""
     backend, ids = current_backend(), tf.reshape(tf.cast(ids, tf.int64), [-1])
     return narrow_ids(backend, ids if backend.device.arch else checks.in_vocabulary(name, ids, count, ignored))
 
 
 @outside_xla()
 def embed(block: Embedding, ids: tf.Tensor, training: bool) -> tf.Tensor:
-    """Row i of the block's position table serves column i of `ids`, `[batch, length]`."""
+    """Embeds `ids`, `[batch, length]`. Column i gets row i of the block's position table."""
     backend = current_backend()
     batch, length = backend.shape(ids)
     flat = flat_ids("token ids", ids, block.table.value.shape[0])
@@ -88,7 +88,7 @@ def run_stack(
     training: bool = False,
     past: list[tf.Tensor] | None = None,
 ) -> tf.Tensor:
-    """With `past`, each layer's keys and values so far, `x` continues them and they are extended in the list."""
+    """When decoding, `past` lists each layer's keys and values so far. Those of `x` are appended to its entries."""
     backend = current_backend()
     batch, length, _ = backend.shape(x)
     decoding = past is not None

@@ -19,7 +19,7 @@ _LITERAL_LIMIT = 2**30
 
 
 class Step(enum.IntEnum):
-    """`Step` in launcher.h."""
+    """An instruction of the program. It must match `Step` in launcher.h."""
 
     LITERAL = 0
     DIMENSION = 1
@@ -66,7 +66,7 @@ def minimum(a: Size, b: Size) -> Size:
 
 
 def remember_shape(tensor: tf.Tensor, shape: tuple[Size, ...]) -> None:
-    """Spares `shape_of` from asking TensorFlow, which would fetch a whole int32 tensor from the GPU to answer."""
+    """Keeps the shape for `shape_of`. Asked for an int32 tensor's shape, TensorFlow copies it all from the GPU."""
     tensor.set_shape(static(shape))
     if not tensor.shape.is_fully_defined():
         tensor._lsaccel_shape = shape

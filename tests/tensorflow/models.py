@@ -4,13 +4,16 @@ import contextlib
 
 import numpy as np
 import tensorflow as tf
+from neurst.models.speech_transformer import SpeechTransformer as StockSpeechTransformer
 from neurst.models.transformer import Transformer as StockTransformer
 from neurst.utils import compat
 
-from lsaccel.tf_ext.neurst_model import Transformer as FusedTransformer
+from lsaccel.tf_ext.neurst_plugin.models import SpeechTransformer as FusedSpeechTransformer
+from lsaccel.tf_ext.neurst_plugin.models import Transformer as FusedTransformer
 
 VOCABULARY = 37
 META = {"vocab_size": VOCABULARY, "eos_id": 36, "bos_id": 35, "unk_id": 34, "pad_id": 36}
+AUDIO_META = {"audio_feature_dim": 6, "audio_feature_channels": 2}
 SIGNATURE = {
     **{name: tf.TensorSpec([None, None], tf.int64) for name in ("src", "trg", "trg_input")},
     **{name: tf.TensorSpec([None], tf.int64) for name in ("src_length", "trg_length")},
@@ -34,10 +37,13 @@ def on_both_sides(**options):
     return {f"{side}.{name}": value for side in ("encoder", "decoder") for name, value in options.items()}
 
 
+NO_DROPOUT = on_both_sides(attention_dropout_rate=0.0, ffn_dropout_rate=0.0, layer_postprocess_dropout_rate=0.0)
+
+
 def build(kind, options=None, hparams_set="transformer_16_2e_2d_2h_dp0.0"):
     args = {flag.name: flag.default for flag in kind.class_or_method_args()}
     args |= kind.build_model_args_by_name(hparams_set)["model.params"] | (options or {})
-    return kind.new(args, META, META)
+    return kind.new(args, META | AUDIO_META, META)
 
 
 def randomise(weights, seed=0):
@@ -49,8 +55,13 @@ def randomise(weights, seed=0):
             weight.assign(generator.normal(centre, 0.2, weight.shape).astype(np.float32))
 
 
-def stock_and_fused(options=None):
-    stock, fused = build(StockTransformer, options), build(FusedTransformer, options)
+def stock_and_fused(options=None, speech=False):
+    if speech:
+        options = {**NO_DROPOUT, **(options or {})}
+        kinds = StockSpeechTransformer, FusedSpeechTransformer
+        stock, fused = (build(kind, options, "speech_transformer_toy") for kind in kinds)
+    else:
+        stock, fused = build(StockTransformer, options), build(FusedTransformer, options)
     randomise(stock.weights)
     fused.set_weights(stock.get_weights())
     return stock, fused
@@ -62,6 +73,18 @@ def make_batch(source_lengths=(7, 3, 1), target_lengths=(2, 5, 4), seed=0):
     batch = {"src": source, "src_length": source_lengths, "trg": target, "trg_length": target_lengths}
     batch["trg_input"] = np.concatenate([np.full((len(target), 1), META["bos_id"]), target[:, :-1]], axis=1)
     return {name: tf.constant(values, tf.int64) for name, values in batch.items()}
+
+
+def make_speech_batch(frames=(29, 13, 4, 1), target_lengths=(2, 5, 4, 3)):
+    """The padded frames hold noise, which the convolutions read in stock too."""
+    return make_batch(frames, target_lengths) | {"src": normal(len(frames), max(frames), *AUDIO_META.values())}
+
+
+def logits_loss_and_gradients(model, criterion, batch):
+    with tf.GradientTape() as tape:
+        logits = model(dict(batch), is_training=True)
+        loss = criterion({"label_smoothing": 0.1}).reduce_loss(batch, logits)
+    return [logits, loss, *map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_weights))]
 
 
 def normal(*shape, dtype=tf.float32, seed=0):

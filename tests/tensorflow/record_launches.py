@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from lsaccel import tf_ext
 from lsaccel.tf_ext import backend
-from lsaccel.tf_ext.neurst_criterion import LabelSmoothedCrossEntropy
+from lsaccel.tf_ext.neurst_plugin.criterion import LabelSmoothedCrossEntropy
 from tests.launcher import recording
 from tests.tensorflow import models
 

@@ -63,6 +63,13 @@ def _main(module, arguments, replicas, log):
     runpy.run_module(module, run_name="__main__")
 
 
+def weights(folder):
+    import tensorflow as tf
+
+    reader = tf.train.load_checkpoint(str(folder))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map() if name.startswith("Seq")}
+
+
 def write_task(folder):
     """A stock configuration for copying a dozen sentences. Returns its path, and the options of the test set."""
     generator = random.Random(0)

@@ -17,7 +17,7 @@ from lsaccel.ops.contract import Parameter
 from lsaccel.ops.padded_rows import narrow_ids
 from lsaccel.ops.table_gradient import add_table_gradient
 from lsaccel.tf_ext import adam, backend
-from lsaccel.tf_ext.neurst_criterion import LabelSmoothedCrossEntropy
+from lsaccel.tf_ext.neurst_plugin.criterion import LabelSmoothedCrossEntropy
 from tests.support.stand_in_driver import Observer
 from tests.tensorflow import models
 from tests.tensorflow.models import assert_close

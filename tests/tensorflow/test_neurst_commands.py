@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from lsaccel.bench.training.with_neurst import format_table, measure_neurst
 from tests.tensorflow.models import assert_close
-from tests.tensorflow.runs import run, write_task
+from tests.tensorflow.runs import run, weights, write_task
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "neurst" / "multi30k.sh"
 # Stock clips a table's gradient before it adds up the rows of a repeated word, so tables are left out here.
@@ -40,11 +40,6 @@ def predict(task, folder, output, *arguments, **options):
     return output.read_text(), json.loads(Path(f"{output}.json").read_text())["sacre_bleu"]
 
 
-def weights(folder):
-    reader = tf.train.load_checkpoint(str(folder))
-    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map() if name.startswith("Seq")}
-
-
 @pytest.fixture(scope="module")
 def stock(task, tmp_path_factory):
     """Ten updates of stock NeurST, then ten more: the first folder, and the second with its log."""
@@ -65,8 +60,11 @@ def test_resuming_from_stock_gives_stocks_next_ten_updates(task, stock, tmp_path
         "xla": (("--enable_xla",), "lsaccel"),
     }[how]
     result = train(task, folder, *arguments, *CLIPPING, module=module)
-    assert all(f"lsaccel.tf_ext.{part}" in result.output for part in ("neurst_model", "neurst_criterion", "adam"))
-    assert result.fused and len(result.losses) == 10
+    assert all(
+        f"lsaccel.tf_ext.{part}" in result.output
+        for part in ("neurst_plugin.models", "neurst_plugin.criterion", "adam")
+    )
+    assert result.fused and len(result.losses) == 10 and "NeurST's own layers" not in result.output
     np.testing.assert_allclose(result.losses, stock[2].losses, rtol=1e-4)
     assert tf.train.latest_checkpoint(folder).endswith("ckpt-20")
     assert tf.train.list_variables(str(folder)) == tf.train.list_variables(str(stock[1]))
@@ -124,13 +122,39 @@ def test_stock_trains_in_float16_too(task, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--model", "WaitkTransformer"], "model.class WaitkTransformer"), (["--enable_quant"], "--enable_quant")],
+    [
+        (["--enable_quant"], "--enable_quant. Run it without the fused kernels: lsaccel neurst --stock"),
+        (["--distribution_strategy", "Horovod"], "Horovod is not supported"),
+        (["--distribution_strategy", "{distribution_strategy: byteps}"], "use --distribution_strategy mirrored"),
+    ],
 )
-def test_what_has_no_fused_form_is_refused_in_one_line(task, tmp_path, flags, message):
+def test_what_is_unsupported_is_refused_in_one_line(task, tmp_path, flags, message):
     result = train(task, tmp_path, *flags, check=False)
     last = result.output.splitlines()[-1]
     assert result.returncode == 1 and "Traceback" not in result.output
-    assert last.startswith("lsaccel neurst: error:") and message in last and "--stock" in last
+    assert last.startswith("lsaccel neurst: error:") and message in last
+
+
+def test_a_model_with_no_fused_form_trains_as_stocks_and_the_log_says_so(task, stock, tmp_path):
+    runs = {}
+    for name, flags in (("stock", ["--stock"]), ("ours", [])):
+        shutil.copytree(stock[0], tmp_path / name)
+        runs[name] = train(
+            task,
+            tmp_path / name,
+            *flags,
+            "--model",
+            "WaitkTransformer",
+            "--task",
+            "waitk_translation",
+            "--wait_k",
+            2,
+            "--train_steps",
+            3,
+        )
+    assert runs["ours"].output.count("WaitkTransformer runs on NeurST's own layers") == 1
+    assert len(runs["ours"].losses) == 3
+    np.testing.assert_allclose(runs["ours"].losses, runs["stock"].losses, rtol=1e-4)
 
 
 @pytest.fixture

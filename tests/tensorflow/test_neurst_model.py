@@ -9,9 +9,16 @@ from neurst.layers.search import build_search_layer
 
 from lsaccel.errors import UserError
 from lsaccel.tf_ext import Adam
-from lsaccel.tf_ext.neurst_criterion import LabelSmoothedCrossEntropy as FusedCriterion
+from lsaccel.tf_ext.neurst_plugin.criterion import LabelSmoothedCrossEntropy as FusedCriterion
 from tests.tensorflow import models
-from tests.tensorflow.models import assert_close, make_batch, on_both_sides, relative_error, stock_and_fused
+from tests.tensorflow.models import (
+    assert_close,
+    logits_loss_and_gradients,
+    make_batch,
+    on_both_sides,
+    relative_error,
+    stock_and_fused,
+)
 
 OPTIONS = {
     "default": {},
@@ -23,13 +30,6 @@ OPTIONS = {
     "monotonic": {"encoder.attention_monotonic": True, "modality.timing": None},
     "odd-sizes": {"modality.source.dim": 15, "encoder.hidden_size": 15, "encoder.num_attention_heads": 3},
 }
-
-
-def logits_loss_and_gradients(model, criterion, batch):
-    with tf.GradientTape() as tape:
-        logits = model(batch, is_training=True)
-        loss = criterion({"label_smoothing": 0.1}).reduce_loss(batch, logits)
-    return [logits, loss, *map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_weights))]
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)

@@ -18,14 +18,14 @@ class LabelSmoothedCrossEntropy(label_smoothed_cross_entropy.LabelSmoothedCrossE
         return tf.reduce_sum(losses, axis=1), tf.cast(tf.shape(losses)[:1], tf.float32), tf.reduce_sum(weights, axis=1)
 
     def reduce_loss(self, model_inp: dict[str, Any], model_out: Any) -> tf.Tensor:
-        # Not by sentence: the gradient of a sum over one axis computes a shape on the GPU, and waits for it.
+        # One sum over all tokens: the gradient of a sum by sentence would compute a shape on the GPU and wait for it.
         losses, weights = self._token_losses(model_inp, model_out)
         return tf.reduce_sum(losses) / tf.reduce_sum(weights)
 
     def _token_losses(self, model_inp: dict[str, Any], model_out: Any) -> tuple[tf.Tensor, tf.Tensor]:
         logits = model_out["logits"] if isinstance(model_out, dict) else model_out
         tensors = {key: model_inp[key] for key in _TokenLosses.KEYS if model_inp.get(key) is not None}
-        # NeurST passes Keras' placeholders, which only a layer can take.
+        # NeurST calls its criterion on Keras' symbolic tensors, so the work has to be done inside a layer.
         return _TokenLosses(self._label_smoothing)({**tensors, "logits": logits})
 
 

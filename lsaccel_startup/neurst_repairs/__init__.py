@@ -100,7 +100,7 @@ def _restore_update_cycle() -> None:
     import tensorflow as tf
     from neurst.exps import trainer
 
-    from lsaccel_startup.neurst_accumulation import AccumulatingModel
+    from lsaccel_startup.neurst_repairs.accumulation import AccumulatingModel
 
     def version(text: str, parse: Any = trainer.LooseVersion) -> Any:
         return parse("2.4" if text == tf.__version__ else text)
