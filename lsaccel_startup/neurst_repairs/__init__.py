@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ def importing_neurst() -> Iterator[None]:
     _select_keras_2()
     _restore_removed_modules()
     yield
+    _escape_help_texts()
     _repair_callbacks()
     _register_legacy_optimizers()
     _use_keras_loss_scale()
@@ -57,6 +59,13 @@ def _restore_removed_modules() -> None:
     # TensorFlow merged this module into `distribute_lib`.
     if not hasattr(distribute, "distribution_strategy_context"):
         distribute.distribution_strategy_context = distribute_lib
+
+
+def _escape_help_texts() -> None:
+    """Two flags have a bare `%` in their help. It crashes --help, and from Python 3.14 on, defining the flag."""
+    from neurst.utils.flags_core import Flag
+
+    Flag.help = property(lambda flag: flag._help and re.sub(r"%%|%(?!\()", "%%", flag._help))
 
 
 def _repair_callbacks() -> None:
