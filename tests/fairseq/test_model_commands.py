@@ -158,7 +158,7 @@ class ByHand(TranslationTask):
 @pytest.mark.parametrize(
     ("flags", "note"),
     [
-        (("--criterion", "twice"), "criterion: left as stock (Twice has no fused twin)"),
+        (("--criterion", "twice"), "criterion: left as stock (Twice has no fused form)"),
         (("--arch", "mixing"), "layer by layer, without CUDA graphs (Mixing overrides forward)"),
         (("--task", "by_hand"), "layer by layer, without CUDA graphs (ByHand overrides train_step)"),
         (("--optimizer", "adafactor", "--lr", 1e-5), "optimizer: left as stock"),

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,11 @@ print(*sys.modules)
     loaded = set(run_python(code, fresh=True).stdout.split())
     assert "lsaccel.ops.contract" in loaded
     assert not loaded & (TORCH | TENSORFLOW)
+
+
+def test_one_module_holds_the_private_names_of_torch():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|\._(forward|backward)_(pre_)?hooks\b")
+    sources = {path: path.read_text(encoding="utf-8") for path in (ROOT / "lsaccel").rglob("*.py")}
+    users = {str(path.relative_to(ROOT)) for path, text in sources.items() if private.search(text)}
+    # The benchmark's baselines use what PyTorch's own users would.
+    assert {file for file in users if not file.startswith("lsaccel/bench/")} == {"lsaccel/engine/torch_private.py"}
