@@ -14,6 +14,7 @@ from lsaccel.engine.changes import snapshot
 from lsaccel.engine.packing import Packing
 from lsaccel.engine.weights import Bind, autocast_dtype, compute_dtype, linear
 from lsaccel.nn.masks import hidden_by
+from lsaccel.nn.tracing import untraced
 from lsaccel.ops.linear_attention import (
     Columns,
     LinearHeads,
@@ -27,6 +28,7 @@ _GATE_RANK = 16
 _GATE_SCALE = 1 / 16
 
 
+@untraced
 def gated_linear_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -127,6 +129,7 @@ class GatedLinearAttention(torch.nn.Module):
         self.o_proj = projection(value_dim, embed_dim)
         self.g_norm_swish_gate = GatedRMSNorm(value_dim // num_heads, eps, device=device, dtype=dtype)
 
+    @untraced
     def forward(self, x: torch.Tensor, key_padding_mask: torch.Tensor | None = None) -> torch.Tensor:
         """`key_padding_mask`, `[batch, length]`, is true at positions to skip, which give zeros."""
         if x.dim() != 3 or x.shape[2] != self.embed_dim:

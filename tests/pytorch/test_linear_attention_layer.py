@@ -136,6 +136,11 @@ def test_copies_and_two_forward_passes_share_nothing():
         assert_close(with_gradients(output, list(layer.parameters())), expected, 0)
 
 
+def test_it_runs_inside_a_compiled_model():
+    model, x = torch.nn.Sequential(make_layer(), torch.nn.Tanh()), torch.randn(2, 5, WIDTH, requires_grad=True)
+    assert_close(with_gradients(torch.compile(model, backend="aot_eager")(x), [x]), with_gradients(model(x), [x]))
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_other_padding_bit_for_bit():
     layer, padding = make_layer("cuda", dtype=torch.bfloat16, bidirectional=True), make_padding("cuda")
