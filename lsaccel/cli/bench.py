@@ -8,6 +8,7 @@ examples:
   lsaccel bench train --framework hf --models opus-mt --tasks translation
   lsaccel bench generate --data multi30k-bin
   lsaccel bench kernels --groups dropout,softmax
+  lsaccel bench gla --kinds op,decoding --lengths 128,4096
   lsaccel bench report bench-train.json bench-kernels.json --plot speed.png
 """
 
@@ -26,6 +27,7 @@ from typing import Any
 
 from lsaccel.bench.generation import cells as generation
 from lsaccel.bench.kernels.grid import GROUPS, kernel_cells
+from lsaccel.bench.linear_attention import cells as linear_attention
 from lsaccel.bench.report import results as files
 from lsaccel.bench.report.tables import render
 from lsaccel.bench.training import corpus as corpora
@@ -63,13 +65,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kernels.add_argument("--repeats", type=positive_integer, default=7, metavar="N", help="timed replays (default: 7)")
     generate = command("generate", "beam search and, with --data, whole epochs and fairseq-generate")
     _add_generation_arguments(generate)
+    gla = command("gla", "gated linear attention beside softmax attention, and the length from which it wins")
+    _add_linear_attention_arguments(gla)
     for each in (train, kernels):
         each.add_argument(
             "--compile",
             choices=workload.COMPILE_MODES,
             help="torch.compile for PyTorch: for each shape, for all at once, or not (default: static; off on a CPU)",
         )
-    for each in (train, kernels, generate):
+    for each in (train, kernels, generate, gla):
         each.add_argument("--output", type=Path, metavar="FILE.json", help="the plot goes beside it, as FILE.png")
     report = command("report", "merge results files, print their tables and draw the headline plot")
     report.add_argument("files", nargs="+", type=Path, metavar="FILE.json", help="a later cell replaces an earlier one")
@@ -138,6 +142,13 @@ def _add_generation_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=numbers, metavar="N,N", help="of fairseq-generate on --data (default: 8,128)")
 
 
+def _add_linear_attention_arguments(parser: argparse.ArgumentParser) -> None:
+    add, kinds, lengths = parser.add_argument, linear_attention.KINDS, list(map(str, linear_attention.LENGTHS))
+    add("--kinds", type=_names(kinds), default=kinds, help=f"of {','.join(kinds)} (default: all)")
+    add("--lengths", type=_names(lengths), metavar="N,N", help="powers of two from 32 to 16384 (default: all)")
+    add("--precision", choices=workload.DTYPES, help="(default: bf16; fp32 on a CPU)")
+
+
 def run(args: argparse.Namespace) -> int:
     if args.benchmark == "report":
         return _report(args)
@@ -166,7 +177,7 @@ def _measure(args: argparse.Namespace, command: str, output: Path) -> files.Resu
     from lsaccel.text.progress import remark
 
     framework = getattr(args, "framework", "fairseq")
-    for package in ("torch",) if args.benchmark == "kernels" else ("torch", *_PACKAGES[framework]):
+    for package in ("torch",) if args.benchmark in ("kernels", "gla") else ("torch", *_PACKAGES[framework]):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f"No module named {package!r}", name=package)
     if args.benchmark == "train":
@@ -182,6 +193,11 @@ def _measure(args: argparse.Namespace, command: str, output: Path) -> files.Resu
             return run_cells(
                 crew, machine, _generation_cells(args, machine["gpus"], Path(scratch)), "", command, output
             )
+        if args.benchmark == "gla":
+            lengths, small = list(map(int, args.lengths or ())), not machine["gpus"]
+            precision = args.precision or ("fp32" if small else "bf16")
+            by_length = linear_attention.length_cells(args.kinds, lengths, precision, small)
+            return run_cells(crew, machine, by_length, "", command, output)
         compile_mode = args.compile or ("static" if machine["gpus"] else "off")
         cells: list[Any]
         if framework == "hf":

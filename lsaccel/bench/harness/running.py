@@ -13,13 +13,14 @@ from lsaccel.bench.generation.cells import Cell as GenerationCell
 from lsaccel.bench.harness.sensors import Sensors
 from lsaccel.bench.harness.workers import FAILED, OK, Crew, Task
 from lsaccel.bench.kernels.grid import KernelCell
+from lsaccel.bench.linear_attention.cells import LengthCell
 from lsaccel.bench.report import results as files
 from lsaccel.bench.training.recipes import UNMODIFIED
 from lsaccel.bench.training.with_hf.cells import HfCell
 from lsaccel.bench.training.workload import SYSTEMS, Cell
 from lsaccel.text.progress import remark
 
-AnyCell = Cell | HfCell | KernelCell | GenerationCell
+AnyCell = Cell | HfCell | KernelCell | GenerationCell | LengthCell
 
 _MODULES = {"pytorch": "lsaccel.bench.training.with_pytorch", "limit": "lsaccel.bench.training.limit"}
 _BYTES_FOR_A_LANE = 12 << 30  # of the card, for a worker's context and its rehearsal
@@ -30,7 +31,7 @@ def plan_tasks(cells: Sequence[AnyCell], lanes: int) -> list[Task]:
     tasks = []
     compilations: dict[str, dict[Hashable, int]] = {}
     for cell in cells:
-        if isinstance(cell, GenerationCell):
+        if isinstance(cell, GenerationCell | LengthCell):
             tasks.append(cell.task())
             continue
         if isinstance(cell, KernelCell):
@@ -74,6 +75,8 @@ def run_cells(
             row = {**cell.key(), **outcome, "card": sensors and sensors.during(spans), "run": 0}
             if isinstance(cell, KernelCell):
                 results["kernels"].append(row)
+            elif isinstance(cell, LengthCell):
+                results["gla"].append(row)
             elif isinstance(cell, GenerationCell):
                 results["generate"].append(row)
             else:
@@ -93,7 +96,7 @@ def describe_run(command: str, machine: dict[str, Any]) -> dict[str, Any]:
 
 def count_failures(results: files.Results) -> int:
     return sum(
-        row["status"] == FAILED for section in ("train", "hf", "kernels", "generate") for row in results[section]
+        row["status"] == FAILED for section in ("train", "hf", "kernels", "generate", "gla") for row in results[section]
     )
 
 
@@ -106,7 +109,10 @@ def _open_sensors(uuid: str | None) -> Sensors | None:
 
 
 def _progress(row: files.Row) -> str:
-    if "kind" in row:
+    if "sequences" in row:
+        name = f"{row['system']}, {row['kind']}, {row['model']}, {row['length']:,} tokens"
+        result = row["status"] == OK and f"{row['ms']:.2f} ms"
+    elif "kind" in row:
         name, result = (
             f"{SYSTEMS[row['system']]}, {row['kind']}, {row['precision']}, {row['size']}",
             row["status"] == OK and "done",

@@ -19,6 +19,7 @@ _KEYS = {
     "hf": ("task", "model", "precision", "sentences", "corpus", "system"),
     "kernels": ("group", "kernel", "sizes", "precision"),
     "generate": ("kind", "model", "precision", "size", "system"),
+    "gla": ("kind", "model", "precision", "length", "system"),
     "neurst": ("max_tokens", "variant"),
 }
 
@@ -58,7 +59,7 @@ def load(path: Path) -> Results:
         results = json.loads(path.read_bytes())
         if results["format"] != FORMAT:
             raise UserError(f"{path} has format {results['format']}, and this lsaccel reads format {FORMAT}")
-        for section in ("generate", "hf"):
+        for section in ("generate", "hf", "gla"):
             results.setdefault(section, [])  # earlier releases wrote none
         devices = [run["machine"]["device"] for run in results["runs"]]
         whole = devices and all(

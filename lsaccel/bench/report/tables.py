@@ -36,6 +36,10 @@ def render(results: Results) -> str:
         from lsaccel.bench.training.with_hf import table
 
         parts += ["### Hugging Face transformers", table.format_table(results["hf"])]
+    if results["gla"]:
+        from lsaccel.bench.report.linear_attention import linear_attention_tables
+
+        parts += linear_attention_tables(results["gla"])
     if results["neurst"]:
         from lsaccel.bench.training.with_neurst import format_table
 

@@ -1,0 +1,1 @@
+"""Gated linear attention beside softmax attention, by sequence length."""
