@@ -28,12 +28,13 @@ from tests.support.fairseq_runs import load_checkpoint, train
 
 def written(snapshot, path):
     with ThreadPoolExecutor(2) as pool:
-        path.write_bytes(b"".join(snapshot.content(pool)))
+        path.write_bytes(b"".join(chunk.result() for chunk in snapshot.content(pool)))
     return path
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_snapshot_is_what_stock_saves_and_outlives_changes(tmp_path, device):
+def test_a_snapshot_is_what_stock_saves_and_outlives_changes(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("lsaccel.fairseq_ext.checkpoint.saving.snapshot._CHUNK_BYTES", 9000)
     flat, snapshot = torch.randn(3000, device=device), Snapshot()
     for rows in (5, 5, 7):  # the buffer is used again, and then outgrown
         model = OrderedDict(slice=flat[1 : 1 + rows], transposed=flat[:60].view(6, 10).t(), scalar=flat[7])
@@ -136,6 +137,7 @@ def test_files_appear_whole_and_in_order_and_pruning_comes_last(tmp_path, monkey
     background.wait()
     old, new = {"checkpoint1.pt": 1}, {"checkpoint2.pt": 2}
     assert [moment for moment, _ in itertools.groupby(moments)] == [
+        "flushed",
         {**old, **new, "checkpoint_best.pt": 1, "checkpoint_last.pt": 1},
         {**old, **new, "checkpoint_best.pt": 2, "checkpoint_last.pt": 1},
         {**old, **new, "checkpoint_best.pt": 2, "checkpoint_last.pt": 2},
@@ -144,6 +146,15 @@ def test_files_appear_whole_and_in_order_and_pruning_comes_last(tmp_path, monkey
         "reported",
     ]
     assert [path.stat().st_nlink for path in tmp_path.iterdir()] == [1, 1, 1]
+
+
+def test_the_best_checkpoint_is_flushed_before_its_flushed_copy_is_replaced(tmp_path, monkeypatch):
+    background, flushed = writer.Writer(), []
+    monkeypatch.setattr(writer.disk, "flush", lambda path: flushed.append(Path(path).name))
+    for names in (["best", "last"], ["best", "last"], ["last"], ["last"]):
+        background.start(0, Plan(str(tmp_path), [str(tmp_path / name) for name in names], []), lambda: None)
+    background.wait()
+    assert flushed == ["last.tmp", "last.tmp", "last.tmp", "best", "last.tmp"]
 
 
 def test_a_second_save_waits_for_the_first(tmp_path, monkeypatch):
@@ -202,7 +213,7 @@ def whole(corpus, tmp_path_factory):
 @pytest.mark.parametrize(
     ("owner", "name", "chosen", "count", "before", "saved"),
     [
-        pytest.param("writer", "_write", "_last", 2, "stock(path, [rest[0][0][:999]])", 2, id="while-writing"),
+        pytest.param("writer", "_write", "_last", 2, "stock(path, rest[0][:1], *rest[1:])", 2, id="while-writing"),
         pytest.param("os", "replace", "_last", 2, "pass", 2, id="between-renames"),
         pytest.param("os", "remove", "_2.pt", 2, "pass", 4, id="before-pruning"),
     ],

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import pickle
+import sys
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future, wait
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ _STORED_AS = {
     torch.uint8: (torch.uint8, torch.ByteStorage),
     torch.bool: (torch.bool, torch.BoolStorage),
 }
-_CHECKSUM_SHARES = 8
+_CHUNK_BYTES = 1 << 24
 # The function that torch's own files name to make a tensor from a storage.
 _REBUILD_TENSOR = torch.empty(0, device="cpu").__reduce_ex__(2)[0]
 
@@ -60,23 +62,27 @@ class Snapshot:
         for device in devices:
             torch.cuda.current_stream(device).synchronize()
 
-    def content(self, pool: Executor) -> list[memoryview]:
-        """The file's bytes. This makes no CUDA call, so it can run beside a graph's capture."""
-        image = self._buffer.numpy().data
-        # Large calls to zlib release the GIL. Dealing out the records by size gives each thread about the same work.
-        by_size = sorted(self._records, key=lambda record: record.start - record.end)
-        shares = [by_size[share::_CHECKSUM_SHARES] for share in range(_CHECKSUM_SHARES)]
-        checksums: dict[archive.Record, int] = {}
-        for share in pool.map(functools.partial(_fill_in_headers, image), shares):
-            checksums.update(share)
+    @property
+    def tensor_bytes(self) -> int:
+        return len(self._buffer)
 
-        small = {"data.pkl": self._pickle, "byteorder": b"little", "version": b"3\n"}
-        records = archive.lay_out(((name, len(data)) for name, data in small.items()), len(image))
+    def content(self, pool: Executor) -> list[Future[memoryview]]:
+        """The file's bytes, in chunks that become ready as `pool` checksums them. This makes no CUDA call."""
+        image = self._buffer.numpy().data
+        checksums: dict[archive.Record, int] = {}
+        groups = itertools.groupby(self._records, lambda record: record.header // _CHUNK_BYTES)
+        chunks = [pool.submit(_fill_in_headers, image, list(records), checksums) for _, records in groups]
+        return [*chunks, pool.submit(self._tail, chunks, checksums)]
+
+    def _tail(self, chunks: list[Future[memoryview]], checksums: dict[archive.Record, int]) -> memoryview:
+        wait(chunks)
+        small = {"data.pkl": self._pickle, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
+        records = archive.lay_out(((name, len(data)) for name, data in small.items()), self.tensor_bytes)
         checksums.update(zip(records, map(zlib.crc32, small.values()), strict=True))
         tail = [archive.header(r, checksums[r]) + data for r, data in zip(records, small.values(), strict=True)]
         records = self._records + records
         tail.append(archive.directory(records, [checksums[record] for record in records]))
-        return [image, memoryview(b"".join(tail))]
+        return memoryview(b"".join(tail))
 
     def _allocate(self, shapes: list[tuple[torch.Size, torch.dtype]], pinned: bool) -> None:
         self._shapes, self._places, self._buffer = None, [], self._buffer.new_empty(0)  # never two buffers at once
@@ -91,11 +97,13 @@ class Snapshot:
         self._shapes = shapes
 
 
-def _fill_in_headers(image: memoryview, records: Sequence[archive.Record]) -> dict[archive.Record, int]:
-    checksums = {record: zlib.crc32(image[record.start : record.end]) for record in records}
-    for record, checksum in checksums.items():
-        image[record.header : record.start] = archive.header(record, checksum)
-    return checksums
+def _fill_in_headers(
+    image: memoryview, records: Sequence[archive.Record], checksums: dict[archive.Record, int]
+) -> memoryview:
+    for record in records:
+        checksums[record] = zlib.crc32(image[record.start : record.end])  # releases the GIL
+        image[record.header : record.start] = archive.header(record, checksums[record])
+    return image[records[0].header : records[-1].end]
 
 
 class _StorageId(tuple):

@@ -1,4 +1,8 @@
-"""Writes one snapshot at a time to its files, on other threads than the one that trains."""
+"""Writes one snapshot at a time to its files, on other threads than the one that trains.
+
+Disks are slower than small epochs, so a save waits for only one of its copies to reach the disk: the last, from which
+a run resumes. Until then it replaces and removes nothing. The system writes out the other copies in its own time.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.checkpoint.saving import disk
 from lsaccel.fairseq_ext.checkpoint.saving.plan import Plan
 from lsaccel.fairseq_ext.checkpoint.saving.snapshot import Snapshot
 
-_THREADS = 8
+_CHECKSUM_THREADS = 4  # enough to stay ahead of the writes
 
 
 class Writer:
     def __init__(self) -> None:
         self._snapshot = Snapshot()
         self._pending: Future[None] | None = None
+        self._unflushed: set[str] = set()  # copies that took an older checkpoint's place, such as checkpoint_best.pt
 
     def start(self, state: object, plan: Plan, on_success: Callable[[], None]) -> None:
         """Waits for the previous save, copies `state`, and returns while the files are being written."""
@@ -41,13 +47,16 @@ class Writer:
 
     def _save(self, plan: Plan, on_success: Callable[[], None]) -> None:
         try:
-            with ThreadPoolExecutor(_THREADS, "lsaccel-checkpoint") as pool:
-                content = self._snapshot.content(pool)
-                # A file system takes one writer for each file, so the copies are all written from memory at once.
-                list(pool.map(lambda path: _write(path, content), plan.paths))
-            for path in plan.paths:
-                with _saving(path):
-                    os.replace(_partial(path), path)
+            self._write_copies(plan.paths)
+            # The flushed copy of the previous save is about to go, so what stays of that save must be flushed.
+            for path in self._unflushed - set(plan.paths):
+                with _saving(path), contextlib.suppress(FileNotFoundError):
+                    disk.flush(path)
+            self._unflushed = set(filter(os.path.exists, plan.paths[:-1]))
+            with disk.freeing_later(plan.paths):
+                for path in plan.paths:
+                    with _saving(path):
+                        os.replace(_partial(path), path)
         finally:
             for path in plan.paths:
                 with contextlib.suppress(OSError):
@@ -55,34 +64,31 @@ class Writer:
         _prune(plan)
         on_success()
 
+    def _write_copies(self, paths: Sequence[str]) -> None:
+        # A file system takes one writer for each file, so the copies are all written from memory, side by side.
+        with ThreadPoolExecutor(_CHECKSUM_THREADS) as checksums, ThreadPoolExecutor(len(paths)) as files:
+            content, size = self._snapshot.content(checksums), self._snapshot.tensor_bytes
+            list(files.map(lambda path: _write(path, content, size, path == paths[-1]), paths))
+
 
 def _partial(path: str) -> str:
     return f"{path}.tmp"
 
 
-def _write(path: str, content: Sequence[memoryview]) -> None:
-    with _saving(path), open(_partial(path), "wb") as file:
-        file.writelines(content)
+def _write(path: str, content: Sequence[Future[memoryview]], size: int, flushed: bool) -> None:
+    with _saving(path):
+        disk.write(_partial(path), (chunk.result() for chunk in content), size, flushed)
 
 
 def _prune(plan: Plan) -> None:
-    """Old files go only once a new one would survive a power cut."""
     outdated = list(plan.outdated())
     if outdated:
-        for path in (plan.paths[-1], plan.folder):
-            with _saving(path):
-                _flush(path)
-    for path in outdated:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(path)
-
-
-def _flush(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        with _saving(plan.folder):
+            disk.flush(plan.folder)  # the new names
+    with disk.freeing_later(outdated):
+        for path in outdated:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path)
 
 
 @contextlib.contextmanager
