@@ -168,6 +168,10 @@ class FusedAdam(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_adam" not in vars(self):  # a copy or a pickle, rather than load_state_dict
             self._forget_device_state()
+            if "fused" not in state["defaults"]:  # the first release's, whose parameters were views of one storage
+                for parameter in (parameter for group in state["param_groups"] for parameter in group["params"]):
+                    parameter.data = with_own_storage(parameter.detach())
+                state["defaults"]["fused"] = None
         earlier = getattr(self, "param_groups", state["param_groups"])
         super().__setstate__(state)
         # Before torch 2.6, Adam's and AdamW's groups do not say which kind of decay they use.

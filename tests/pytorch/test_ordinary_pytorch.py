@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -147,7 +148,7 @@ def test_convert_points_a_transformers_model_to_its_own_converter():
         lsaccel.nn.convert(nn.Sequential(type("Mine", (base,), {})()))
 
 
-def test_a_model_and_optimizer_pickled_by_the_first_release_train_on(device):
+def test_a_model_and_optimizer_pickled_by_the_first_release_train_on(device, tmp_path):
     """Release 867e250 saved the file after two steps on `ids`, with the losses that its next three steps gave."""
     saved = torch.load(Path(__file__).with_name("release_867e250.pt"), map_location=device, weights_only=False)
     (words, transformer, criterion), optimizer, ids = saved["model"], saved["optimizer"], saved["ids"]
@@ -160,3 +161,5 @@ def test_a_model_and_optimizer_pickled_by_the_first_release_train_on(device):
         losses.append(loss.item())
     assert losses == pytest.approx(saved["losses"], rel=1e-4) and losses[2] < losses[0]
     assert all(entry["step"] == 5 for entry in optimizer.state.values())
+    safetensors.torch.save_model(transformer, tmp_path / "model")
+    assert safetensors.torch.load_file(tmp_path / "model").keys() == transformer.state_dict().keys()
