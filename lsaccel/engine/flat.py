@@ -37,6 +37,7 @@ class FlatParameters:
         self.values = first.new_empty(0).set_(locate(first)[0])
         self.gradients = torch.zeros_like(self.values)
         self.gradient_views = [with_own_storage(self.view(self.gradients, p)) for p in self.parameters]
+        self._pairs = list(zip(self.parameters, self.gradient_views, strict=True))
 
     def __contains__(self, parameter: torch.Tensor) -> bool:
         return id(parameter) in self._offsets
@@ -69,22 +70,21 @@ class FlatParameters:
         `indices` picks among `parameters`, and the others' parts are not touched. With `replace_grad`, each
         `.grad` then is its view of `gradients`. A missing one stays None, and `zero_missing` zeroes its part.
         """
-        parameters, views = self.parameters, self.gradient_views
         missing, stale, targets, sources = [], [], [], []
-        for index in range(len(parameters)) if indices is None else indices:
-            gradient = parameters[index].grad
-            if gradient is views[index]:
+        for parameter, view in self._pairs if indices is None else map(self._pairs.__getitem__, indices):
+            gradient = parameter.grad
+            if gradient is view:
                 continue
             if gradient is None:
-                missing.append(parameters[index])
-                stale.append(views[index])
+                missing.append(parameter)
+                stale.append(view)
                 continue
-            targets.append(views[index])
+            targets.append(view)
             sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
             if replace_grad:
-                parameters[index].grad = views[index]
+                parameter.grad = view
         if stale and zero_missing:
-            foreach_zero([self.gradients] if len(stale) == len(parameters) else stale)
+            foreach_zero([self.gradients] if len(stale) == len(self._pairs) else stale)
         if targets:
             with torch.no_grad():
                 foreach_copy(targets, sources)

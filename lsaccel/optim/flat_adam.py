@@ -38,7 +38,7 @@ class FlatAdam:
         self.settings: dict[torch.device, torch.Tensor] = {}
         self._sent: list[Settings] = []
         self._active: list[AdamState] = []
-        self._devices = list(dict.fromkeys(state.steps.device for state in self._states))
+        self._devices = list(dict.fromkeys(state.device for state in self._states))
         self._norm = Repeated(backend_for(self._states[0].steps), gradient_norm)
 
     def restore(self, parameter: torch.Tensor, saved: Mapping[str, torch.Tensor | float]) -> None:
@@ -81,7 +81,9 @@ class FlatAdam:
     def gradient_norm(self) -> torch.Tensor:
         """The norm of the gathered gradients, as float64 `[1]` on the first parameter's device."""
         device = self._devices[0]
-        sums = [state.square_sums().to(device) for state in self._active]
+        sums = [state.square_sums() for state in self._active]
+        if len(self._devices) > 1:
+            sums = [part.to(device) for part in sums]
         if not sums:
             return torch.zeros(1, dtype=torch.float64, device=device)
         return self._norm(sums[0] if len(sums) == 1 else torch.cat(sums))
@@ -96,6 +98,9 @@ class FlatAdam:
     ) -> None:
         """One step; `lsaccel.ops.adam` describes the arguments."""
         for state in self._active:
-            device = state.steps.device
-            norm, loss_scale, skip = (x if x is None else x.to(device) for x in (norm, loss_scale, skip))
-            state.update(self.settings[device], norm, loss_scale, skip, follow_copy)
+            norm, loss_scale, skip = _on(state.device, norm), _on(state.device, loss_scale), _on(state.device, skip)
+            state.update(self.settings[state.device], norm, loss_scale, skip, follow_copy)
+
+
+def _on(device: torch.device, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor if tensor is None or tensor.device == device else tensor.to(device)

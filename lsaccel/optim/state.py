@@ -37,9 +37,10 @@ class AdamState:
 
     def __init__(self, flat: FlatParameters, members: Sequence[Member]) -> None:
         self.flat, self.parameters = flat, [member.parameter for member in members]
-        values = flat.values
+        values, self.device = flat.values, flat.values.device
         positions = {id(parameter): index for index, parameter in enumerate(flat.parameters)}
-        self._indices = [positions[id(parameter)] for parameter in self.parameters]
+        whole = len(members) == len(positions)
+        self._indices = None if whole else [positions[id(parameter)] for parameter in self.parameters]
         self._groups = [member.group for member in members]
         self._active: tuple[list[int], torch.Tensor] | None = None  # the groups of the coming update
         self._captured_groups: list[torch.Tensor] = []  # a graph goes on reading the table that it saw
@@ -92,13 +93,13 @@ class AdamState:
         self._update(self.flat.gradients, settings, self._active[1], norm, loss_scale, skip, follow_copy)
 
     def _assign_groups(self, groups: list[int]) -> None:
-        capturing = is_capturing(self.steps.device)
-        if self._active is None or self._active[0] != groups:
+        capturing = is_capturing(self.device)
+        if self._active is None or (self._active[0] is not groups and self._active[0] != groups):
             if capturing:
                 raise RuntimeError(
                     "before capturing the optimizer, run a step in which the same parameters get gradients"
                 )
-            self._active = groups, to_device(np.array(groups, np.int32), self.steps.device)
+            self._active = groups, to_device(np.array(groups, np.int32), self.device)
         if capturing:
             self._captured_groups.append(self._active[1])
 

@@ -22,6 +22,20 @@ begin = Trainer.begin_epoch
 Trainer.begin_epoch = lambda self, epoch: (print("optimizer:", type(self.optimizer).__name__), begin(self, epoch))
 """
 
+SCALED_ON_A_CPU_WITH_OVERFLOWS = """
+import functools, itertools, torch
+from fairseq.tasks.translation import TranslationTask
+torch.cuda.amp.GradScaler = functools.partial(torch.amp.GradScaler, "cpu")
+build, passes = TranslationTask.build_model, itertools.count()
+
+def overflowing(*args, **kwargs):
+    model = build(*args, **kwargs)
+    model.decoder.embed_tokens.weight.register_hook(lambda gradient: gradient / (next(passes) not in (1, 2, 3, 5)))
+    return model
+
+TranslationTask.build_model = overflowing
+"""
+
 
 def both(corpus, folder, *flags, prelude="", **options):
     """The same run with stock's optimizer and with the fused one."""
@@ -29,7 +43,7 @@ def both(corpus, folder, *flags, prelude="", **options):
     fused = train(
         corpus, folder / "fused", *STEADY, *ONLY_OPTIMIZER, *flags, prelude=SHOW_OPTIMIZER + prelude, **options
     )
-    assert "optimizer: FusedOptimizer" in fused.stdout
+    assert f"optimizer: Fused{'AMP' * ('--amp' in flags)}Optimizer" in fused.stdout
     assert column(fused, "lr") == column(stock, "lr")
     return fused, stock, relative_error(weights(last(folder / "fused")), weights(last(folder / "stock")))
 
@@ -69,6 +83,16 @@ def test_the_loss_scale_moves_as_in_stock(corpus, tmp_path, flags):
     assert column(fused, "loss_scale") == column(stock, "loss_scale")
     assert fused.output.count("gradient overflow") == stock.output.count("gradient overflow") > 0
     assert error < 2**-10
+
+
+def test_amp_retries_skips_and_saves_as_in_stock(corpus, tmp_path):
+    flags = ("--amp", "--fp16-init-scale", 64, "--clip-norm", 0.5, "--max-update", 3)
+    fused, stock, error = both(corpus, tmp_path, *flags, prelude=SCALED_ON_A_CPU_WITH_OVERFLOWS)
+    assert column(fused, "loss_scale") == column(stock, "loss_scale")
+    for message in ("AMP: overflow detected", "AMP: skipping this batch"):
+        assert fused.output.count(message) == stock.output.count(message) > 0
+    assert error < 1e-5
+    assert load_checkpoint(last(tmp_path / "fused"))["optimizer_history"][-1]["optimizer_name"] == "AMPOptimizer"
 
 
 def test_frozen_parameters_and_the_criterions_own(corpus, tmp_path):
