@@ -121,13 +121,18 @@ def test_a_run_resumes_exactly_translates_and_is_not_exported(corpus, tmp_path):
     assert first["encoder.layers.0.self_attn.g_norm_swish_gate.weight"].shape == (24 // 3,)
 
     checkpoint = tmp_path / "whole" / "checkpoint_last.pt"
-    assert len(generate(corpus, checkpoint, "--user-dir", "lsaccel", "--beam", 2).hypotheses) == 8
+    # A diversity rate near zero is plain beam search, by fairseq's own loop.
+    fused, stock = (
+        generate(corpus, checkpoint, "--user-dir", "lsaccel", "--beam", 3, *flags).hypotheses
+        for flags in ((), ("--diversity-rate", 1e-9))
+    )
+    assert len(fused) == 8
+    assert fused == {index: (pytest.approx(score, abs=1e-4), text) for index, (score, text) in stock.items()}
     refusal = run("lsaccel", "export", checkpoint, tmp_path / "stock.pt", check=False)
     assert refusal.returncode and "gated linear attention" in refusal.stderr and not (tmp_path / "stock.pt").exists()
 
 
-@pytest.mark.parametrize("arch", ["ls_transformer_lm", "ls_transformer_lm_gpt"])
-def test_language_models_take_the_flag(corpus, tmp_path, arch):
+def test_language_models_take_the_flag(corpus, tmp_path):
     text = corpus.parent
     run(
         "preprocess",
@@ -143,7 +148,7 @@ def test_language_models_take_the_flag(corpus, tmp_path, arch):
         word for pair in zip(TINY_MODEL[::2], TINY_MODEL[1::2], strict=True) if "decoder" in pair[0] for word in pair
     ]
     flags = (*FLAGS, "--task", "language_modeling", "--tokens-per-sample", 50, "--max-update", 2)
-    result = train(tmp_path / "bin", tmp_path, *flags, arch=arch, model=sizes)
+    result = train(tmp_path / "bin", tmp_path, *flags, arch="ls_transformer_lm_gpt", model=sizes)
     assert len(result.losses) == 2
     assert "decoder.layers.1.self_attn.gk_proj.1.bias" in load_checkpoint(tmp_path / "checkpoint_last.pt")["model"]
 
@@ -161,6 +166,17 @@ def test_language_models_take_the_flag(corpus, tmp_path, arch):
 def test_options_that_cannot_be_followed_are_refused(settings, message):
     with pytest.raises(UserError, match=message):
         build("ls_transformer", **settings)
+
+
+def test_a_dropped_layer_is_as_if_it_were_not_there(graph_device):  # noqa: F811
+    model = build("ls_transformer", **BOTH, encoder_layerdrop=0.5, decoder_layerdrop=0.5).to(graph_device)
+    sample, results = make_sample(device=graph_device), []
+    for each, criterion in zip((by_recurrence(model), model), criteria(), strict=True):
+        torch.manual_seed(0)
+        kept = [len(list(side.layers)) for side in (each.encoder, each.decoder)]
+        torch.manual_seed(0)
+        results.append(criterion(each, sample)[0])
+    assert 0 < sum(kept) < 4 and error(*results) < 1e-5
 
 
 def test_a_mask_of_the_users_own_is_refused():

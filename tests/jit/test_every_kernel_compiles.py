@@ -35,10 +35,10 @@ def compile_all(arch, models):
     if arch == 70 and compiler.toolchain.nvrtc_version >= (13, 0):
         pytest.skip("only CUDA 12 compiles for sm_70")
     reports, spills = {}, {}
-    for call in (call for dtype, sizes in models for call in list_calls(device, dtype, sizes)):
+    for dtype, sizes, call in ((*model, call) for model in models for call in list_calls(device, *model)):
         name = describe(call.kernel)
-        if arch != 90 and name.startswith("linear_attention/") and "bfloat16" in name:
-            continue  # these are slow to compile, and differ from fp16's in one constant
+        if arch != 90 and name.startswith("linear_attention/") and (dtype, sizes) != models[0]:
+            continue  # these are slow to compile, so one card checks every variant and the others one
         if name not in reports:
             reports[name] = {each["entry"]: each for each in REPORT.finditer(compiler.resource_log(call.kernel, arch))}
         report = reports[name][call.kernel.entry]
@@ -60,7 +60,7 @@ def test_the_catalogue_reaches_every_file_and_entry():
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_usual_sizes_compile_fit_and_stay_in_registers(arch):
-    models = [*((dtype, BIG) for dtype in DTYPES), ("float16", HEADS_OF_128)]
+    models = [*((dtype, BIG) for dtype in reversed(DTYPES)), ("float16", HEADS_OF_128)]
     for (entry, name), spilled in compile_all(arch, models).items():
         assert spilled <= SPILL_BUDGETS.get(entry, 0), f"{entry} of {name} spills {spilled} bytes"
 

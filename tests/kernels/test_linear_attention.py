@@ -136,6 +136,15 @@ def test_both_directions_add_up_in_one_matrix(kernel_backend):
         assert_close(results, [out, torch.cat([torch.ones_like(out), *gradients], dim=1)])
 
 
+def test_nothing_is_compiled_for_a_length():
+    def kernels(layout):
+        backend = EmulatedBackend(both_orders=False)
+        run(backend, *make_case(layout)[:2])
+        return backend.launched
+
+    assert kernels("1") == kernels("3 -9 200")
+
+
 def test_no_rows(kernel_backend):
     assert [len(result) for result in run(kernel_backend, *make_case("")[:2])] == [0] * 5
 
