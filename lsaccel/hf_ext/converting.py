@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -13,10 +14,18 @@ from lsaccel.hf_ext.generation import generate
 from lsaccel.hf_ext.methods import is_replaced, replace_method
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.runner import runner_for
+from lsaccel.hf_ext.shortcuts import train, zero_grad
 from lsaccel.hf_ext.stacks import stack_forward
 from lsaccel.hf_ext.whole_model import LOSS_ONLY, model_forward
 
 Module = TypeVar("Module", bound=torch.nn.Module)
+
+_METHODS: dict[str, Callable[..., object]] = {
+    "forward": model_forward,
+    "generate": generate,
+    "train": train,
+    "zero_grad": zero_grad,
+}
 
 
 def convert(model: Module, *, loss_only: bool = False) -> Module:
@@ -35,7 +44,7 @@ def convert(model: Module, *, loss_only: bool = False) -> Module:
         for stack in family.stacks(model):
             replace_method(stack, "forward", stack_forward, model)
         # A method of the user's own stays, and reaches the engine through the stacks.
-        for name, function in (("forward", model_forward), ("generate", generate)):
+        for name, function in _METHODS.items():
             if name not in vars(model) and getattr(type(model), name) is getattr(family.model_class, name):
                 replace_method(model, name, function)
         vars(model)["parameter_groups"] = functools.partial(_parameter_groups, model)

@@ -151,6 +151,15 @@ def test_what_the_engine_lacks_runs_as_stock_with_one_warning(change, reason, ca
     assert reason in warning
 
 
+def test_train_and_zero_grad_reach_modules_that_changed_since_the_last_call():
+    model = convert(build("t5")).train()
+    model.zero_grad()
+    model.adapter = torch.nn.Linear(1, 1).eval()
+    model.adapter.weight.grad = torch.ones(1, 1)
+    model.train().zero_grad()
+    assert model.adapter.training and model.adapter.weight.grad is None
+
+
 def test_another_architecture_is_left_as_it_is(caplog):
     sizes = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
