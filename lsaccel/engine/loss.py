@@ -7,6 +7,7 @@ import torch
 from lsaccel.blocks.linear import Linear
 from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.batch import FILLER
+from lsaccel.engine.weights import parameters_in
 from lsaccel.ops.contract import Parameter
 from lsaccel.ops.cross_entropy import (
     LOG_SUM_EXP,
@@ -62,9 +63,8 @@ class Loss:
                 piece.backward(self._backend, self._features[rows], d_logits, d_features[rows], piece is not pieces[0])
             del d_logits
         self._logits = []  # overwritten by now, so another backward pass makes them again
-        for whole, piece in ((self._projection.weight, pieces[0].weight), (self._projection.bias, pieces[0].bias)):
-            if whole is not None and piece is not None:
-                whole.filled = piece.filled
+        for parameter in parameters_in(self._projection):
+            parameter.filled |= parameter.trainable
         return d_features if self._scale == 1 else d_features.mul_(self._scale)
 
     def _pieces(self) -> list[Linear]:

@@ -15,7 +15,9 @@ class TrainerAdamW(FusedAdam):
     @classmethod
     def replacing(cls, stock: torch.optim.AdamW) -> TrainerAdamW:
         """With the groups and settings of an optimizer that has not yet made a step."""
-        optimizer = cls(stock.param_groups, **stock.defaults | {"decoupled_weight_decay": True})
+        # The groups hold every setting. The defaults are for those that are added later.
+        optimizer = cls(stock.param_groups, decoupled_weight_decay=True)
+        optimizer.defaults.update(stock.defaults)
         # After an fp16 overflow, Accelerate holds the schedule back only if the scaler had to skip `step` itself.
         optimizer._step_supports_amp_scaling = bool(stock.defaults["fused"])
         return optimizer
@@ -28,7 +30,7 @@ class TrainerAdamW(FusedAdam):
     def leave_clipping(self) -> None:
         self._max_grad_norm = self._norm = None
 
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = super().step(closure)
         if self._norm is not None and self.grad_norm is not None:
             self._norm.copy_(self.grad_norm)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import transformers
 from accelerate.data_loader import DataLoaderShard
 from accelerate.utils import DistributedType
 from torch.utils.data import DataLoader
+from transformers.trainer_pt_utils import LabelSmoother
 
 from lsaccel.engine.changes import snapshot
 from lsaccel.engine.flat import flatten
 from lsaccel.hf_ext.converting import convert, is_converted
-from lsaccel.hf_ext.inputs import NotFusedError, send
+from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, send
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.optimizer import TrainerAdamW
 from lsaccel.hf_ext.runner import Runner, runner_for
@@ -34,6 +35,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     What the engine cannot run is left to transformers, with one warning that says why.
     """
 
+    optimizer: torch.optim.Optimizer
     _runner: Runner | None = None  # None while everything is stock's
     _reducer: GradientReducer | None = None
     _warned_of: str | None = None
@@ -158,7 +160,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         ):
             return None
         try:
-            if smoother is not None and (type(smoother) is not _STOCK_SMOOTHER or smoother.ignore_index != -100):
+            if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
                 raise NotFusedError("the trainer has a label smoother of its own")
             smoothing = 0.0 if smoother is None else smoother.epsilon
             runner.step(smoothing).on_gradients_ready = self._early_reduction()
@@ -181,7 +183,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     # The update
 
-    def _early_reduction(self) -> object:
+    def _early_reduction(self) -> Callable[[int], None] | None:
         """Reduction may start during a backward pass that is known to be the update's last."""
         if self._reducer is None or not self.accelerator.sync_gradients or self._leaves_some_unused():
             return None
@@ -215,9 +217,6 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     def _overrides(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Seq2SeqTrainer, method)
-
-
-_STOCK_SMOOTHER = transformers.trainer_pt_utils.LabelSmoother
 
 
 class _FilteredLoss(torch.Tensor):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import Seq2SeqLMOutput
@@ -49,12 +50,11 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
     memory = run_stack(runner, encoder, batch.source, source)
     features = run_stack(runner, decoder, batch.previous, target, memory, source)
 
-    rows = target.select(scored).nonzero()[0] if scored.any() else [0]
-    labels = target.select(batch.labels)[rows].astype("int32")
-    labels[labels == IGNORED] = FILLER
-    rows, labels = (to_device(each, features.device) for each in (rows, labels))
+    rows = target.select(scored).nonzero()[0] if scored.any() else np.zeros(1, np.int64)
+    labels = to_device(target.select(np.where(scored, batch.labels, FILLER))[rows].astype(np.int32), features.device)
+    labelled = features.index_select(0, to_device(rows, features.device))
     scale = family.feature_scale(model)
-    summed = run_loss(lambda bind: family.describe_projection(model, bind), features[rows], labels, Smoothing(), scale)
+    summed = run_loss(lambda bind: family.describe_projection(model, bind), labelled, labels, Smoothing(), scale)
     loss = summed / int(scored.sum())
     if loss_only:
         return Seq2SeqLMOutput(loss=loss)

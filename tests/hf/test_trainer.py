@@ -40,19 +40,19 @@ def test_ten_updates_give_stocks_losses_and_weights(family, tmp_path, whole_step
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("family", "settings"),
     [
-        {"gradient_accumulation_steps": 3},
-        {"gradient_accumulation_steps": 3, "eval_strategy": "epoch", **SMOOTHED},
-        {"max_grad_norm": 0.0, "lr_scheduler_type": "cosine", "optim": "adamw_torch"},
-        {"max_grad_norm": 0.05, "logging_nan_inf_filter": False},
-        {"gradient_checkpointing": True},
-        {"optim": "sgd", "learning_rate": 0.1},
-        {"train_sampling_strategy": "group_by_length", "include_num_input_tokens_seen": "non_padding"},
+        ("bart", {"gradient_accumulation_steps": 3}),
+        ("flan-t5", {"gradient_accumulation_steps": 3, "eval_strategy": "epoch", **SMOOTHED}),
+        ("bart", {"max_grad_norm": 0.0, "lr_scheduler_type": "cosine", "optim": "adamw_torch"}),
+        ("marian", {"max_grad_norm": 0.05, "logging_nan_inf_filter": False, **SMOOTHED}),
+        ("flan-t5", {"gradient_checkpointing": True}),
+        ("bart", {"optim": "sgd", "learning_rate": 0.1}),
+        ("t5", {"optim": "adafactor"}),
+        ("t5", {"train_sampling_strategy": "group_by_length", "include_num_input_tokens_seen": "non_padding"}),
     ],
-    ids=lambda settings: "+".join(settings),
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
-@pytest.mark.parametrize("family", ["bart", "flan-t5"])
 def test_arguments_act_as_in_stock(family, settings, tmp_path, whole_steps, caplog):
     own, stock = train_both(tmp_path, lambda: build(family), **settings)
     assert_same_run(own, stock)
@@ -63,10 +63,6 @@ def test_arguments_act_as_in_stock(family, settings, tmp_path, whole_steps, capl
 def test_replayed_graphs_give_stocks_run(tmp_path, stand_in_capturer):
     settings = {"gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 4}
     assert_same_run(*train_both(tmp_path, lambda: build("t5"), **settings))
-
-
-def test_adafactor(tmp_path):
-    assert_same_run(*train_both(tmp_path, lambda: build("t5"), optim="adafactor"))
 
 
 @pytest.mark.parametrize("family", ["marian", "m2m100", "flan-t5"])

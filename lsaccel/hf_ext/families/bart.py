@@ -17,7 +17,7 @@ from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.weights import Bind, linear, norm
-from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
+from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
 from lsaccel.ops.attention import Heads
 
 
@@ -47,7 +47,8 @@ class BartFamily(Family):
             norm(bind, getattr(stack, "layernorm_embedding", None)),
             stack.dropout,
         )
-        layers, keys_and_values = [], []
+        layers = []
+        keys_and_values: list[torch.nn.Linear] = []
         for layer in stack.layers:
             layers.append(_describe_layer(layer, bind, sum(each.out_features for each in keys_and_values)))
             if hasattr(layer, "encoder_attn"):
@@ -93,7 +94,7 @@ class M2M100Family(BartFamily):
 
 
 def _describe_layer(layer: PreTrainedModel, bind: Bind, kv_start: int) -> list[Sublayer]:
-    def settings(attention: PreTrainedModel, layer_norm: torch.nn.Module) -> tuple:
+    def settings(attention: PreTrainedModel, layer_norm: torch.nn.Module) -> AttentionSettings:
         heads = Heads(attention.num_heads, attention.head_dim, attention.scaling)
         return linear(bind, attention.out_proj), heads, norm(bind, layer_norm), layer.dropout, attention.dropout
 

@@ -14,6 +14,11 @@ from transformers import PreTrainedModel, activations
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Model, Side
 from lsaccel.engine.weights import Bind
+from lsaccel.ops.attention import Heads
+from lsaccel.ops.layer_norm import Norm
+
+# The fields that both kinds of attention have after their first: output, heads, norm and the two dropout rates.
+AttentionSettings = tuple[Linear, Heads, Norm, float, float]
 
 # Transformers' activation modules, and the names that `ops.activation` has for them.
 ACTIVATIONS = {

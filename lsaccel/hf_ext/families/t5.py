@@ -15,7 +15,7 @@ from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.weights import Bind, linear
-from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
+from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
 from lsaccel.ops.attention import Heads, RelativeBias
 from lsaccel.ops.layer_norm import Norm
 
@@ -39,7 +39,8 @@ class T5Family(Family):
         position_bias = RelativeBias(
             bind(first.relative_attention_bias.weight), not stack.is_decoder, first.relative_attention_max_distance
         )
-        layers, keys_and_values = [], []
+        layers = []
+        keys_and_values: list[torch.nn.Linear] = []
         for block in stack.block:
             own = block.layer[0].SelfAttention
             qkv = linear(bind, own.q, own.k, own.v)
@@ -78,7 +79,7 @@ def _norm(module: PreTrainedModel, bind: Bind) -> Norm:
     return Norm(bind(module.weight), None, module.variance_epsilon, rms=True)
 
 
-def _attention_settings(sublayer: PreTrainedModel, attention: PreTrainedModel, bind: Bind) -> tuple:
+def _attention_settings(sublayer: PreTrainedModel, attention: PreTrainedModel, bind: Bind) -> AttentionSettings:
     heads = Heads(attention.n_heads, attention.key_value_proj_dim, scale=1.0)
     return linear(bind, attention.o), heads, _norm(sublayer.layer_norm, bind), sublayer.dropout.p, attention.dropout
 

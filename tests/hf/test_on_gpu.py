@@ -1,11 +1,11 @@
-"""The trainer with real graphs, in every precision."""
+"""The trainer and a converted model with real kernels and graphs, in every precision."""
 
 import pytest
 import torch
 import transformers
 
 from lsaccel import hf_ext
-from tests.hf.models import build, warnings_in
+from tests.hf.models import assert_same_gradients, build, collate, sentences, warnings_in
 from tests.hf.runs import UPDATES, assert_same_run, logged, make_trainer
 
 pytestmark = pytest.mark.gpu
@@ -48,3 +48,25 @@ def test_the_host_never_waits_for_the_gpu_between_two_logs(tmp_path):
         assert make_trainer(hf_ext.Seq2SeqTrainer, build("marian"), tmp_path, **settings).train().global_step == UPDATES
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_dropout_repeats_after_resuming(tmp_path):
+    def trainer(folder, **settings):
+        return make_trainer(hf_ext.Seq2SeqTrainer, build("marian", dropout=0.2), folder, use_cpu=False, **settings)
+
+    whole, resumed = trainer(tmp_path, save_strategy="steps", save_steps=4), trainer(tmp_path / "resumed")
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["marian", "flan-t5"])
+def test_a_converted_model_trains_and_generates_as_stock(family, caplog):
+    model, stock = hf_ext.convert(build(family)).cuda(), build(family).cuda()
+    batch = {name: tensor.cuda() for name, tensor in collate(sentences(5)).items()}
+    own, expected = model(**batch), stock(**batch)
+    torch.testing.assert_close(own.logits, expected.logits, rtol=0, atol=1e-4)
+    torch.autograd.backward([own.loss, expected.loss])
+    assert_same_gradients(model, stock)
+    own, expected = (each.eval().generate(**batch, num_beams=3, max_length=9) for each in (model, stock))
+    assert own.tolist() == expected.tolist() and warnings_in(caplog) == []
