@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ def gated_linear_attention(
     dtype, backend = compute_dtype(query), backend_for(query)
     if {compute_dtype(key), compute_dtype(value)} != {dtype}:
         raise TypeError(f"query, key and value must have one type, but have {query.dtype}, {key.dtype}, {value.dtype}")
-    heads = LinearHeads(*query.shape[2:], value.shape[3])
+    heads = LinearHeads(query.shape[2], query.shape[3], value.shape[3])
     packing, spans = _rows_of(query, key_padding_mask)
 
     def operands(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *gates: torch.Tensor) -> list[Operands]:
@@ -167,10 +168,10 @@ def module_obstacle(layer: GatedLinearAttention) -> str | None:
     gates, projections = _gates(layer), [layer.q_proj, layer.k_proj, layer.v_proj, layer.g_proj, layer.o_proj]
     if any(type(gate) is not torch.nn.Sequential or len(gate) != 2 or "forward" in vars(gate) for gate in gates):
         return "a gate of its linear attention is not two projections"
-    kinds: list[tuple[Any, type]] = [(layer.g_norm_swish_gate, GatedRMSNorm)]
-    kinds += [(part, torch.nn.Linear) for group in (projections, *gates) for part in group]
-    for part, kind in kinds:
-        if type(part) is not kind or "forward" in vars(part) or not isinstance(part.weight, torch.nn.Parameter):
+    for part in itertools.chain([layer.g_norm_swish_gate], projections, *gates):
+        kind = GatedRMSNorm if part is layer.g_norm_swish_gate else torch.nn.Linear
+        # Pruning and weight norm leave a computed `weight` among the plain attributes.
+        if type(part) is not kind or vars(part).keys() & {"forward", "weight", "bias"}:
             return f"a changed {type(part).__name__} stands in for {kind.__name__}"
     return "its linear attention has a bias" if any(part.bias is not None for part in projections) else None
 

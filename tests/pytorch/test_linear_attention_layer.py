@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
 
 from lsaccel import nn
 from lsaccel.nn.functional import gated_linear_attention
@@ -124,6 +125,18 @@ def test_a_replaced_projection_runs():
     doubled = Doubled(WIDTH, WIDTH, bias=False)
     doubled.weight, layer.o_proj = layer.o_proj.weight, doubled
     assert_close(layer(x), 2 * before)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda part: prune.l1_unstructured(part, "weight", 0.5), parametrizations.weight_norm]
+)
+def test_a_computed_weight_is_trained(change):
+    layer, x = make_layer(), torch.randn(1, 5, WIDTH)
+    change(layer.k_proj)
+    weights = {**dict(layer.named_parameters()), "k_proj.weight": layer.k_proj.weight}
+    leaves = list(layer.k_proj.parameters())
+    expected = with_gradients(plain_layer(weights, x[0], HEADS)[None], leaves)
+    assert_close(with_gradients(layer(x), leaves), expected, 1e-4)
 
 
 def test_copies_and_two_forward_passes_share_nothing():

@@ -87,10 +87,10 @@ class Network(torch.nn.Module):
         )
         if layer.gla is not None:
             return LinearSelfAttention(describe_branch(bind, layer.gla), first), rest
-        products = linear(bind, layer.qkv), linear(bind, layer.output)
+        qkv, output = linear(bind, layer.qkv), linear(bind, layer.output)
         if self.torch_attention is None:
-            return SelfAttention(*products, Heads(count, ATTENTION_HEAD_SIZE), first), rest
-        return TorchAttention(*products, count, first, *self.torch_attention), rest
+            return SelfAttention(qkv, output, Heads(count, ATTENTION_HEAD_SIZE), first), rest
+        return TorchAttention(qkv, output, count, first, *self.torch_attention), rest
 
 
 @functools.lru_cache(maxsize=1)

@@ -38,12 +38,12 @@ class LanguageModelConfig(TransformerLanguageModelConfig):
     gla_heads: Optional[int] = field(default=None, metadata={"help": _HEADS_HELP})  # noqa: UP045
 
 
-class LinearAttention(GatedLinearAttention, FairseqIncrementalState):
+class LinearAttention(GatedLinearAttention):
     """Answers the calls that stock's layers make of `MultiheadAttention`, where they run their own `forward`."""
 
     def __init__(self, embed_dim: int, num_heads: int, bidirectional: bool) -> None:
         super().__init__(embed_dim, num_heads, bidirectional=bidirectional)
-        self.init_incremental_state()
+        self._states = FairseqIncrementalState()  # names this module's entry in a decoder's state
 
     def forward(  # type: ignore[override]
         self,
@@ -74,11 +74,11 @@ class LinearAttention(GatedLinearAttention, FairseqIncrementalState):
             real = 1 if padding is None else padding[:, step, None, None].logical_not()
             state = (g * real).exp()[..., None] * state + (k * real)[..., None] * v[..., None, :]
             outputs.append((q[..., None] * state).sum(dim=2) * real * q.shape[2] ** -0.5)
-        self.set_incremental_state(incremental_state, _STATE, {"state": state})
+        self._states.set_incremental_state(incremental_state, _STATE, {"state": state})
         return self.o_proj(self.g_norm_swish_gate(torch.stack(outputs).to(value.dtype), gate).flatten(2))
 
     def _get_input_buffer(self, incremental_state: Any) -> dict[str, Any]:
-        return self.get_incremental_state(incremental_state, _STATE) or {}
+        return self._states.get_incremental_state(incremental_state, _STATE) or {}
 
     def reorder_incremental_state(self, incremental_state: Any, new_order: torch.Tensor) -> None:
         if buffer := self._get_input_buffer(incremental_state):

@@ -15,7 +15,9 @@ struct Head {
   Chunk chunks[PASSES];
 
   DEVICE Head(const T* first, int width) {
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) chunks[pass] = load<HEADS_ALIGNED>(first, column_in(pass), width).widen();
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      chunks[pass] = load<HEADS_ALIGNED>(first, column_in(pass), width).widen();
+    }
   }
   DEVICE float& operator[](int i) { return chunks[i / CHUNK][i % CHUNK]; }
   DEVICE void write(T* first, int width) const {
@@ -41,13 +43,15 @@ KERNEL(THREADS) gated_norm_forward(const T* x, const T* gates, i64 gate_start, i
 
 // The gate's gradient goes to the same columns of `d_gates`. Each block writes a row of the weight's partial sums.
 KERNEL(THREADS) gated_norm_backward(const T* d_y, const T* x, const T* gates, i64 gate_start, i64 gate_stride,
-                                    const T* weight, float epsilon, T* d_x, T* d_gates, float* partials, i64 heads, i64 rows) {
+                                    const T* weight, float epsilon, T* d_x, T* d_gates, float* partials,
+                                    i64 heads, i64 rows) {
   __shared__ float by_team[TEAMS][TEAM * CHUNK];
   Head weights(weight, HEAD_SIZE), d_weights(weight, 0);
   for (i64 first = i64(blockIdx.x) * TEAMS; first < rows * heads; first += i64(gridDim.x) * TEAMS) {
     const u32 item = first + threadIdx.x / TEAM;
     const int width = item < rows * heads ? HEAD_SIZE : 0;
-    const i64 at = i64(item) * HEAD_SIZE, gate_at = item / u32(heads) * gate_stride + gate_start + item % u32(heads) * HEAD_SIZE;
+    const i64 at = i64(item) * HEAD_SIZE;
+    const i64 gate_at = item / u32(heads) * gate_stride + gate_start + item % u32(heads) * HEAD_SIZE;
     Head gradient(d_y + at, width), values(x + at, width), gate(gates + gate_at, width);
     const float inverse_size = rsqrtf(values.mean_product(values) + epsilon), scale = width ? inverse_size : 0.f;
     UNROLL for (int i = 0; i < PASSES * CHUNK; ++i) {

@@ -7,8 +7,9 @@ constexpr float STRONGEST_DECAY = -40.f;  // in base 2; as good as zero, and it 
 
 // `gate` is the log-decay itself, or with a `gate_scale` it stands for gate_scale * logsigmoid(gate).
 DEVICE float log2_decay_of(float gate, float gate_scale) {
-  if (gate_scale != 0.f)
+  if (gate_scale != 0.f) {
     gate = gate_scale * ((gate > 0.f ? 0.f : gate) - __logf(1.f + fast_exp2(-fabsf(gate) * LOG2_E)));
+  }
   return gate * LOG2_E < STRONGEST_DECAY ? STRONGEST_DECAY : gate * LOG2_E;
 }
 

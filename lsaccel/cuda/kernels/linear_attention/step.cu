@@ -33,14 +33,16 @@ KERNEL(WARPS * WARP) linear_attention_step(const T* q, i64 q_start, i64 q_stride
       value.values[i] = real ? to_float(v[row * v_stride + v_start + head * VALUE_SIZE + column + i]) : 0.f;
     }
     const auto state_at = [&](int half, i64 row, int key) {
-      return reinterpret_cast<Floats*>(states + (((half * room + row) * heads + head) * KEY_SIZE + key) * VALUE_SIZE + column);
+      const i64 own = (half * room + row) * heads + head;
+      return reinterpret_cast<Floats*>(states + (own * KEY_SIZE + key) * VALUE_SIZE + column);
     };
     // Several rows of the state are read before any is written, so that their loads overlap.
     constexpr int AT_ONCE = 8;
     for (int first = threadIdx.x / WARP; first < KEY_SIZE; first += AT_ONCE * WARPS) {
       Floats state[AT_ONCE] = {};
       UNROLL for (int turn = 0; turn < AT_ONCE; ++turn) {
-        if (!first_token && first + turn * WARPS < KEY_SIZE) state[turn] = *state_at(1 - half, parent, first + turn * WARPS);
+        const int key = first + turn * WARPS;
+        if (!first_token && key < KEY_SIZE) state[turn] = *state_at(1 - half, parent, key);
       }
       UNROLL for (int turn = 0; turn < AT_ONCE; ++turn) {
         const int key = first + turn * WARPS;

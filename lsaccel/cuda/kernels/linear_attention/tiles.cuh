@@ -83,11 +83,13 @@ DEVICE void multiply(Accumulator& sums, const E* a, const E* b) {
       Fragment left[STRIPS];
       UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
         const int m = warp_row() + 16 * strip;
-        left[strip] = TRANSPOSE_A ? load_matrices_transposed(a + k * PITCH + m + beside) : load_matrices(a + m * PITCH + k + below);
+        left[strip] = TRANSPOSE_A ? load_matrices_transposed(a + k * PITCH + m + beside)
+                                  : load_matrices(a + m * PITCH + k + below);
       }
       UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
         const int n = warp_column() + 8 * piece;
-        const Fragment right = TRANSPOSE_B ? load_matrices(b + n * PITCH + k + beside) : load_matrices_transposed(b + k * PITCH + n + below);
+        const Fragment right = TRANSPOSE_B ? load_matrices(b + n * PITCH + k + beside)
+                                           : load_matrices_transposed(b + k * PITCH + n + below);
         UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
           multiply_add<E>(sums.values[strip * PIECES + piece], left[strip], right.words[0], right.words[1]);
           multiply_add<E>(sums.values[strip * PIECES + piece + 1], left[strip], right.words[2], right.words[3]);
@@ -105,7 +107,9 @@ DEVICE void multiply(Accumulator& sums, const E* a, const E* b) {
         const int m = row_of(2 * part), n = warp_column() + part % PIECES * 8 + lane / 4;
         Fragment high, low;
         u32 right_high[2], right_low[2];
-        UNROLL for (int i = 0; i < 4; ++i) split(element<TRANSPOSE_A>(a, m + i % 2 * 8, k + i / 2 * 4), high.words[i], low.words[i]);
+        UNROLL for (int i = 0; i < 4; ++i) {
+          split(element<TRANSPOSE_A>(a, m + i % 2 * 8, k + i / 2 * 4), high.words[i], low.words[i]);
+        }
         UNROLL for (int i = 0; i < 2; ++i) split(element<TRANSPOSE_B>(b, k + 4 * i, n), right_high[i], right_low[i]);
         multiply_add_tf32(sums.values[part], low, right_high[0], right_high[1]);
         multiply_add_tf32(sums.values[part], high, right_low[0], right_low[1]);
@@ -116,7 +120,8 @@ DEVICE void multiply(Accumulator& sums, const E* a, const E* b) {
 #else
   _Pragma("unroll 2") for (int k = 0; k < TILE; ++k) {
     UNROLL for (int pair = 0; pair < PAIRS; ++pair) {
-      const float2 right = {element<TRANSPOSE_B>(b, k, column_of(pair)), element<TRANSPOSE_B>(b, k, column_of(pair) + 1)};
+      const int n = column_of(pair);
+      const float2 right = {element<TRANSPOSE_B>(b, k, n), element<TRANSPOSE_B>(b, k, n + 1)};
       sums.add(pair, right * element<TRANSPOSE_A>(a, row_of(pair), k));
     }
   }
@@ -152,13 +157,16 @@ DEVICE void start_vector_copy(void* to, const void* from, bool wanted) {
 // What lies outside the window becomes zero, so that junk in padding reaches no product.
 DEVICE void start_copy(T* tile, Window<const T> source) {
   UNROLL for (int pass = 0; pass < TILE * TILE / VECTOR / THREADS; ++pass) {
-    const int index = pass * THREADS + threadIdx.x, row = index / (TILE / VECTOR), column = index % (TILE / VECTOR) * VECTOR;
+    const int index = pass * THREADS + threadIdx.x;
+    const int row = index / (TILE / VECTOR), column = index % (TILE / VECTOR) * VECTOR;
     T* to = tile + row * PITCH + column;
     if constexpr (HEADS_ALIGNED) {
       start_vector_copy(to, source.at(row, column), source.holds(row, column));
       if (!source.holds(row, column)) *reinterpret_cast<uint4*>(to) = {};
     } else {
-      for (int i = 0; i < VECTOR; ++i) to[i] = source.holds(row, column + i) ? *source.at(row, column + i) : from_float<T>(0.f);
+      for (int i = 0; i < VECTOR; ++i) {
+        to[i] = source.holds(row, column + i) ? *source.at(row, column + i) : from_float<T>(0.f);
+      }
     }
   }
 }

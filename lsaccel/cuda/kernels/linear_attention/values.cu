@@ -14,11 +14,13 @@ KERNEL(THREADS) chunk_values(const T* scores, const T* source, i64 source_start,
   const i64 own = blockIdx.x / VALUE_TILES;
   const int tile = blockIdx.x % VALUE_TILES, head = u32(own) % u32(heads), chunk = u32(own) / u32(heads);
   const auto stage = [&](int step) { return tiles + step % 2 * 2 * AREA; };
+  const auto value_window = [&](auto* matrix, i64 start, i64 stride, u64 mask) {
+    return scan.window(matrix, start + head * VALUE_SIZE, stride, VALUE_SIZE, tile, chunk, mask);
+  };
 
   start_copy(stage(0), whole_tile(scores + own * TILE * TILE, TILE, 0, 0));
   const int key_tiles = scan.is_entered(marks, chunk + backward) ? KEY_TILES : 0;
-  start_copy(stage(0) + AREA, scan.window(source, source_start + head * VALUE_SIZE, source_stride, VALUE_SIZE, tile,
-                                          chunk, marks[chunk].real));
+  start_copy(stage(0) + AREA, value_window(source, source_start, source_stride, marks[chunk].real));
   end_stage();
 
   Accumulator sums;
@@ -37,8 +39,5 @@ KERNEL(THREADS) chunk_values(const T* scores, const T* source, i64 source_start,
     }
     __syncthreads();
   }
-  store_tile(sums, tiles,
-             scan.window(result, result_start + head * VALUE_SIZE, result_stride, VALUE_SIZE, tile, chunk,
-                         scan.present(chunk)),
-             add);
+  store_tile(sums, tiles, value_window(result, result_start, result_stride, scan.present(chunk)), add);
 }
