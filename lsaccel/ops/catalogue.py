@@ -40,7 +40,7 @@ from lsaccel.ops.linear_attention import (
 )
 from lsaccel.ops.linear_attention.gated_norm import HeadNorm, gated_norm_backward, gated_norm_forward
 from lsaccel.ops.linear_attention.step import Lineage, linear_attention_step
-from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
+from lsaccel.ops.padded_rows import narrow_ids, padded_bounds, padded_positions
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
 from lsaccel.ops.spans import self_spans
 from lsaccel.ops.table_gradient import add_table_gradient
@@ -202,9 +202,9 @@ def _linear_attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Te
 
 def _padded_rows(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     batch, length = len(_LENGTHS), max(_LENGTHS)
-    spans = padded_spans(backend, inputs.tensor(_LENGTHS, "int64"), batch, length, length, causal=True)
+    bounds = padded_bounds(backend, inputs.tensor(_LENGTHS, "int64"), batch, length)
     ids = narrow_ids(backend, inputs.tensor(np.arange(_ROWS), "int64"))
-    return [ids, padded_positions(backend, batch, length), spans.keys, spans.queries]
+    return [ids, padded_positions(backend, batch, length), bounds]
 
 
 def _spans(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:

@@ -31,6 +31,12 @@ def cross_spans(
     return Spans(keys, queries, long=long)
 
 
+def decoding_spans(backend: Backend, bounds: Tensor, rows: Size, key_bounds: Tensor, causal: bool) -> Spans:
+    """Spans over a cache, with no backward pass. With `causal`, the rows stand at the last positions of the keys."""
+    (keys,) = _run(backend, bounds, key_bounds, rows, causal, keys=True)
+    return Spans(keys, None, decoding=True)
+
+
 def _run(
     backend: Backend, own: Tensor, other: Tensor, rows: Size, causal: bool, keys: bool = False, queries: bool = False
 ) -> list[Tensor]:

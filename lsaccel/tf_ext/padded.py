@@ -13,9 +13,10 @@ from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Context, Place, Sublayer
-from lsaccel.ops.attention import attention_forward
-from lsaccel.ops.contract import Backend
-from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
+from lsaccel.ops.attention import are_long, attention_forward
+from lsaccel.ops.contract import Backend, Size
+from lsaccel.ops.padded_rows import narrow_ids, padded_bounds, padded_positions
+from lsaccel.ops.spans import cross_spans, decoding_spans, self_spans
 from lsaccel.tf_ext import checks, sizes
 from lsaccel.tf_ext.backend import current_backend
 from lsaccel.tf_ext.gradients import differentiable, draw_seed, outside_xla
@@ -91,19 +92,25 @@ def run_stack(
     """When decoding, `past` lists each layer's keys and values so far. Those of `x` are appended to its entries."""
     backend = current_backend()
     batch, length, _ = backend.shape(x)
-    decoding = past is not None
-    context = Context(seed=draw_seed() if training else None)
-    keys, running = length, stack
-    if past is not None:
-        keys += backend.shape(past[0])[1]
+    context, rows, running = Context(seed=draw_seed() if training else None), batch * length, stack
+    if past is None:
+        bounds = _bounds("lengths", lengths, batch, length)
+        context.spans = self_spans(backend, bounds, rows, causal, are_long(length, length, causal))
+    else:
         running = stack._replace(layers=[[_continuing(own, past, length), *rest] for own, *rest in stack.layers])
-    lengths = _lengths("lengths", lengths, batch)
-    context.spans = padded_spans(backend, lengths, batch, length, keys, causal=causal, decoding=decoding)
+        bounds = padded_bounds(backend, None, batch, length)
+        cache_bounds = _bounds("lengths", lengths, batch, backend.shape(past[0])[1] + length)
+        context.spans = decoding_spans(backend, bounds, rows, cache_bounds, causal)
     inputs = [as_rows(x)]
     if memory is not None:
         source = checks.shaped("memory", memory.keys_and_values, batch=batch, length=None, width=None)
-        lengths = _lengths("memory_lengths", memory.lengths, batch)
-        context.cross_spans = padded_spans(backend, lengths, batch, length, backend.shape(source)[1], decoding=decoding)
+        keys = backend.shape(source)[1]
+        source_bounds = _bounds("memory_lengths", memory.lengths, batch, keys)
+        if past is None:
+            long = are_long(length, keys)
+            context.cross_spans = cross_spans(backend, bounds, rows, source_bounds, batch * keys, long)
+        else:
+            context.cross_spans = decoding_spans(backend, bounds, rows, source_bounds, causal=False)
         context.memory_kv = as_rows(source)
         inputs.append(context.memory_kv)
 
@@ -138,7 +145,7 @@ def _continuing(attention: Any, past: list[tf.Tensor], length: Any) -> Sublayer:
     return with_branch(attention, branch)
 
 
-def _lengths(name: str, lengths: Any, batch: Any) -> tf.Tensor | None:
-    if lengths is None:
-        return None
-    return checks.shaped(name, tf.cast(checks.integers(name, lengths), tf.int64), batch=batch)
+def _bounds(name: str, lengths: Any, batch: Size, length: Size) -> tf.Tensor:
+    if lengths is not None:
+        lengths = checks.shaped(name, tf.cast(checks.integers(name, lengths), tf.int64), batch=batch)
+    return padded_bounds(current_backend(), lengths, batch, length)

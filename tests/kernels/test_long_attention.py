@@ -6,12 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lsaccel.cuda.kernel import Device
-from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.engine.batch import SOURCE, TARGET, pack_batch
 from lsaccel.engine.packing import Packing
 from lsaccel.fairseq_ext.model.masks import spans_for
 from lsaccel.ops.attention import Heads
-from lsaccel.ops.padded_rows import padded_spans
 from tests.support.attention_cases import check, forward_and_backward, make_case, sentence_spans
 from tests.support.backends import (
     FLOAT_DTYPES,
@@ -117,7 +115,6 @@ def test_every_maker_of_spans_marks_the_long_ones(source, target, expected):
     encoder, decoder = (Packing(1, length, torch.device("cpu")) for length in (source, target))
     packed = (encoder.self_spans(False), decoder.self_spans(True), decoder.cross_spans(encoder))
     sizes = ((source, source, False), (target, target, True), (target, source, False))
-    padded = [padded_spans(ReferenceBackend(), None, 1, *lengths, causal=causal) for *lengths, causal in sizes]
     stock = [spans_for(None, *(torch.empty(each, 1, 1) for each in lengths), causal) for *lengths, causal in sizes]
-    for spans in (packed, padded, stock):
+    for spans in (packed, stock):
         assert tuple(each.long for each in spans) == expected

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from lsaccel.ops.padded_rows import narrow_ids, padded_positions, padded_spans
+from lsaccel.ops.padded_rows import narrow_ids, padded_bounds, padded_positions
+from lsaccel.ops.spans import cross_spans, decoding_spans, self_spans
 from tests.support.backends import to_backend
 
 
@@ -17,11 +18,15 @@ def test_spans_describe_the_mask_from_both_sides(kernel_backend, queries, keys, 
     order = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if causal else keys)
     expected = torch.block_diag(*(order & row for row in real))
     on_device = lengths and to_backend(kernel_backend, torch.tensor(lengths))
-    spans = padded_spans(kernel_backend, on_device, 5, queries, keys, causal=causal)
-    assert torch.equal(attends(spans.keys, 5 * keys), expected)
-    assert torch.equal(attends(spans.queries, 5 * queries), expected.T)
-    decoding = padded_spans(kernel_backend, on_device, 5, queries, keys, causal=causal, decoding=True)
-    assert torch.equal(decoding.keys, spans.keys) and decoding.queries is None
+    own, other = padded_bounds(kernel_backend, None, 5, queries), padded_bounds(kernel_backend, on_device, 5, keys)
+    decoding = decoding_spans(kernel_backend, own, 5 * queries, other, causal)
+    assert torch.equal(attends(decoding.keys, 5 * keys), expected) and decoding.queries is None
+    training = [] if causal else [cross_spans(kernel_backend, own, 5 * queries, other, 5 * keys)]
+    if queries == keys:
+        training.append(self_spans(kernel_backend, other, 5 * keys, causal))
+    for spans in training:
+        assert torch.equal(attends(spans.keys, 5 * keys), expected)
+        assert torch.equal(attends(spans.queries, 5 * queries), expected.T)
 
 
 def test_positions_restart_with_each_sentence(kernel_backend):

@@ -30,6 +30,7 @@ OUR_KERNELS = (
     "attention",
     "activation",
     "padded",
+    "row_spans",
     "embedding",
     "cross",
     "column",

@@ -20,7 +20,8 @@ from lsaccel.ops import activation, adam, attention, cross_entropy, embedding, g
 from lsaccel.ops.column_sum import add_column_sums
 from lsaccel.ops.contract import Dropout, Parameter
 from lsaccel.ops.dropout import apply_dropout
-from lsaccel.ops.padded_rows import padded_positions, padded_spans
+from lsaccel.ops.padded_rows import padded_bounds, padded_positions
+from lsaccel.ops.spans import self_spans
 from lsaccel.ops.table_gradient import add_table_gradient
 
 Tensor = torch.Tensor
@@ -277,14 +278,15 @@ class _Cases:
 
     def spans(self, batch: int, length: int) -> Case:
         def fused(lengths: Tensor) -> Pass:
-            spans = padded_spans(self.backend, lengths, batch, length, length)
+            bounds = padded_bounds(self.backend, lengths, batch, length)
+            spans = self_spans(self.backend, bounds, batch * length, causal=False)
             return (spans.keys, spans.queries, padded_positions(self.backend, batch, length)), None
 
         def pytorch(lengths: Tensor) -> tuple[Tensor, ...]:
             row = torch.arange(batch * length, dtype=torch.int32, device=lengths.device)
             position = row % length
             start, real = row - position, lengths.int()[row // length]
-            first_query = torch.where(position < real, start, start + length)
-            return torch.stack([start, start + real], 1), torch.stack([first_query, start + length], 1), position
+            queries = torch.stack([start, start + length], 1) * (position < real)[:, None]
+            return torch.stack([start, start + real], 1), queries, position
 
         return Case(lambda: Inputs((self.ids(length, batch) + 1,)), fused, pytorch, (20 * batch * length,))

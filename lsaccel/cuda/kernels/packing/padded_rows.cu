@@ -1,5 +1,5 @@
 // Ids and row numbers for a padded batch, whose token (sentence, position) is row sentence * length + position.
-// A thread takes one row.
+// A thread takes one row of the output.
 #include <common/common.cuh>
 
 DEVICE i64 clamp(i64 value, i64 most) { return value < 0 ? 0 : value > most ? most : value; }
@@ -16,20 +16,12 @@ KERNEL(THREADS) padded_positions(int* positions, i64 rows, i64 length) {
   if (row < rows) positions[row] = int(row % length);
 }
 
-// key_spans [batch * queries, 2] and query_spans [batch * keys, 2]. A sentence's first `lengths[sentence]` keys are
-// real. With `causal`, the queries stand at the last positions of the keys, and none sees a later one.
-KERNEL(THREADS) padded_spans(const i64* lengths, int* key_spans, int* query_spans, i64 batch, i64 queries, i64 keys,
-                             i64 causal) {
-  const i64 row = i64(blockIdx.x) * THREADS + threadIdx.x, past = keys - queries;
-  if (row < batch * queries) {
-    const i64 sentence = row / queries, real = lengths ? clamp(lengths[sentence], keys) : keys;
-    key_spans[2 * row] = int(sentence * keys);
-    key_spans[2 * row + 1] = int(sentence * keys + (causal ? clamp(past + row % queries + 1, real) : real));
-  }
-  if (query_spans && row < batch * keys) {
-    const i64 sentence = row / keys, key = row % keys;
-    const bool real = !lengths || key < lengths[sentence];
-    query_spans[2 * row] = int(sentence * queries + (!real ? queries : causal ? clamp(key - past, queries) : 0));
-    query_spans[2 * row + 1] = int((sentence + 1) * queries);
-  }
+// bounds [batch, 4], as spans.cu reads them: a sentence's rows, then the first `lengths[sentence]` of them, its keys.
+KERNEL(THREADS) padded_bounds(const i64* lengths, int* bounds, i64 batch, i64 length) {
+  const i64 sentence = i64(blockIdx.x) * THREADS + threadIdx.x;
+  if (sentence >= batch) return;
+  const i64 begin = sentence * length;
+  bounds[4 * sentence] = bounds[4 * sentence + 2] = int(begin);
+  bounds[4 * sentence + 1] = int(begin + length);
+  bounds[4 * sentence + 3] = int(begin + (lengths ? clamp(lengths[sentence], length) : length));
 }
