@@ -1,4 +1,4 @@
-"""``--encoder-layers-to-keep`` and its twin are parsed as lists, but everything that reads them splits a string."""
+"""The two ``--*-layers-to-keep`` flags are parsed as lists, but everything that reads them splits a string."""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import sys
 import time
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import lsaccel_startup
-from lsaccel.cli import neurst as command
 from lsaccel.errors import UserError
 
 
@@ -18,6 +16,7 @@ def measure(arguments: list[str], batches: int) -> dict[str, Any]:
     """The time and the running count of target tokens after each pass over the first `batches` batches."""
     lsaccel_startup.install()
     import tensorflow as tf
+    from neurst.cli import run_exp
     from neurst.exps import trainer
     from neurst.training import training_utils
 
@@ -36,8 +35,16 @@ def measure(arguments: list[str], batches: int) -> dict[str, Any]:
         return build(*args, **kwargs).repeat().take(batches).cache()
 
     trainer.MetricReductionCallback, training_utils.build_datasets = Stopwatch, few_batches
+    if "--stock" not in arguments:
+        from lsaccel.tf_ext.neurst_plugin import registry
+
+        registry.take_over_stock_names()
+    sys.argv[1:] = [word for word in arguments if word != "--stock"]
     try:
-        command.run(argparse.Namespace(arguments=arguments))
+        run_exp.cli_main()
+    except SystemExit as finished:  # how NeurST ends, after a success too
+        if finished.code:
+            raise
     except tf.errors.ResourceExhaustedError:
         marks.clear()
     cards = [tf.config.experimental.get_device_details(card) for card in tf.config.get_visible_devices("GPU")]
