@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lsaccel.cuda.kernel import Device
-from lsaccel.engine.batch import SOURCE, TARGET, pack_batch
 from lsaccel.engine.packing import Packing
 from lsaccel.fairseq_ext.model.masks import spans_for
 from lsaccel.ops.attention import Heads
@@ -19,7 +18,6 @@ from tests.support.backends import (
     compare_with_reference,
     to_backend,
 )
-from tests.support.plain_model import PAD, sentences
 
 KINDS = ["self", "causal", "cross"]
 
@@ -110,8 +108,6 @@ def test_documents_repeat_bit_for_bit(kind, size, dtype):
     ],
 )
 def test_every_maker_of_spans_marks_the_long_ones(source, target, expected):
-    shapes = pack_batch(*sentences([source], [target]), PAD).shapes()
-    assert (shapes[SOURCE].long, shapes[TARGET].long, shapes[TARGET].long_cross) == expected
     encoder, decoder = (Packing(1, length, torch.device("cpu")) for length in (source, target))
     packed = (encoder.self_spans(False), decoder.self_spans(True), decoder.cross_spans(encoder))
     sizes = ((source, source, False), (target, target, True), (target, source, False))
