@@ -162,10 +162,10 @@ def assert_same_run(found, wanted, found_folder, wanted_folder, tolerance=2e-5):
             )
 
 
-def compare_training(data, folder, *flags, ours=(), arch="transformer", twin=False, **options):
+def compare_training(data, folder, *flags, ours=(), arch="transformer", ls_arch=False, **options):
     """Trains with stock and with lsaccel, which adds the flags `ours`. Returns the second run."""
     flags = (*(() if "--optimizer" in flags else CALM_ADAM), *flags)
     wanted = train(data, folder / "stock", *flags, arch=arch, **options)
-    found = train(data, folder / "fused", *FUSED, *flags, *ours, arch=f"ls_{arch}" if twin else arch, **options)
+    found = train(data, folder / "fused", *FUSED, *flags, *ours, arch=f"ls_{arch}" if ls_arch else arch, **options)
     assert_same_run(found, wanted, folder / "fused", folder / "stock")
     return found

@@ -30,9 +30,9 @@ def stock(corpus, tmp_path_factory):
     return train(corpus, folder, *FLAGS, prelude=prelude), folder
 
 
-@pytest.mark.parametrize("place", ['DecoderPass, "__init__"', 'EncoderPass, "backward"'], ids=["forward", "backward"])
+@pytest.mark.parametrize("place", ['passes, "Loss"', 'passes.Side, "backward"'], ids=["forward", "backward"])
 def test_an_update_that_runs_out_of_memory_is_skipped_as_in_stock(corpus, tmp_path, stock, place):
-    prelude = script(COUNT_BATCHES, f"from lsaccel.engine.passes import *\naround({place})(fail_in_fourth)")
+    prelude = script(COUNT_BATCHES, f"from lsaccel.engine import passes\naround({place})(fail_in_fourth)")
     run = train(corpus, tmp_path, *LSACCEL, *FLAGS, prelude=prelude)
     assert run.output.count("attempting to recover from OOM") == 1
     assert_same_logs(run, stock[0])

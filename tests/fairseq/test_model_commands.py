@@ -6,17 +6,21 @@ import shutil
 import pytest
 
 from tests.fairseq.models import CALM_ADAM, FUSED, FUSED_MODEL, assert_same_run, compare_training, said
+from tests.fairseq.trainer_runs import STAND_IN_GRAPHS
 from tests.support import fairseq_runs
 from tests.support.fairseq_runs import generate, load_checkpoint, make_corpus, train, validate
 
-TWINS = ("--criterion", "ls_label_smoothed_cross_entropy", "--optimizer", "ls_adam")
+LS_NAMES = ("--criterion", "ls_label_smoothed_cross_entropy", "--optimizer", "ls_adam")
 ODD_SIZES = (
     *("--encoder-layers", 2, "--decoder-layers", 3, "--encoder-embed-dim", 21, "--decoder-embed-dim", 21),
     *("--encoder-ffn-embed-dim", 43, "--decoder-ffn-embed-dim", 29),
     *("--encoder-attention-heads", 3, "--decoder-attention-heads", 7),
 )
 PRE_NORM = ("--encoder-normalize-before", "--decoder-normalize-before")
-ALL_FUSED = r"model: fused \((\d+) of \1 layers\)\ncriterion: fused\nrunning the CPU path[^\n]*\noptimizer: fused$"
+ALL_FUSED = (
+    r"model: fused \((\d+) of \1 layers\)\ncriterion: fused\nrunning the CPU path[^\n]*\noptimizer: fused\n"
+    r"path: model and loss run as one step[^\n]*$"
+)
 
 
 @pytest.mark.parametrize("tying", [(), ("--share-all-embeddings",)], ids=["untied", "tied"])
@@ -25,7 +29,7 @@ def test_a_dozen_updates_from_a_stock_checkpoint_are_stocks(norms, tying, corpus
     flags = (*norms, *tying, "--label-smoothing", 0.1, "--weight-decay", 0.01)
     train(corpus, tmp_path / "start", *flags, "--seed", 7, model=ODD_SIZES)
     flags += ("--finetune-from-model", tmp_path / "start" / "checkpoint_last.pt", "--max-update", 12)
-    run = compare_training(corpus, tmp_path, *flags, ours=TWINS, twin=True, model=ODD_SIZES)
+    run = compare_training(corpus, tmp_path, *flags, ours=LS_NAMES, ls_arch=True, model=ODD_SIZES)
     assert len(run.losses) == 12
     assert re.match(ALL_FUSED, said(run))
 
@@ -84,11 +88,18 @@ model: {_name: transformer, activation_fn: relu, dropout: 0.0, attention_dropout
   decoder_input_dim: 24, decoder_output_dim: 24, encoder_layerdrop: 0.0, decoder_layerdrop: 0.0,
   quant_noise_pq: 0.0, quant_noise_scalar: 0.0, base_layers: 0}
 """
-SHOW_GRAPHS = """
+SHOW_GRAPHS = (
+    STAND_IN_GRAPHS
+    + """
 from lsaccel.engine.step import TrainingStep
 call = TrainingStep.__call__
-TrainingStep.__call__ = lambda step, batch: print("graphs", step.graphs) or call(step, batch)
+def show(step, *args):
+    result = call(step, *args)
+    print("graphs", step.replays > 0)
+    return result
+TrainingStep.__call__ = show
 """
+)
 
 
 def test_hydra_takes_the_flag_the_names_and_the_options(corpus, tmp_path):
@@ -99,8 +110,8 @@ def test_hydra_takes_the_flag_the_names_and_the_options(corpus, tmp_path):
         return fairseq_runs.run("hydra-train", *where, *overrides, prelude=SHOW_GRAPHS, **options)
 
     stock, ours = hydra("stock"), "common.user_dir=lsaccel"
-    twins = ("model._name=ls_transformer", "criterion._name=ls_label_smoothed_cross_entropy", "optimizer._name=ls_adam")
-    named = hydra("named", ours, *twins)
+    names = ("model._name=ls_transformer", "criterion._name=ls_label_smoothed_cross_entropy", "optimizer._name=ls_adam")
+    named = hydra("named", ours, *names)
     picked = hydra("picked", ours, "+lsaccel.parts=[model,criterion]", "+lsaccel.graphs=false")
     assert_same_run(named, stock, tmp_path / "named", tmp_path / "stock")
     assert_same_run(picked, stock, tmp_path / "picked", tmp_path / "stock")
@@ -159,8 +170,8 @@ class ByHand(TranslationTask):
     ("flags", "note"),
     [
         (("--criterion", "twice"), "criterion: left as stock (Twice has no fused form)"),
-        (("--arch", "mixing"), "layer by layer, without CUDA graphs (Mixing overrides forward)"),
-        (("--task", "by_hand"), "layer by layer, without CUDA graphs (ByHand overrides train_step)"),
+        (("--arch", "mixing"), "which a GPU would replay from graphs, because Mixing overrides forward"),
+        (("--task", "by_hand"), "which a GPU would replay from graphs, because ByHand overrides train_step"),
         (("--optimizer", "adafactor", "--lr", 1e-5), "optimizer: left as stock"),
         (("--optimizer", "nag", "--lr", 0.05, "--update-freq", 2), "optimizer: left as stock"),
     ],
@@ -170,12 +181,18 @@ def test_a_users_own_parts_mix_with_fused_ones(flags, note, corpus, tmp_path):
     if "adafactor" in flags:  # it would scale the rounding noise in the gradient of the keys' bias up to a step
         flags += ("--adafactor-eps", "(1e-8, 1e-3)")
     log = said(compare_training(corpus, tmp_path, *flags, prelude=USERS_CODE))
-    assert "model: fused (4 of 4 layers)" in log and note in log and "some calls" not in log
+    assert "model: fused (4 of 4 layers)" in log and note in log and "without CUDA graphs" not in log
 
 
 AMP_ON_A_CPU = """
 import functools, torch
 torch.cuda.amp.autocast = lambda enabled=True: torch.autocast("cpu", torch.float16, enabled=enabled)
+from lsaccel.fairseq_ext.trainer import update
+from lsaccel_startup.fairseq_repairs.patching import overlay
+def on_the_cpu(device, enabled):
+    print("autocast", torch.float16)
+    return torch.autocast("cpu", torch.float16)
+update.torch = overlay(torch, autocast=on_the_cpu)
 torch.cuda.amp.GradScaler = functools.partial(torch.amp.GradScaler, "cpu")
 """
 
@@ -185,12 +202,12 @@ def test_amp_follows_stocks_amp(corpus, tmp_path):
     wanted = train(corpus, tmp_path / "stock", *flags, prelude=AMP_ON_A_CPU)
     found = train(corpus, tmp_path / "fused", *FUSED, *flags, prelude=AMP_ON_A_CPU)
     assert found.losses == pytest.approx(wanted.losses, abs=0.005)
-    assert "layer by layer, without CUDA graphs (--amp needs autograd)" in said(found)
+    assert re.match(ALL_FUSED, said(found)) and "autocast torch.float16" in found.stdout
 
 
 def test_the_fused_criterion_and_optimizer_train_an_lstm(corpus, tmp_path):
     sizes = ("--encoder-embed-dim", 12, "--decoder-embed-dim", 12, "--decoder-out-embed-dim", 12)
-    log = said(compare_training(corpus, tmp_path, ours=TWINS, arch="lstm", model=sizes))
+    log = said(compare_training(corpus, tmp_path, ours=LS_NAMES, arch="lstm", model=sizes))
     assert "model: left as stock (LSTMModel has none of stock's Transformer layers)\ncriterion: fused" in log
 
 
@@ -207,7 +224,7 @@ def languages(corpus, tmp_path_factory):
 def test_multilingual_transformer_gets_fused_layers(corpus, tmp_path):
     flags = ("--task", "multilingual_translation", "--lang-pairs", "src-tgt,tgt-src", "--share-decoders")
     log = said(compare_training(corpus, tmp_path, *flags, arch="multilingual_transformer"))
-    assert "model: fused (6 of 6 layers)" in log and "some calls" not in log
+    assert "model: fused (6 of 6 layers)" in log and "without CUDA graphs" not in log
 
 
 def test_transformer_align_trains_its_attention(corpus, tmp_path):
@@ -222,7 +239,7 @@ def test_transformer_align_trains_its_attention(corpus, tmp_path):
     flags += ("--alignment-layer", 0, "--full-context-alignment")
     run = compare_training(tmp_path / "bin", tmp_path, *flags, arch="transformer_align")
     assert run.updates[0]["alignment_loss"] > 0
-    assert "model: fused (4 of 4 layers)" in said(run) and "some calls" not in said(run)
+    assert "model: fused (4 of 4 layers)" in said(run) and "without CUDA graphs" not in said(run)
 
 
 NO_DROPOUT = ("--attention-dropout", 0, "--relu-dropout", 0)
@@ -274,13 +291,13 @@ DENOISING = (
     ],
     ids=["denoising", "from_pretrained_bart", "multi_simple_epoch"],
 )
-def test_twins_continue_stock_checkpoints_of_other_tasks(arch, flags, corpus, languages, tmp_path):
+def test_the_ls_names_continue_stock_checkpoints_of_other_tasks(arch, flags, corpus, languages, tmp_path):
     data = corpus
     if "denoising" in flags:  # its noise comes from PyTorch's generator, which only a worker has to itself
         data, flags = languages, (*flags, "--num-workers", 1)
     train(data, tmp_path / "start", *flags, "--seed", 7, arch=arch)
     flags += ("--finetune-from-model", tmp_path / "start" / "checkpoint_last.pt")
-    assert re.match(ALL_FUSED, said(compare_training(data, tmp_path, *flags, arch=arch, twin=True)))
+    assert re.match(ALL_FUSED, said(compare_training(data, tmp_path, *flags, arch=arch, ls_arch=True)))
 
 
 def test_sharded_folders_and_bleu_in_validation(corpus, tmp_path):
@@ -359,7 +376,7 @@ def test_interactive_replaces_unknown_words_as_stock_does(corpus, checkpoints):
 
 
 def test_a_twins_checkpoint_validates_as_in_training(corpus, tmp_path):
-    run = train(corpus, tmp_path, *FUSED, *TWINS, arch="ls_transformer")
+    run = train(corpus, tmp_path, *FUSED, *LS_NAMES, arch="ls_transformer")
     checked = validate(corpus, tmp_path / "checkpoint_last.pt", *FUSED)
     assert checked.records("valid")[-1]["valid_loss"] == run.records("valid")[-1]["valid_loss"]
 
@@ -397,7 +414,7 @@ def wide_stock_run(tmp_path_factory):
 )
 def test_training_on_a_gpu_follows_stock(precision, tolerance, wide_stock_run, tmp_path):
     data, flags, folder, stock = wide_stock_run
-    run = train(data, tmp_path, *FUSED, *flags, *TWINS, *precision.split(), arch="ls_transformer", gpu=True)
+    run = train(data, tmp_path, *FUSED, *flags, *LS_NAMES, *precision.split(), arch="ls_transformer", gpu=True)
     assert "running fused CUDA kernels on" in said(run)
     assert ("capturing CUDA graphs" in said(run)) == ("--amp" not in precision)
     if tolerance is not None:

@@ -120,7 +120,7 @@ def text(corpus, tmp_path_factory):
 def test_language_model_flags_act_as_in_stock(name, text, tmp_path):
     flags, note = LANGUAGE_MODEL_CASES[name]
     flags = f"--criterion cross_entropy {flags}".split()
-    options = {"arch": "transformer_lm", "model": LANGUAGE_MODEL.split(), "twin": name != "sentences"}
+    options = {"arch": "transformer_lm", "model": LANGUAGE_MODEL.split(), "ls_arch": name != "sentences"}
     assert_path(compare_training(text, tmp_path, *flags, **options), note)
 
 
@@ -135,7 +135,7 @@ def test_a_language_model_is_evaluated_as_by_stock(text, tmp_path):
 def test_layers_to_keep_prunes_a_checkpoint_as_in_stock(corpus, tmp_path):
     train(corpus, tmp_path / "deep", *FUSED, "--encoder-layers", 3)
     flags = ("--finetune-from-model", tmp_path / "deep" / "checkpoint_last.pt", *KEEPING.split())
-    run = compare_training(corpus, tmp_path, *flags, twin=True)
+    run = compare_training(corpus, tmp_path, *flags, ls_arch=True)
     assert "3 of 3 layers" in said(run)
     assert_path(run, WHOLE)
 

@@ -22,7 +22,7 @@ def test_speech_to_text_trains_on_fused_layers(corpus, tmp_path):
         (tmp_path / f"{split}.tsv").write_text("\n".join(rows) + "\n")
     flags = ("--task", "speech_to_text", "--conv-channels", 16)
     log = said(compare_training(tmp_path, tmp_path, *flags, arch="s2t_transformer"))
-    assert "model: fused (4 of 4 layers)" in log and "some calls" not in log
+    assert "model: fused (4 of 4 layers)" in log and "without CUDA graphs" not in log
 
 
 def test_scalar_quantisation_noise_keeps_stocks_layers(corpus, tmp_path):

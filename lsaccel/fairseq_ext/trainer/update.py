@@ -155,8 +155,8 @@ class Updater:
             )
             return size, log
         self._walks.set_num_updates(number)
-        amp = isinstance(optimizer, AMPOptimizer) and trainer.cuda
-        with torch.autocast("cuda") if amp else contextlib.nullcontext():
+        amp = isinstance(optimizer, AMPOptimizer)
+        with torch.autocast("cuda", enabled=trainer.cuda) if amp else contextlib.nullcontext():
             loss, size, log = trainer.criterion(model, sample)
         # A replayed backward pass is a few launches, not worth handing to autograd's thread and back.
         with torch.autograd.set_multithreading_enabled(False):
