@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 
 import torch
 from transformers import PreTrainedModel
@@ -13,6 +14,8 @@ from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
 from lsaccel.hf_ext.methods import has_stock_method
 
 logger = logging.getLogger("lsaccel")
+
+HookTable = Mapping[int, object]  # PyTorch's own, so that it goes on showing the hooks that come and go
 
 _PLAIN_MODULES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, torch.nn.Dropout, torch.nn.ModuleList)
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -56,13 +59,13 @@ def head_obstacle(model: PreTrainedModel, family: Family) -> str | None:
     return None
 
 
-def first_hook(tables: list) -> str | None:
-    """The name of a hook in `torch_private.module_hooks`' tables that the engine would skip."""
+def first_hook(tables: list[HookTable]) -> str | None:
+    """The name of a hook that the engine would skip."""
     names = (getattr(hook, "__name__", type(hook).__name__) for table in tables for hook in table.values())
     return next((name for name in names if name not in _IDLE_HOOKS), None)
 
 
-def hook_tables(modules: list[torch.nn.Module]) -> list:
+def hook_tables(modules: list[torch.nn.Module]) -> list[HookTable]:
     own = [table for module in modules for table in torch_private.module_hooks(module)]
     return own + torch_private.global_module_hooks()
 

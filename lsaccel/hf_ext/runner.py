@@ -15,10 +15,13 @@ from lsaccel.engine.changes import Snapshot, snapshot, transient
 from lsaccel.engine.decoding import Search
 from lsaccel.engine.stage import Stage
 from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.torch_private import gradient_hooks
+from lsaccel.engine.weights import compute_dtype
 from lsaccel.hf_ext import obstacles
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.families.family import Family
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, draw_kept_layers, pack_batch, read_batch
+from lsaccel.hf_ext.obstacles import HookTable
 from lsaccel.ops.cross_entropy import Smoothing
 
 _TRAINING = operator.attrgetter("training")
@@ -29,8 +32,8 @@ class _Findings(NamedTuple):
 
     obstacle: str | None
     head_obstacle: str | None
-    inner_hooks: list  # the tables of everything inside the stacks
-    outer_hooks: list  # those of the stacks themselves, and of what lies around them
+    inner_hooks: list[HookTable]  # the tables of everything inside the stacks
+    outer_hooks: list[HookTable]  # those of the stacks themselves, and of what lies around them
     modules: list[list[torch.nn.Module]]  # of each stack
 
 
@@ -56,6 +59,8 @@ class Runner:
         if findings.obstacle is not None:
             raise NotFusedError(findings.obstacle)
         _refuse_hooks(findings.inner_hooks)
+        if not self.family.fits_fp16 and compute_dtype(next(self.model.parameters())) == torch.float16:
+            raise NotFusedError("T5's activations overflow fp16; use bf16 or fp32")
         if any(len(set(map(_TRAINING, modules))) > 1 for modules in findings.modules):
             raise NotFusedError("some of its layers are in training mode and some are not")
         return current
@@ -90,12 +95,17 @@ class Runner:
         batch = read_batch(self.model, self.family, inputs)
         packed = pack_batch(self.model, self.family, batch)
         current, step = self.check_whole_model(), self.step(label_smoothing)
+        _refuse_hooks(current.cached(_gradient_hooks))
         step.follow(current)
         encoder, decoder = self.family.stacks(self.model)
         kept = draw_kept_layers(self.family, encoder), draw_kept_layers(self.family, decoder)
         drops = self.model.training and current.cached(_has_dropout)
         seed = _draw_seed(self.model.lm_head.weight.device) if drops else 0
         return step(packed, kept, seed)[0], int((batch.labels != IGNORED).sum())
+
+    def free_graphs(self) -> None:
+        """Gives back the memory of the graphs, which are captured again when they are next needed."""
+        self._stages, self._steps, self._search = {}, {}, None
 
     def search(self) -> Search:
         self._search = self._search or Search([self.describe])
@@ -124,6 +134,10 @@ def _examine(model: PreTrainedModel, family: Family) -> _Findings:
     )
 
 
+def _gradient_hooks(model: PreTrainedModel) -> list[HookTable]:
+    return [table for parameter in model.parameters() for table in gradient_hooks(parameter)]
+
+
 def _has_dropout(model: PreTrainedModel) -> bool:
     rates = (vars(module).get(name) for module in model.modules() for name in ("p", "dropout", "activation_dropout"))
     return any(rates)
@@ -140,6 +154,6 @@ def _draw_seed(device: torch.device) -> int:
     return hash((generator.initial_seed(), offset, rank))
 
 
-def _refuse_hooks(tables: list) -> None:
+def _refuse_hooks(tables: list[HookTable]) -> None:
     if any(tables) and (name := obstacles.first_hook(tables)) is not None:
         raise NotFusedError(f"it has the hook {name}")

@@ -65,7 +65,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         if self.args.n_gpu > 1:
             return "one process has several GPUs (DataParallel); use torchrun, or set CUDA_VISIBLE_DEVICES to one"
         split = getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
-        if split or self.accelerator.distributed_type not in _KNOWN_LAUNCHES:
+        if (
+            split
+            or self.args.device.type not in ("cuda", "cpu")
+            or self.accelerator.distributed_type not in _KNOWN_LAUNCHES
+        ):
             return "only plain data parallelism on CUDA GPUs and CPUs is fused"
         if self.accelerator.mixed_precision == "fp8":
             return "Accelerate's FP8 replaces the model's layers"
@@ -88,6 +92,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             torch.distributed.broadcast(tensor, 0)
         bucket_bytes = (self.args.ddp_bucket_cap_mb or _BUCKET_MB) << 20
         self._reducer = GradientReducer(self.model, None, bucket_bytes, find_unused=self._leaves_some_unused())
+
+    def _finalize_training(self, *args: object, **kwargs: object) -> object:
+        if self._runner is not None:
+            self._runner.free_graphs()
+        return super()._finalize_training(*args, **kwargs)
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         creating = self.optimizer is None and self._runner is not None

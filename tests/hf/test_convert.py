@@ -151,6 +151,16 @@ def test_what_the_engine_lacks_runs_as_stock_with_one_warning(change, reason, ca
     assert reason in warning
 
 
+def test_t5_in_fp16_keeps_stocks_fp32_residual_stream(caplog):
+    models, batch = pair("t5"), collate(sentences(2))
+    for model in models:
+        model.encoder.embed_tokens.weight = torch.nn.Parameter(1e5 * model.shared.weight.detach())
+    with torch.autocast("cpu", torch.float16):
+        assert convert(models[0])(**batch).loss == models[1](**batch).loss < 10
+    (warning,) = warnings_in(caplog)
+    assert "use bf16" in warning
+
+
 def test_train_and_zero_grad_reach_modules_that_changed_since_the_last_call():
     model = convert(build("t5")).train()
     model.zero_grad()

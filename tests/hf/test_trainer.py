@@ -114,6 +114,51 @@ def test_embeddings_resized_between_two_runs(tmp_path, whole_steps):
     assert len(whole_steps) == 2 * UPDATES
 
 
+def test_a_new_head_between_two_runs(tmp_path, whole_steps):
+    trainers = train_both(tmp_path, lambda: build("t5"), max_steps=1)
+    for index, trainer_class in enumerate(TRAINERS):
+        model = trainers[index].model
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach() / 2)
+        trainers[index] = make_trainer(trainer_class, model, tmp_path)
+        trainers[index].train()
+    assert_same_run(*trainers)
+    assert len(whole_steps) == 1 + UPDATES
+
+
+def test_a_hook_on_a_gradient_runs(tmp_path, caplog):
+    def make_model():
+        model = build("bart")
+        model.lm_head.weight.register_hook(lambda gradient: gradient.triu())
+        return model
+
+    assert_same_run(*train_both(tmp_path, make_model))
+    (warning,) = warnings_in(caplog)
+    assert "the hook <lambda>" in warning
+
+
+@pytest.mark.parametrize(
+    ("owner", "flag", "reason"),
+    [
+        ("trainer", "is_deepspeed_enabled", "DeepSpeed"),
+        ("trainer", "is_fsdp_enabled", "FSDP"),
+        ("model", "is_quantized", "quantised"),
+    ],
+)
+def test_sharded_and_quantised_models_are_left_alone(owner, flag, reason, tmp_path, monkeypatch, caplog):
+    """None of these starts on a CPU, so the flag that transformers sets for each stands in for it."""
+    model, stock_init = build("t5"), transformers.Seq2SeqTrainer.__init__
+
+    def init(trainer, **arguments):
+        stock_init(trainer, **arguments)
+        setattr(trainer if owner == "trainer" else model, flag, True)
+
+    monkeypatch.setattr(transformers.Seq2SeqTrainer, "__init__", init)
+    trainer = make_trainer(hf_ext.Seq2SeqTrainer, model, tmp_path)
+    (warning,) = warnings_in(caplog)
+    assert reason in warning and "forward" not in vars(model.encoder)
+    assert type(trainer.create_optimizer()) is torch.optim.AdamW
+
+
 def test_model_init(tmp_path, whole_steps):
     assert_same_run(*train_both(tmp_path, lambda: None, extras={"model_init": lambda: build("t5")}))
     assert len(whole_steps) == UPDATES

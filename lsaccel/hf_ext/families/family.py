@@ -39,6 +39,8 @@ ACTIVATIONS = {
 class Family(abc.ABC):
     """A `stack` is the model's encoder or its decoder."""
 
+    fits_fp16 = True  # whether the residual stream stays in its range
+
     def __init__(self, class_name: str) -> None:
         self._class_name = class_name
 

@@ -68,6 +68,7 @@ class _Passes(transformers.TrainerCallback):
 
     def __init__(self, windows: timing.Windows, updates: int) -> None:
         self._windows, self._updates = windows, updates
+        self.memory: dict[str, int | None] = {}
 
     def on_step_end(
         self,
@@ -78,12 +79,13 @@ class _Passes(transformers.TrainerCallback):
     ) -> None:
         if state.global_step % self._updates == 0:
             self._windows.end_pass()
-            control.should_training_stop = self._windows.done
+            if self._windows.done:
+                control.should_training_stop, self.memory = True, self._windows.memory()
 
 
 def _train(cell: HfCell, batches: list[list[Example]]) -> dict[str, Any]:
     windows = timing.Windows(cell.timing)
-    model = build_model(cell.shape, timing.device())
+    model, passes = build_model(cell.shape, timing.device()), _Passes(windows, len(batches))
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.Seq2SeqTrainingArguments(
             folder,
@@ -105,7 +107,7 @@ def _train(cell: HfCell, batches: list[list[Example]]) -> dict[str, Any]:
             arguments,
             _collator(),
             [example for batch in batches for example in batch] * _MOST_PASSES,
-            callbacks=[_Passes(windows, len(batches))],
+            callbacks=[passes],
         )
         trainer.remove_callback(transformers.PrinterCallback)
         loss = trainer.train().training_loss
@@ -113,7 +115,7 @@ def _train(cell: HfCell, batches: list[list[Example]]) -> dict[str, Any]:
         raise RuntimeError("the loss is not finite, so the times would not be those of real training")
     return {
         **windows.summary(sum(count_tokens(batch)[1] for batch in batches), len(batches)),
-        **windows.memory(),
+        **passes.memory,
         "padding": padding_share(batches),
         "parameters": model.num_parameters(),
     }
