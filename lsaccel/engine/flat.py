@@ -101,15 +101,17 @@ class Transient:
         return Transient, ()
 
 
-def flatten(model: torch.nn.Module) -> FlatParameters:
+def flatten(model: torch.nn.Module, recount: bool = False) -> FlatParameters:
     """The model's flat buffers, built at first use and again after its parameters have moved.
 
     They hold every parameter, frozen ones too. A model that defines `parameter_groups()` sets the
     order and the grouping; parameters that it leaves out come last. The members of a group lie side by side,
     so `joined` can view them as one matrix. The gaps between groups are zero in both buffers.
+    `recount` also looks for parameters that are new to the model, which takes a walk through it.
     """
     holder = model.__dict__.setdefault(_ATTRIBUTE, Transient())
-    if holder.value is None or not holder.value.intact():
+    usable = holder.value is not None and holder.value.intact()
+    if not usable or (recount and not all(parameter in holder.value for parameter in model.parameters())):
         groups = model.parameter_groups() if hasattr(model, "parameter_groups") else []  # type: ignore[operator]
         holder.value = flat = FlatParameters(_move_together([*groups, *([each] for each in model.parameters())]))
         _FLAT_MODELS[_buffer_key(flat.values)] = flat

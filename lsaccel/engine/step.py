@@ -102,7 +102,7 @@ class TrainingStep:
 
     def _new_plan(self) -> _Plan:
         with torch.inference_mode(False):
-            flat = flatten(self._module)
+            flat = flatten(self._module, recount=True)
             self._device = flat.values.device
             dtype = autocast_dtype(self._device)
             self._plans[dtype] = _Plan(FlatModel(self._describe, flat, dtype), Slots("the model", self._max_tokens))

@@ -81,14 +81,14 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         if self._runner is not None and self.args.world_size > 1:
             self._join_ranks()
         elif self._runner is not None:
-            flatten(self.model)  # before the optimizer, which would otherwise move the parameters first
+            flatten(self.model, recount=True)  # before the optimizer, which would otherwise move the parameters first
         return super()._prepare_for_training(*args, **kwargs)
 
     def _join_ranks(self) -> None:
         """Does the work of DistributedDataParallel, which would never hear of gradients that are written in place."""
         # Accelerate does not wrap a model that it has already prepared.
         self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
-        for tensor in (flatten(self.model).values, *self.model.buffers()):
+        for tensor in (flatten(self.model, recount=True).values, *self.model.buffers()):
             torch.distributed.broadcast(tensor, 0)
         bucket_bytes = (self.args.ddp_bucket_cap_mb or _BUCKET_MB) << 20
         self._reducer = GradientReducer(self.model, None, bucket_bytes, find_unused=self._leaves_some_unused())
