@@ -108,8 +108,9 @@ def test_documents_repeat_bit_for_bit(kind, size, dtype):
     ],
 )
 def test_every_maker_of_spans_marks_the_long_ones(source, target, expected):
-    encoder, decoder = (Packing(1, length, torch.device("cpu")) for length in (source, target))
-    packed = (encoder.self_spans(False), decoder.self_spans(True), decoder.cross_spans(encoder))
+    cpu = torch.device("cpu")
+    encoder, decoder = (Packing.on_device(1, length, cpu) for length in (source, target))
+    packed = (encoder.self_spans(cpu, False), decoder.self_spans(cpu, True), decoder.cross_spans(cpu, encoder))
     sizes = ((source, source, False), (target, target, True), (target, source, False))
     stock = [spans_for(None, *(torch.empty(each, 1, 1) for each in lengths), causal) for *lengths, causal in sizes]
     for spans in (packed, stock):

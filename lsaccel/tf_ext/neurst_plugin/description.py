@@ -68,8 +68,9 @@ class Description:
     def memory_product(self, decoder: Decoder) -> Linear:
         """The keys and values of all layers, as one product."""
         products = [self._linear(layer._crossatt_layer.layer._kv_transform_layer) for layer in decoder._stacking_layers]
-        kernel, bias = (Parameter(tf.concat([each[field].value for each in products], axis=-1)) for field in (0, 1))
-        return Linear(kernel, bias, inputs_first=True)
+        kernel = tf.concat([product.weight.value for product in products], axis=1)
+        bias = tf.concat([product.bias.value for product in products if product.bias is not None], axis=0)
+        return Linear(Parameter(kernel), Parameter(bias), inputs_first=True)
 
     def output_layer(self, model: EncoderDecoderModel) -> Linear:
         if (dense := model._output_linear_layer) is not None:
