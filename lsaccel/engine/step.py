@@ -67,6 +67,7 @@ class TrainingStep:
         self._plans: dict[torch.dtype | None, _Plan] = {}
         self._device = next(module.parameters()).device
         self._snapshot: Snapshot | None = None
+        self._just_changed = False
 
     def reset(self) -> None:
         """Forgets the description and the graphs."""
@@ -77,7 +78,7 @@ class TrainingStep:
         if snapshot is not self._snapshot:
             self._snapshot = snapshot
             if any(self._describe(bound.weights) != bound.model for bound, _ in self._plans.values()):
-                self.reset()
+                self._plans, self._just_changed = {}, True
 
     def __call__(
         self, batch: PackedBatch, kept: tuple[Kept, Kept] = (None, None), seed: int | None = None
@@ -116,7 +117,9 @@ class TrainingStep:
         backend = backend_for(bound.flat.values)
         make_buffers = functools.partial(StepBuffers, backend, bound.model, drops=drops, keep=keep)
         offloads = keep and any(side and side.stack.offload for side in (bound.model.encoder, bound.model.decoder))
-        capturer = capturer_for(self._device) if self.graphs and not offloads else None
+        # A module that changes at every call, as under a dropout schedule, would be captured at every call.
+        changed, self._just_changed = self._just_changed, False
+        capturer = capturer_for(self._device) if self.graphs and not (offloads or changed) else None
         with torch.no_grad(), without_autocast(self._device), taking_turns(capturer):
             slot = None if capturer is None else slots.take(capturer, (keep, drops), rows, make_buffers)
             run = _Run(bound, make_buffers(rows) if slot is None else slot.buffers, kept, self.on_gradients_ready)
