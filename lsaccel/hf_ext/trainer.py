@@ -13,10 +13,10 @@ from accelerate.utils import DistributedType
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import LabelSmoother
 
-from lsaccel.engine.changes import snapshot
 from lsaccel.engine.flat import flatten
 from lsaccel.hf_ext.converting import convert, is_converted
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, send
+from lsaccel.hf_ext.loading import keep_batches_on_host
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.optimizer import TrainerAdamW
 from lsaccel.hf_ext.runner import Runner, runner_for
@@ -38,6 +38,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     optimizer: torch.optim.Optimizer
     _runner: Runner | None = None  # None while everything is stock's
     _reducer: GradientReducer | None = None
+    _layer_parameters = 0
     _warned_of: str | None = None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -78,6 +79,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
         self._convert_model()  # `model_init` may have made a new one
         self._reducer = None
+        if self._runner is not None:
+            self._layer_parameters = self.model.num_parameters(exclude_embeddings=True)
         if self._runner is not None and self.args.world_size > 1:
             self._join_ranks()
         elif self._runner is not None:
@@ -110,7 +113,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _get_dataloader(self, *args: object, **kwargs: object) -> DataLoader:
         loader = super()._get_dataloader(*args, **kwargs)
         if self._runner is not None and kwargs.get("is_training") and isinstance(loader, DataLoaderShard):
-            loader.device = None
+            keep_batches_on_host(loader)
         return loader
 
     def get_batch_samples(self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device) -> object:
@@ -185,10 +188,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         return loss
 
     def floating_point_ops(self, inputs: Inputs) -> int:
-        if self._runner is None or "input_ids" not in inputs:
+        if self._runner is None or not self.is_in_train or "input_ids" not in inputs:
             return super().floating_point_ops(inputs)
         # Stock walks through the whole model for this, at every step.
-        return 6 * inputs["input_ids"].numel() * snapshot(self.model).cached(_count_parameters)
+        return 6 * inputs["input_ids"].numel() * self._layer_parameters
 
     # The update
 
@@ -236,10 +239,6 @@ class _FilteredLoss(torch.Tensor):
         if func in (torch.isnan, torch.isinf):
             return False
         return torch.Tensor.__torch_function__(func, (), args, kwargs)
-
-
-def _count_parameters(model: transformers.PreTrainedModel) -> int:
-    return model.num_parameters(exclude_embeddings=True)
 
 
 def _reads_gradients(callback: transformers.TrainerCallback) -> bool:

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from fairseq.data.iterators import CountingIterator, EpochBatchIterator
 
+from lsaccel.engine.piping import piped
 from lsaccel.fairseq_ext.trainer.whole_batches import WholeBatches, with_whole_batches
-
-_MOST_PIPED_BYTES = 1 << 18
 
 
 def speed_up(batches: Any) -> Any:
@@ -73,22 +72,5 @@ class _Collate:
     def __call__(self, items: Any) -> Any:
         sample = items if isinstance(items, dict) else self._collate(items)
         if type(sample) is dict and torch.utils.data.get_worker_info() is not None:
-            return {key: _piped(value) for key, value in sample.items()}
+            return {key: piped(value) for key, value in sample.items()}
         return sample
-
-
-def _piped(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _piped(each) for key, each in value.items()}
-    small_ids = type(value) is torch.Tensor and value.dtype is torch.int64 and value.nbytes <= _MOST_PIPED_BYTES
-    return _ByValue(value) if small_ids else value
-
-
-class _ByValue:
-    """Arrives from a loader process as a tensor. A tensor itself would cost a shared-memory file and a connection."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._array = tensor.numpy()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return torch.from_numpy, (self._array,)
