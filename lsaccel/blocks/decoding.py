@@ -5,7 +5,7 @@ Everything that changes between steps is in device memory, so one CUDA graph ser
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from lsaccel.blocks.linear import Linear
@@ -78,7 +78,7 @@ def state_shapes(stack: Stack, room: Room, dtype: str) -> dict[tuple[int, int], 
 
 
 def at_step(
-    stack: Stack, states: dict[tuple[int, int], Sequence[Tensor]], step: Step, scored_layer: int | None = None
+    stack: Stack, states: Mapping[tuple[int, int], Sequence[Tensor]], step: Step, scored_layer: int | None = None
 ) -> Stack:
     """The stack whose `forward` is this step. Only `scored_layer` writes `step.scores`."""
 

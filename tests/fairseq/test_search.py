@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import re
 
 import pytest
 import torch
@@ -10,13 +11,16 @@ from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 from fairseq.search import Sampling
 from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
 
+from lsaccel.engine.decoding.workspace import Workspace
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.generation.search import wrap_generate
 from lsaccel.fairseq_ext.length_cap import PerSentenceCap
 from lsaccel.fairseq_ext.model.decoding import Decoding
-from tests.fairseq.models import EOS, PAD, PRE_NORM, SIZES, VOCABULARY, build, fused_copy, make_sample, make_task
+from tests.fairseq.models import EOS, FUSED, PAD, PRE_NORM, SIZES, VOCABULARY, build, fused_copy, make_sample, make_task
+from tests.fairseq.trainer_runs import STAND_IN_GRAPHS, script
 from tests.support import stand_in_graphs
 from tests.support.backends import EmulatedBackend
+from tests.support.fairseq_runs import load_checkpoint, train
 from tests.support.stand_in_graphs import graph_device, stand_in_capturer  # noqa: F401
 
 DICTIONARY = make_task().target_dictionary
@@ -58,7 +62,9 @@ def assert_same(found, wanted, tolerance=2e-5):
     for own, expected in zip(sum(found, []), sum(wanted, []), strict=True):
         assert list(own) == list(expected)
         for key, value in expected.items():
-            torch.testing.assert_close(own[key], value, atol=tolerance, rtol=tolerance)
+            # Both take a token's score as the difference of two running totals in fp32.
+            rounding = 2**-22 * abs(float(value.sum())) if key == "positional_scores" else 0
+            torch.testing.assert_close(own[key], value, atol=tolerance + rounding, rtol=tolerance)
 
 
 def compare(stocks, loops, sample=None, given=None, kind=SequenceGenerator, fused=None, **options):
@@ -205,3 +211,85 @@ def test_fairseqs_loop_serves_what_the_engine_would_bypass(cause, loops, stand_i
         results.append(generator.generate(None, make_sample()))
     assert_same(*results)
     assert len(loops) == 2
+
+
+def test_a_copy_such_as_the_ema_searches_with_its_own_weights(loops, graph_device):  # noqa: F811
+    stocks = [model(seed=seed, device=graph_device) for seed in range(2)]
+    fused = fused_copy(stocks[0])
+    compare(stocks[:1], loops, fused=[fused])
+    average = copy.deepcopy(fused)
+    average.load_state_dict(fused_copy(stocks[1]).state_dict())
+    compare(stocks[1:], loops, fused=[average])
+    compare(stocks[:1], loops, fused=[fused])
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_sixteen_bit_hypotheses_have_the_scores_that_fp32_gives_them(autocast, graph_device):  # noqa: F811
+    stock = model(device=graph_device, encoder_embed_dim=128, decoder_embed_dim=128, decoder_layers=1)
+    fused, sample = fused_copy(stock), make_sample(device=graph_device)
+    generator = SequenceGenerator([fused if autocast else fused.half()], DICTIONARY, beam_size=2, max_len_b=6)
+    with torch.autocast(graph_device.type, torch.float16, enabled=autocast):
+        found = generator.generate(None, sample)
+    for source, (best, _) in zip(sample["net_input"]["src_tokens"], found, strict=True):
+        logits, _ = stock(source[None], None, best["tokens"].roll(1)[None])
+        wanted = logits[0].log_softmax(dim=1).gather(1, best["tokens"][:, None])[:, 0]
+        torch.testing.assert_close(best["positional_scores"], wanted, atol=0.03, rtol=0)
+
+
+def test_bleu_in_validation_is_stocks_and_leaves_training_as_it_was(corpus, tmp_path):
+    flags = ("--max-update", 9, "--lr", 0.01, "--dropout", 0.1, *FUSED)
+    bleu = ("--eval-bleu", "--eval-bleu-args", '{"beam": 2, "max_len_b": 5}', "--eval-bleu-print-samples")
+    unpatch = """
+        from fairseq.sequence_generator import SequenceGenerator
+        from lsaccel.fairseq_ext import activate
+        activate()
+        SequenceGenerator._generate = SequenceGenerator._generate.__wrapped__
+        TranslationTask._inference_with_bleu = TranslationTask._inference_with_bleu.__wrapped__
+    """
+    counting = """
+        @around(TranslationTask, "valid_step")
+        def valid_step(inner, *args):
+            loss, size, log = inner(*args)
+            note("bleu", [value for key, value in log.items() if "bleu" in key])
+            return loss, size, log
+    """
+    found = train(corpus, tmp_path / "ours", *flags, *bleu, prelude=script(STAND_IN_GRAPHS, counting))
+    wanted = train(corpus, tmp_path / "stock", *flags, *bleu, prelude=script(STAND_IN_GRAPHS, counting, unpatch))
+    train(corpus, tmp_path / "none", *flags, prelude=script(STAND_IN_GRAPHS))
+    counts = [re.findall("NOTE bleu .*", run.output) for run in (found, wanted)]
+    assert counts[0] == counts[1] and len(set(counts[0])) > 1 and len(found.records("valid")) == 2
+    samples = [re.findall("example .*", run.output) for run in (found, wanted)]
+    assert samples[0] == samples[1] != []
+    weights = [load_checkpoint(tmp_path / name / "checkpoint_last.pt")["model"] for name in ("ours", "none")]
+    assert all(torch.equal(weights[0][name], value) for name, value in weights[1].items() if "_float_" not in name)
+
+
+def test_speech_to_text(loops):
+    sizes = {"input_feat_per_channel": 4, "input_channels": 1, "conv_channels": 8, "max_source_positions": 99}
+    stock = build("s2t_transformer", max_target_positions=99, **sizes).eval()
+    sample = {"net_input": {"src_tokens": torch.randn(3, 21, 4), "src_lengths": torch.tensor([21, 13, 5])}}
+    compare([stock], loops, sample, max_len_b=4)
+
+
+def test_memory_that_is_in_the_way_is_given_up_when_training_goes_on(loops, monkeypatch):
+    stock = model()
+    fused, held = fused_copy(stock), []
+    for in_the_way in (False, True, False):
+        monkeypatch.setattr(Workspace, "is_in_the_way", lambda self, answer=in_the_way: answer)
+        compare([stock], loops, fused=[fused], max_len_b=3)
+        fused.train()
+        held.append(Decoding.of(fused.decoder).search([fused.decoder]).nbytes)
+    assert held[0] == held[2] > held[1] == 0
+
+
+def test_a_model_that_is_changed_between_searches_is_described_again(loops, graph_device):  # noqa: F811
+    stock = model(device=graph_device)
+    fused = fused_copy(stock)
+
+    def move(decoder):
+        decoder.layers[0].fc1.weight.data = 2 * decoder.layers[0].fc1.weight.data
+
+    for change in (lambda decoder: None, lambda decoder: setattr(decoder, "embed_scale", 2.0), move):
+        change(stock.decoder)
+        change(fused.decoder)
+        compare([stock], loops, fused=[fused], max_len_b=4)

@@ -13,6 +13,12 @@ from tests.support.backends import compare_with_reference, relative_error
 CASES = [(torch.float16, Heads(2, 64)), (torch.float32, Heads(3, 5, 1.0)), (torch.bfloat16, Heads(1, 264))]
 
 
+@pytest.fixture(params=[0, 1, 4, 1024])
+def crowding(request, monkeypatch):
+    """From a query for each group of lanes, to one for each block."""
+    monkeypatch.setattr("lsaccel.ops.decoding.attention._BUSY_THREADS", request.param)
+
+
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
@@ -45,7 +51,7 @@ def test_hypotheses_attend_to_their_own_ancestors():
 
 @pytest.mark.parametrize(("dtype", "heads"), CASES)
 @pytest.mark.parametrize(("rows", "step"), [(3, 0), (5, 137)])
-def test_self_attention_kernel(kernel_backend, dtype, heads, rows, step):
+def test_self_attention_kernel(kernel_backend, dtype, heads, rows, step, crowding):
     torch.manual_seed(0)
     cache = torch.randn(60, 2 * heads.width).to(dtype)
     cache[50:] = torch.nan
@@ -60,11 +66,7 @@ def test_self_attention_kernel(kernel_backend, dtype, heads, rows, step):
 
 
 @pytest.mark.parametrize(("dtype", "heads"), CASES)
-@pytest.mark.parametrize("crowded", [False, True])
-def test_cross_attention_kernel_and_its_mean_weights(kernel_backend, dtype, heads, crowded, monkeypatch):
-    if crowded:  # so that each warp has a query of its own
-        monkeypatch.setattr("lsaccel.ops.decoding.attention._BUSY_WARPS", 0)
-
+def test_cross_attention_kernel_and_its_mean_weights(kernel_backend, dtype, heads, crowding):
     def attend(backend, q, memory, sources, scores, places, weights):
         out = decode_cross_attention(backend, q, memory, sources, heads, 2 * heads.width, scores)
         mean_attention(backend, scores, sources, places, weights, 8, 0.5)

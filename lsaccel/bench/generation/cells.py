@@ -57,7 +57,7 @@ def whole_run_cells(
     systems: Sequence[str],
     small: bool,
 ) -> list[Cell]:
-    """lsaccel trains the model that all the later cells start from."""
+    """The commands translate with the model that lsaccel has trained."""
     first = Cell(
         "epoch", "lsaccel", find_model("small" if small else "iwslt"), precision, epochs, data=data, folder=folder
     )

@@ -66,7 +66,6 @@ def _train(cell: Cell) -> dict[str, Any]:
             *("--lr", 1e-3, "--lr-scheduler", "inverse_sqrt", "--warmup-updates", 1000, "--max-epoch", cell.size),
             *("--eval-bleu", "--eval-bleu-args", json.dumps(_SEARCH), "--eval-bleu-remove-bpe", "sentencepiece"),
             *("--distributed-world-size", 1, "--log-format", "simple", "--save-dir", cell.folder / cell.system),
-            *(("--finetune-from-model", _checkpoint(cell)) if cell.system == "stock" else ()),
         )
     for path in (cell.folder / cell.system).glob("checkpoint[0-9]*.pt"):
         path.unlink()

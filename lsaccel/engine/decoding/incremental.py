@@ -39,9 +39,11 @@ class IncrementalDecoder:
         self._side: Side | None = None
         self._user: Callable[[], DecodingCache | None] = lambda: None
 
-    @property
-    def nbytes(self) -> int:
-        return 0 if self._workspace is None else self._workspace.nbytes
+    def make_way(self) -> None:
+        """Gives up the memory and the graphs, unless the device has plenty left for other work."""
+        if self._workspace is not None and self._workspace.is_in_the_way():
+            self._workspace = self._side = None
+            self._weights.forget()
 
     def start(
         self, rows: int, like: torch.Tensor, memory: torch.Tensor | None = None, real: torch.Tensor | None = None

@@ -24,7 +24,8 @@ from lsaccel.ops.decoding.candidates import best_tokens, mix_probabilities
 from lsaccel.ops.decoding.history import extend_ancestry, mean_attention
 from lsaccel.ops.decoding.tables import NEXT_ENTRY, REMAINING, Rules, Tables
 
-_FIRST_STEPS = 24  # that the cache has room for at the start
+# For each sentence at the start. Most batches fit, and so need not capture their graphs again.
+_FIRST_STEPS, _FIRST_SOURCE_TOKENS = 24, 32
 
 
 class Search:
@@ -38,6 +39,13 @@ class Search:
     @property
     def nbytes(self) -> int:
         return 0 if self._workspace is None else self._workspace.nbytes
+
+    def make_way(self) -> None:
+        """Gives up the memory and the graphs, unless the device has plenty left for other work."""
+        if self._workspace is not None and self._workspace.is_in_the_way():
+            self._workspace, self._models = None, []
+            for weights in self._weights:
+                weights.forget()
 
     def __call__(
         self,
@@ -122,7 +130,7 @@ class _Run:
         entries = rows * min(_FIRST_STEPS, int(caps.max(initial=1)))
         workspace.grow(rows=rows, sentences=rows // beam, entries=entries, prefix_width=prefixes.shape[1])
         if sources is not None:
-            workspace.grow(source_rows=sources.rows, source_length=sources.longest)
+            workspace.grow(source_rows=max(sources.rows, batch * _FIRST_SOURCE_TOKENS), source_length=sources.longest)
         workspace.arrange(self._layout(), keep=False)
         for decoder, memory in zip(self._decoders, memories, strict=False):
             if sources is not None and decoder.side.stack.memory is not None:

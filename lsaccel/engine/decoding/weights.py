@@ -18,6 +18,10 @@ class PresentWeights(Generic[Description]):
         self._describe = describe
         self._known: tuple[FixedWeights, Description] | None = None
 
+    def forget(self) -> None:
+        """Frees the copies of weights that had to be joined or cast."""
+        self._known = None
+
     def describe(self, dtype: torch.dtype) -> Description:
         """The same object for as long as graphs that were made from it hold."""
         with torch.inference_mode(False), torch.no_grad():

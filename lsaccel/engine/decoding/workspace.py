@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 Layout = Mapping[Hashable, StateShape]
 
 _MOST_GRAPHS = 64
+_FREE_FOR_EACH_BYTE = 8
 
 
 class Sizes(NamedTuple):
@@ -52,6 +53,12 @@ class Workspace:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
+    def is_in_the_way(self) -> bool:
+        """Whether its memory is large beside what the device has left."""
+        return (
+            self.device.type == "cuda" and self.nbytes * _FREE_FOR_EACH_BYTE > torch.cuda.mem_get_info(self.device)[0]
+        )
+
     def capacity(self, rows: int) -> int:
         """The rows that a step launches for."""
         return rows if capturer_for(self.device) is None else row_capacity(rows)
@@ -65,17 +72,22 @@ class Workspace:
 
     def arrange(self, layout: Layout, keep: bool) -> None:
         """Gives each tensor its shape. With `keep`, what it held stays in its leading corner."""
+        moved = False
         for name, (shape, dtype) in layout.items():
             old = self.tensors.get(name)
             if old is not None and old.shape == shape and old.dtype == DTYPES[dtype]:
                 continue
             self.drop_graphs()
+            moved |= old is not None
             if not keep:
                 self.tensors.pop(name, None)
                 old = None
             self.tensors[name] = new = self.backend.empty(shape, DTYPES[dtype])
             if old is not None:
                 new[tuple(map(slice, old.shape))] = old
+        # A capture cannot draw on the memory that PyTorch has cached, such as that of the outgrown tensors.
+        if moved and self.is_in_the_way():
+            torch.cuda.empty_cache()
 
     def upload(self, name: Hashable, array: np.ndarray) -> None:
         """Fills the leading corner of a tensor, without waiting for the device."""

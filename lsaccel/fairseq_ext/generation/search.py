@@ -146,8 +146,9 @@ def _hypotheses(found: Found, generator: Any, prefix_tokens: torch.Tensor | None
     )
     hypotheses = [list(itertools.islice(flat, count)) for count in present.sum(axis=1).tolist()]
     # A prefix that reaches its sentence's end leaves one hypothesis, with which fairseq fills the beam.
-    for own in hypotheses if prefix_tokens is not None else ():
-        if len(own) == 1 and len(own[0]["tokens"]) <= prefix_tokens.shape[1]:
+    forced = 0 if prefix_tokens is None else prefix_tokens.shape[1]
+    for own in hypotheses:
+        if len(own) == 1 and len(own[0]["tokens"]) <= forced:
             own += [{key: value.clone() for key, value in own[0].items()} for _ in range(generator.beam_size - 1)]
     return hypotheses
 

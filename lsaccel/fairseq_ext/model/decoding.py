@@ -9,13 +9,12 @@ import torch
 from fairseq.modules import SinusoidalPositionalEmbedding
 
 from lsaccel.blocks.model import INPUT, Model, Side
-from lsaccel.engine.changes import transient
+from lsaccel.engine.changes import snapshot, transient
 from lsaccel.engine.decoding import IncrementalDecoder, Search
 from lsaccel.engine.weights import Bind, compute_dtype, linear
 from lsaccel.fairseq_ext.model.describing import describe_side, layers_of, position_table, present_rate
 
 _HOLDER = "_lsaccel_decoding"
-_IDLE_SHARE = 8  # decoding's memory outlasts a validation only if this many times as much is free
 
 
 class Decoding:
@@ -25,6 +24,7 @@ class Decoding:
         self.decoder = decoder
         self.incremental = IncrementalDecoder(self.describe_side)
         self._search: tuple[list[Any], Search] | None = None
+        self._described: tuple[object, Model] | None = None
 
     @staticmethod
     def of(decoder: Any) -> Decoding:
@@ -35,11 +35,11 @@ class Decoding:
 
     @staticmethod
     def make_way_for_training(decoder: Any) -> None:
-        holder, device = transient(decoder, _HOLDER), next(decoder.parameters()).device
-        if holder.value is not None and device.type == "cuda":
-            held = holder.value.incremental.nbytes + (holder.value._search[1].nbytes if holder.value._search else 0)
-            if held * _IDLE_SHARE > torch.cuda.mem_get_info(device)[0]:
-                holder.value = None
+        if (decoding := transient(decoder, _HOLDER).value) is not None:
+            decoding.incremental.make_way()
+            if decoding._search is not None:
+                decoding._search[1].make_way()
+            decoding._described = None
 
     def search(self, decoders: Sequence[Any]) -> Search:
         """That of an ensemble which starts with this decoder."""
@@ -57,14 +57,15 @@ class Decoding:
         return describe_side(bind, decoder, layers_of(decoder), present_rate, self._sinusoids(), decoder.layer_norm)
 
     def describe(self, bind: Bind) -> Model:
-        return Model(None, self.describe_side(bind), linear(bind, self.decoder.output_projection))
+        key = (bind, snapshot(self.decoder), self._sinusoids())  # describing costs as much as four steps
+        if self._described is None or self._described[0] != key:
+            self._described = key, Model(None, self.describe_side(bind), linear(bind, self.decoder.output_projection))
+        return self._described[1]
 
-    def cover(self, length: int) -> bool:
-        """Lengthens the table of sinusoids, if there is one, and returns whether that was needed."""
-        short = isinstance(self.decoder.embed_positions, SinusoidalPositionalEmbedding) and length > self._sinusoids()
-        if short:
+    def cover(self, length: int) -> None:
+        """Lengthens the table of sinusoids, if there is one and it is too short."""
+        if isinstance(self.decoder.embed_positions, SinusoidalPositionalEmbedding) and length > self._sinusoids():
             position_table(self.decoder, 2 * length)
-        return short
 
     def _sinusoids(self) -> int:
         table = getattr(self.decoder.embed_positions, "weights", None)

@@ -17,8 +17,8 @@ from lsaccel.ops.attention.launch import scoring_defines
 from lsaccel.ops.attention.relative_bias import Buckets
 from lsaccel.ops.contract import CHUNK, Backend, Call, InOut, Int, Out, Tensor, ceil_div, expect, kernel, wide
 
-_WARPS = 8
-_BUSY_WARPS = 16  # on each multiprocessor; with fewer, several warps share a query
+_THREADS = 256
+_BUSY_THREADS = 1024  # on each multiprocessor; with fewer, several groups of lanes share a query
 
 
 def decode_self_attention(
@@ -81,17 +81,20 @@ def _run(
     reference: Callable[..., None],
 ) -> list[Tensor]:
     rows, dtype = backend.shape(args[0])[0], backend.dtype(args[0])
-    splits = _WARPS
-    while splits > 1 and rows * heads.count * splits > _BUSY_WARPS * backend.device.multiprocessors:
+    lanes = min(32, 1 << (ceil_div(heads.size, CHUNK) - 1).bit_length())
+    splits = _THREADS // lanes
+    while splits > 1 and rows * heads.count * splits * lanes > _BUSY_THREADS * backend.device.multiprocessors:
         splits //= 2
     defines = {
         "HEAD_SIZE": heads.size,
         "WHOLE_CHUNKS": int(aligned and heads.size % CHUNK == 0),
-        "THREADS": 32 * _WARPS,
+        "KEY_LANES": lanes,
     }
-    variant = kernel("decoding/attention.cu", entry, dtype, **defines, **scoring_defines(heads.scale, buckets))
-    grid = (ceil_div(rows * splits, _WARPS), heads.count)
-    return backend.run(Call(variant, grid, 32 * _WARPS, (*args, Int(splits)), reference))
+    variant = kernel(
+        "decoding/attention.cu", entry, dtype, THREADS=_THREADS, **defines, **scoring_defines(heads.scale, buckets)
+    )
+    grid = (heads.count, ceil_div(rows * splits * lanes, _THREADS))
+    return backend.run(Call(variant, grid, _THREADS, (*args, Int(splits)), reference))
 
 
 def _attend(q: Any, kv: Any, seen: Any, heads: int, scale: float, bias: Any = 0.0) -> tuple[Any, Any]:

@@ -18,6 +18,7 @@ KERNEL(THREADS) best_tokens(const T* logits, const int* index, const int* entrie
   for (int rank = thread; rank < count; rank += THREADS) {
     values[part * count + rank] = minus_infinity(), tokens[part * count + rank] = -1;
   }
+  const int step = *index, number = slots[blockIdx.x / u32(beam)];
   if (entries[row] < 0) {
     if (thread < 2) statistics[2 * part + thread] = 0.f;
     return;
@@ -28,6 +29,7 @@ KERNEL(THREADS) best_tokens(const T* logits, const int* index, const int* entrie
     loaded[i] = load<true>(logits + row * stride, token_of(i * CHUNK), stride);
   }
 
+  const Sentence sentence = sentences[number];
   __shared__ u32 masks[THREADS];
   masks[thread] = 0;
   __syncthreads();
@@ -35,8 +37,6 @@ KERNEL(THREADS) best_tokens(const T* logits, const int* index, const int* entrie
     const u32 place = token - first, chunk = place / CHUNK;
     if (place < SLICE) atomicOr(&masks[chunk % THREADS], 1u << (chunk / THREADS * CHUNK + place % CHUNK));
   };
-  const int step = *index, number = slots[row / beam];
-  const Sentence sentence = sentences[number];
   int forced = step < sentence.prefix_width ? prefixes[number * prefix_stride + step] : -1;
   if (step + 1 >= sentence.most_tokens && last_token >= 0) forced = last_token;
   if (forced >= 0) {
