@@ -30,9 +30,9 @@ from lsaccel.ops.linear_attention import reference
 
 _SCORE_BLOCKS = 2
 _STATE_STAGES = 4
-_STATE_STRIPS = 1
+_STATE_STRIPS = 2
 _VALUE_STRIPS = 2
-_STATE_BLOCKS = 3  # that a multiprocessor holds at once
+_STATE_BLOCKS = 2  # that a multiprocessor holds at once
 _LARGE_TILE_MEMORY = 96 * 1024
 
 
@@ -242,7 +242,7 @@ class _Plan:
         call = Call(
             kernel(f"linear_attention/{file}.cu", entry, self.dtype, **sizes, **defines),
             grid,
-            4 * self.tile // defines.get("STRIPS", 1),
+            4 * self.tile // defines.get("STRIPS", 1) * (2 if file == "states" else 1),
             (*args, Int(count), Int(self.rows), Int(self.operands.reverse)),
             functools.partial(function, reference.Sizes(self.tile, key_size, value_size)),
             shared_memory,

@@ -65,6 +65,13 @@ DEVICE void copy_async(void* shared, const void* global, bool wanted) {
                : "memory");
 }
 
+// The same, but what is not `wanted` becomes zeros, and `global` is then not read.
+DEVICE void copy_async_or_clear(void* shared, const void* global, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // For pipelines: a commit groups the copies started since the last one, and a wait leaves the latest PENDING groups.

@@ -19,36 +19,35 @@ struct alignas(16) Marks {
 };
 
 struct Scan {
-  i64 rows;
-  int chunks;
+  int rows, chunks;
   bool reversed;
 
   DEVICE Scan(i64 rows, i64 reversed) : rows(rows), chunks((rows + TILE - 1) / TILE), reversed(reversed) {}
 
-  DEVICE i64 row(int chunk, int offset) const {
-    const i64 position = i64(chunk) * TILE + offset;
-    return reversed ? i64(chunks) * TILE - 1 - position : position;
+  DEVICE int row(int chunk, int offset) const {
+    const int position = chunk * TILE + offset;
+    return reversed ? chunks * TILE - 1 - position : position;
   }
 
   // The chunk's rows that exist in memory.
   DEVICE u64 present(int chunk) const {
-    const int missing = i64(chunks) * TILE - rows;
+    const int missing = chunks * TILE - rows;
     if (reversed) return chunk == 0 ? ALL_ROWS << missing : ALL_ROWS;
     return chunk == chunks - 1 ? ALL_ROWS >> (64 - TILE + missing) : ALL_ROWS;
   }
 
   // One tile of the `size` columns from `start` of a matrix with a row for each token.
   template <class E>
-  DEVICE Window<E> window(E* matrix, i64 start, i64 stride, int size, int tile, int chunk, u64 mask) const {
-    return {matrix + row(chunk, 0) * stride + start + tile * TILE, reversed ? -stride
-                                                                            : stride, mask, size - tile * TILE};
+  DEVICE Window<E> window(E* matrix, int start, int stride, int size, int tile, int chunk, u64 mask) const {
+    E* const first = matrix + (start + tile * TILE) + i64(row(chunk, 0)) * stride;
+    return {first, reversed ? -stride : stride, i64(mask), size % TILE ? size - tile * TILE : TILE};
   }
 
   // A row is real if it lies in its own span of keys. The whole warp must call this.
   DEVICE Marks read_marks(const int2* spans, int chunk) const {
     Marks marks = {};
     UNROLL for (int first = 0; first < TILE; first += WARP) {
-      const i64 own = row(chunk, first + lane_index());
+      const int own = row(chunk, first + lane_index());
       const int2 span = own < rows ? spans[own] : int2{};
       const bool real = span.x <= own && own < span.y;
       marks.real |= u64(ballot(real)) << first;

@@ -19,7 +19,7 @@ constexpr int PAIRS = 2 * STRIPS * PIECES;  // of neighbouring columns, that a t
 constexpr u64 ALL_ROWS = ~0ull;
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
-DEVICE int warp_row() { return threadIdx.x / (2 * WARP) * 16 * STRIPS; }
+DEVICE int warp_row() { return threadIdx.x % THREADS / (2 * WARP) * 16 * STRIPS; }
 DEVICE int warp_column() { return threadIdx.x / WARP % 2 * (TILE / 2); }
 DEVICE int row_of(int pair) { return warp_row() + pair / (2 * PIECES) * 16 + pair % 2 * 8 + lane_index() / 4; }
 DEVICE int column_of(int pair) { return warp_column() + pair / 2 % PIECES * 8 + lane_index() % 4 * 2; }
@@ -132,40 +132,43 @@ DEVICE void multiply(Accumulator& sums, const E* a, const E* b) {
 template <class E>
 struct Window {
   E* first;
-  i64 stride;
-  u64 rows;
+  int stride;
+  i64 rows;  // signed, so that a mask of all rows stays one when it is shifted
   int width;
 
-  DEVICE bool holds(int row, int column) const { return (rows >> row & 1) && column < width; }
-  DEVICE E* at(int row, int column) const { return first + row * stride + column; }
+  // The part from a thread's own first element on, so that its other elements are at constant offsets.
+  DEVICE Window from(int row, int column) const {
+    return {first + (row * stride + column), stride, rows >> row, width - column};
+  }
+  DEVICE bool holds(int row, int column = 0) const { return (rows >> row & 1) && column < width; }
+  DEVICE E* at(int row) const { return first + row * stride; }
 };
 
 // A tile of one of the kernels' own matrices, which are padded to whole tiles.
 template <class E>
 DEVICE Window<E> whole_tile(E* matrix, int stride, int tile_row, int tile_column) {
-  return {matrix + (tile_row * stride + tile_column) * TILE, stride, ALL_ROWS, TILE};
+  return {matrix + (tile_row * stride + tile_column) * TILE, stride, i64(ALL_ROWS), TILE};
 }
 
-DEVICE void start_vector_copy(void* to, const void* from, bool wanted) {
+DEVICE void start_vector_copy(void* to, const void* from, bool wanted = true) {
 #if __CUDA_ARCH__ >= 800
-  copy_async(to, from, wanted);
+  copy_async_or_clear(to, from, wanted);
 #else
-  if (wanted) *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+  *static_cast<uint4*>(to) = wanted ? *static_cast<const uint4*>(from) : uint4{};
 #endif
 }
 
 // What lies outside the window becomes zero, so that junk in padding reaches no product.
 DEVICE void start_copy(T* tile, Window<const T> source) {
-  UNROLL for (int pass = 0; pass < TILE * TILE / VECTOR / THREADS; ++pass) {
-    const int index = pass * THREADS + threadIdx.x;
-    const int row = index / (TILE / VECTOR), column = index % (TILE / VECTOR) * VECTOR;
-    T* to = tile + row * PITCH + column;
+  constexpr int ROW_LANES = TILE / VECTOR;
+  const int first_row = threadIdx.x / ROW_LANES, column = threadIdx.x % ROW_LANES * VECTOR;
+  source = source.from(first_row, column), tile += first_row * PITCH + column;
+  UNROLL for (int row = 0; row < TILE; row += THREADS / ROW_LANES) {
     if constexpr (HEADS_ALIGNED) {
-      start_vector_copy(to, source.at(row, column), source.holds(row, column));
-      if (!source.holds(row, column)) *reinterpret_cast<uint4*>(to) = {};
+      start_vector_copy(tile + row * PITCH, source.at(row), source.holds(row));
     } else {
       for (int i = 0; i < VECTOR; ++i) {
-        to[i] = source.holds(row, column + i) ? *source.at(row, column + i) : from_float<T>(0.f);
+        tile[row * PITCH + i] = source.holds(row, i) ? source.at(row)[i] : from_float<T>(0.f);
       }
     }
   }
@@ -190,13 +193,14 @@ DEVICE void wait_for_stage() {
 // Each warp stores its own part of a tile in shared memory, or with `add` adds it to what the target holds.
 DEVICE void store_tile(const T* tile, Window<T> target, bool add = false) {
   constexpr int ROW_LANES = TILE / 2 / VECTOR;
+  const int first_row = warp_row() + lane_index() / ROW_LANES;
+  const int column = warp_column() + lane_index() % ROW_LANES * VECTOR;
+  target = target.from(first_row, column), tile += first_row * PITCH + column;
   sync_warp();
-  UNROLL for (int pass = 0; pass < 16 * STRIPS * ROW_LANES / WARP; ++pass) {
-    const int index = pass * WARP + lane_index();
-    const int row = warp_row() + index / ROW_LANES, column = warp_column() + index % ROW_LANES * VECTOR;
-    if (!target.holds(row, column)) continue;
-    const T* from = tile + row * PITCH + column;
-    T* to = target.at(row, column);
+  UNROLL for (int row = 0; row < 16 * STRIPS; row += WARP / ROW_LANES) {
+    if (!target.holds(row)) continue;
+    const T* from = tile + row * PITCH;
+    T* to = target.at(row);
     if constexpr (HEADS_ALIGNED) {
       uint4 vector = *reinterpret_cast<const uint4*>(from);
       if (add) {
@@ -208,7 +212,7 @@ DEVICE void store_tile(const T* tile, Window<T> target, bool add = false) {
       }
       store_vector(reinterpret_cast<uint4*>(to), vector);
     } else {
-      for (int i = 0; i < VECTOR && column + i < target.width; ++i) {
+      for (int i = 0; i < VECTOR && i < target.width; ++i) {
         to[i] = add ? from_float<T>(to_float(from[i]) + to_float(to[i])) : from[i];
       }
     }

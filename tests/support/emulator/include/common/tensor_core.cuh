@@ -120,6 +120,11 @@ DEVICE void copy_async(void* shared, const void* global, bool wanted) {
   latest = static_cast<unsigned char*>(shared) - emulator::shared_memory;
 }
 
+DEVICE void copy_async_or_clear(void* shared, const void* global, bool wanted) {
+  static const uint4 zeros = {};
+  copy_async(shared, wanted ? global : &zeros, true);
+}
+
 DEVICE void commit_copies() {
   int* groups = emulator::committed[threadIdx.x];
   emulator::finish_copies(groups[emulator::MOST_GROUPS - 1]);
