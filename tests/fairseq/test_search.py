@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -293,3 +294,12 @@ def test_a_model_that_is_changed_between_searches_is_described_again(loops, grap
         change(stock.decoder)
         change(fused.decoder)
         compare([stock], loops, fused=[fused], max_len_b=4)
+
+
+def test_threads_may_share_a_model():
+    generator = SequenceGenerator([fused_copy(model())], DICTIONARY, beam_size=2, max_len_b=6)
+    samples = [make_sample(seed=seed) for seed in range(4)]
+    wanted = [generator.generate(None, sample) for sample in samples]
+    with ThreadPoolExecutor(4) as threads:
+        for found, expected in zip(threads.map(generator.generate, [None] * 4, samples), wanted, strict=True):
+            assert_same(found, expected)

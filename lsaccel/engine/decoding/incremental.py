@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class IncrementalDecoder:
         self._workspace: Workspace | None = None
         self._side: Side | None = None
         self._user: Callable[[], DecodingCache | None] = lambda: None
+        self._lock = threading.Lock()  # so that two threads never take the same idle workspace
 
     def make_way(self) -> None:
         """Gives up the memory and the graphs, unless the device has plenty left for other work."""
@@ -49,11 +51,12 @@ class IncrementalDecoder:
         self, rows: int, like: torch.Tensor, memory: torch.Tensor | None = None, real: torch.Tensor | None = None
     ) -> DecodingCache:
         """Computes in the device and dtype of `like`. `memory` is `[rows, length, width]`, and `real` its mask."""
-        side = self._weights.describe(like.dtype)
-        if self._workspace is None or self._user() is not None or side is not self._side:
-            self._workspace, self._side = Workspace(like.device), side
-        cache = DecodingCache(self._weights, self._workspace, side, like.new_empty(0), rows)
-        self._user = weakref.ref(cache)
+        with self._lock:
+            side = self._weights.describe(like.dtype)
+            if self._workspace is None or self._user() is not None or side is not self._side:
+                self._workspace, self._side = Workspace(like.device), side
+            cache = DecodingCache(self._weights, self._workspace, side, like.new_empty(0), rows)
+            self._user = weakref.ref(cache)
         cache.read_source(memory, real)
         return cache
 

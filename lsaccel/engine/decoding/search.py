@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import threading
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -35,6 +36,7 @@ class Search:
         self._weights = [PresentWeights(describe) for describe in describers]
         self._models: list[Model] = []
         self._workspace: Workspace | None = None
+        self._lock = threading.Lock()  # threads share the workspace
 
     @property
     def nbytes(self) -> int:
@@ -63,20 +65,22 @@ class Search:
         `memories` has each model's `[sentences, length, width]` source, and `real` is their mask. `prefixes` holds
         tokens to force, or -1. With `attention`, the result has the last layer's attention to the source.
         """
-        models = [weights.describe(like.dtype) for weights in self._weights]
-        if self._workspace is None or models != self._models:
-            self._workspace, self._models = Workspace(like.device), models
         if real is None and memories:
             real = np.ones(memories[0].shape[:2], bool)
         batch = len(first_tokens)
         caps = np.broadcast_to(max_tokens, (batch,))
         prefixes = np.zeros((batch, 0), np.int32) if prefixes is None else prefixes
-        with self._workspace.in_use():
-            run = _Run(self._workspace, models, self._workspace.backend.dtype(like), rules, real, attention)
+        with self._lock:
+            models = [weights.describe(like.dtype) for weights in self._weights]
+            if self._workspace is None or models != self._models:
+                self._workspace, self._models = Workspace(like.device), models
+            workspace = self._workspace
+            run = _Run(workspace, models, workspace.backend.dtype(like), rules, real, attention)
             run.check(np.asarray(first_tokens), caps, prefixes, len(memories))
             try:
-                run.start(first_tokens, caps, prefixes, memories)
-                return run.finish(batch, int(caps.max(initial=0)))
+                with workspace.in_use():
+                    run.start(first_tokens, caps, prefixes, memories)
+                    return run.finish(batch, int(caps.max(initial=0)))
             except BaseException:
                 self._workspace = None  # it may be half grown, and after running out of memory it is in the way
                 raise
