@@ -111,7 +111,7 @@ def test_every_maker_of_spans_marks_the_long_ones(source, target, expected):
     cpu = torch.device("cpu")
     encoder, decoder = (Packing.on_device(1, length, cpu) for length in (source, target))
     packed = (encoder.self_spans(cpu, False), decoder.self_spans(cpu, True), decoder.cross_spans(cpu, encoder))
-    sizes = ((source, source, False), (target, target, True), (target, source, False))
-    stock = [spans_for(None, *(torch.empty(each, 1, 1) for each in lengths), causal) for *lengths, causal in sizes]
+    x, y = torch.empty(source, 1, 1), torch.empty(target, 1, 1)
+    stock = (spans_for(None, x, x), spans_for(None, y, y, causal=True), spans_for(None, y, x))
     for spans in (packed, stock):
         assert tuple(each.long for each in spans) == expected
