@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -27,8 +27,20 @@ Forward = Callable[..., tuple[Any, Any]]
 Backward = Callable[[Any, Any], tuple[Any, ...]]
 
 
+class BlockWeights(Protocol):
+    """The tensors that a block's weights come from, and their gradients after its backward pass."""
+
+    def tensors(self) -> list[torch.Tensor]: ...
+
+    def take_gradients(self, used: Collection[int] | None = None) -> list[torch.Tensor | None]: ...
+
+
 def run_block(
-    forward: Forward, backward: Backward, weights: Weights, *inputs: torch.Tensor, used: Collection[int] | None = None
+    forward: Forward,
+    backward: Backward,
+    weights: BlockWeights,
+    *inputs: torch.Tensor,
+    used: Collection[int] | None = None,
 ) -> Any:
     """Joins a hand-written forward and backward pass to autograd. `used` is as in `Weights.take_gradients`."""
     tensors = (*inputs, *weights.tensors())
@@ -47,7 +59,7 @@ def needs_gradients(tensors: Sequence[torch.Tensor]) -> bool:
 class _Block(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, forward: Forward, backward: Backward, weights: Weights, used: Any, count: int, *tensors: Any
+        ctx: Any, forward: Forward, backward: Backward, weights: BlockWeights, used: Any, count: int, *tensors: Any
     ) -> tuple[torch.Tensor, ...]:
         output, saved = forward(*tensors[:count], True)
         leaves, ctx.layout = tree_flatten(saved)

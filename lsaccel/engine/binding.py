@@ -50,9 +50,15 @@ class Weights:
 
     def take_gradients(self, used: Collection[int] | None = None) -> list[torch.Tensor | None]:
         """A gradient for each of `tensors()` whose id is `used`. The handles are then ready for another pass."""
+        return self.by_tensor(self._gradients(), used)
+
+    def by_tensor(
+        self, gradients: Iterable[tuple[Weight, torch.Tensor]], used: Collection[int] | None = None
+    ) -> list[torch.Tensor | None]:
+        """Joins the gradients of slices, and adds up those of a tensor that was bound more than once."""
         whole: dict[int, torch.Tensor] = {}
         slices: dict[int, dict[int, torch.Tensor]] = {}
-        for weight, gradient in self._gradients():
+        for weight, gradient in gradients:
             if isinstance(weight, Slice):
                 table, key = slices.setdefault(id(weight.tensor), {}), weight.start
             else:
@@ -173,12 +179,23 @@ class FixedWeights(Weights):
         for handle, start in starts.items():
             handle.gradient = self._buffer[start : start + handle.value.numel()].view(handle.value.shape)
 
-    def _gradients(self) -> Iterable[tuple[Weight, torch.Tensor]]:
-        if self._buffer is None or not self._pieces:
-            return []
-        # Autograd keeps what it is handed, and the next replay overwrites the buffer. One copy serves all tensors.
-        pieces = self._buffer.to(_tensor_of(self._pieces[0][1]).dtype, copy=True).split_with_sizes(self._sizes)
+    @property
+    def gradient_size(self) -> int:
+        return sum(self._sizes)
+
+    def written(self, buffer: torch.Tensor | None = None) -> list[tuple[Weight, torch.Tensor]]:
+        """Each trainable weight with its part of the gradients' buffer, or of a copy of that."""
+        assert self._buffer is not None
+        pieces = (self._buffer if buffer is None else buffer).split_with_sizes(self._sizes)
         return [(weight, pieces[i].view(shape) if len(shape) > 1 else pieces[i]) for i, weight, shape in self._pieces]
+
+    def copy_of_gradients(self) -> torch.Tensor:
+        """Autograd keeps what it is handed, and the next replay overwrites the buffer. One copy serves all tensors."""
+        assert self._buffer is not None
+        return self._buffer.to(_tensor_of(self._pieces[0][1]).dtype, copy=True)
+
+    def _gradients(self) -> Iterable[tuple[Weight, torch.Tensor]]:
+        return self.written(self.copy_of_gradients()) if self._pieces else []
 
 
 def _tensor_of(weight: Weight) -> torch.Tensor:

@@ -11,12 +11,13 @@ import torch
 from lsaccel.blocks.model import Input, Side
 from lsaccel.blocks.stack import finish
 from lsaccel.blocks.sublayer import Tap
-from lsaccel.engine.autograd import needs_gradients, run_block
+from lsaccel.engine.autograd import BlockWeights, needs_gradients, run_block
 from lsaccel.engine.backend import TorchBackend, backend_for, nvtx_range
 from lsaccel.engine.batch import TARGET, Contents, Kept, Tokens
 from lsaccel.engine.binding import FixedWeights, Weights
 from lsaccel.engine.graphs import Capturer
 from lsaccel.engine.packing import Packing, Shape
+from lsaccel.engine.parameter_link import ParameterLink
 from lsaccel.engine.passes import Buffers
 from lsaccel.engine.slots import Slots
 from lsaccel.engine.weights import Bind, parameters_in, without_autocast
@@ -68,11 +69,14 @@ class GraphedSide:
         dtype: torch.dtype | None,
         taps: Sequence[Tap],
         max_tokens: int | None,
+        linked: bool,
     ) -> None:
         self.name, self.taps, self.weights = name, taps, FixedWeights(dtype)
         self.side = describe(self.weights)
         self.weights.seal()
         self.taps_get_gradients = False  # until one does, the backward graphs leave them out
+        self._linked = linked and any(handle.trainable for handle in self.weights.groups)
+        self._link: ParameterLink | None = None
         self._slots = Slots[_StageBuffers](name, max_tokens)
 
     def replay(
@@ -105,7 +109,11 @@ class GraphedSide:
         run = _Run(self, capturer, call, functools.partial(make_buffers, rows))
         run.start(slot.buffers, recording.replay(), with_taps)
         slot.hold_for(run)
-        return run_block(run.forward, run.backward, weights, *(x.to(value.dtype) for x in inputs), used=used)
+        shown: BlockWeights = weights
+        if keep and self._linked and used is None:
+            self._link = self._link or ParameterLink(weights)
+            shown = self._link.for_one_pass()
+        return run_block(run.forward, run.backward, shown, *(x.to(value.dtype) for x in inputs), used=used)
 
     def side_pass(self, backend: TorchBackend, buffers: _StageBuffers, with_taps: bool, shape: Shape) -> Iterator[None]:
         """The forward pass and, after one yield, the backward pass."""

@@ -36,15 +36,22 @@ class Stage:
     """Runs the side that `describe` presents. `taps` are places at which the residual stream is handed back too.
 
     `max_tokens`, if known, lets the graphs' memory be sized once. `name` is for logs and profiles.
+    `linked` is for a trainer that owns the loop; see `parameter_link`.
     """
 
     def __init__(
-        self, name: str, describe: Callable[[Bind], Side], taps: Sequence[Tap] = (), max_tokens: int | None = None
+        self,
+        name: str,
+        describe: Callable[[Bind], Side],
+        taps: Sequence[Tap] = (),
+        max_tokens: int | None = None,
+        linked: bool = False,
     ) -> None:
         self.graphs = True
         self.replays = 0
         self._name, self._describe, self._taps, self._max_tokens = name, describe, tuple(taps), max_tokens
         self._plans: dict[torch.dtype | None, GraphedSide | None] = {}  # None where graphs cannot serve
+        self._linked = linked
         self._snapshot: Snapshot | None = None
         self._just_changed = False
 
@@ -92,7 +99,9 @@ class Stage:
         if dtype not in self._plans:
             try:
                 with torch.inference_mode(False):
-                    self._plans[dtype] = GraphedSide(self._name, self._describe, dtype, self._taps, self._max_tokens)
+                    self._plans[dtype] = GraphedSide(
+                        self._name, self._describe, dtype, self._taps, self._max_tokens, self._linked
+                    )
             except ComputedWeightError:
                 self._plans[dtype] = None
         # A module that changes at every call, as under a dropout schedule, would be captured at every call.

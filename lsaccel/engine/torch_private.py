@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_map_only", "tree_unflatten"]
 
+_VERSION = operator.attrgetter("_version")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 foreach_copy = torch._foreach_copy_
+foreach_add = torch._foreach_add_
 foreach_zero = torch._foreach_zero_
 assert_on_device = torch._assert_async
 without_compiling = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler at once
@@ -35,6 +38,10 @@ def is_profiling() -> bool:
 def version(tensor: torch.Tensor) -> int:
     """Counts the changes that were made to a tensor in place."""
     return tensor._version
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(_VERSION, tensors))
 
 
 def children(module: torch.nn.Module) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ from fairseq.tasks import FairseqTask
 from lsaccel.fairseq_ext import options, paths
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.criterion import FusedCriterion, fuse_criterion
-from lsaccel.fairseq_ext.model.convert import expect_batches, fuse_model, fuse_modules, fused_layers, report_model
+from lsaccel.fairseq_ext.model.convert import fuse_model, fuse_modules, fused_layers, prepare_for_trainer, report_model
 
 _NOT_CHOSEN = "it is not among the chosen parts"
 
@@ -24,12 +24,13 @@ def replace_for_training(cfg: Any, task: Any, model: Any, criterion: Any) -> boo
     """Returns whether the model or the criterion is now fused."""
     fused = [_replace_model(cfg, model), _replace_criterion(cfg, task, criterion)]
     if fused[0]:
+        alone = cfg.distributed_training.distributed_world_size == 1
         for name, teacher in _other_models(model, task, criterion):
             fuse_modules(teacher)
             if fused_layers(teacher):
                 report_model(teacher, name)
-                expect_batches(teacher, cfg.dataset.max_tokens)
-        expect_batches(model, cfg.dataset.max_tokens)
+                prepare_for_trainer(teacher, cfg.dataset.max_tokens, alone)
+        prepare_for_trainer(model, cfg.dataset.max_tokens, alone)
     return any(fused)
 
 

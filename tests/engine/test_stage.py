@@ -11,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from lsaccel.blocks.model import INPUT, Side
 from lsaccel.engine.batch import Tokens
 from lsaccel.engine.changes import snapshot
+from lsaccel.engine.flat import flatten
 from lsaccel.engine.graphs import capturer_for
 from lsaccel.engine.packing import Packing
+from lsaccel.engine.parameter_link import accumulating_into
 from lsaccel.engine.stage import Stage
 from tests.support.backends import relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences
@@ -24,10 +26,10 @@ BATCHES = [sentences([5, 1, 9, 33], [7, 3, 1, 12]), sentences([4, 40], [31, 60],
 class Staged:
     """The model's encoder from ids, an adapter, and its decoder from features."""
 
-    def __init__(self, model, graphs=True, taps=()):
+    def __init__(self, model, graphs=True, taps=(), linked=False):
         self.model, self.device = model, model.projection.weight.device
-        self.encoder = Stage("source", functools.partial(self._describe, model.encoder), taps)
-        self.decoder = Stage("target", functools.partial(self._describe, model.decoder))
+        self.encoder = Stage("source", functools.partial(self._describe, model.encoder), taps, linked=linked)
+        self.decoder = Stage("target", functools.partial(self._describe, model.decoder), linked=linked)
         self.encoder.graphs = self.decoder.graphs = graphs
 
     def _describe(self, half, bind):
@@ -109,9 +111,10 @@ def test_several_forward_passes_kept_outputs_and_unused_ones(graph_device):
     assert relative_error(gradients(model), by_autograd(model, *BATCHES)[1]) < CLOSE
 
 
-def test_autograd_grad_hooks_and_a_second_backward_pass_with_the_same_masks(graph_device):
+@pytest.mark.parametrize("linked", [False, True])
+def test_autograd_grad_hooks_and_a_second_backward_pass_with_the_same_masks(linked, graph_device):
     model, seen = PlainModel(dropout=0.2).to(graph_device), []
-    staged, weight = Staged(model), model.encoder.layers[0].own.q.weight
+    staged, weight = Staged(model, linked=linked), model.encoder.layers[0].own.q.weight
     weight.register_hook(seen.append)
     loss = staged(*BATCHES[0], drops=True)
     (first,) = torch.autograd.grad(loss, weight, retain_graph=True)
@@ -179,19 +182,20 @@ def test_updated_moved_and_frozen_weights_are_followed(graph_device):
         assert staged.replays == replays + 2
 
 
-def test_a_weight_that_changes_before_the_backward_pass_is_autograds_error(graph_device):
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_weight_that_changes_before_the_backward_pass_is_autograds_error(linked, graph_device):
     model = PlainModel().to(graph_device)
-    loss = Staged(model)(*BATCHES[0])
+    loss = Staged(model, linked=linked)(*BATCHES[0])
     with torch.no_grad():
         model.encoder.layers[0].expand.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-def test_a_second_derivative_is_an_error_even_under_a_frozen_head(graphs, graph_device):
+@pytest.mark.parametrize("options", [{"graphs": False}, {}, {"linked": True}], ids=str)
+def test_a_second_derivative_is_an_error_even_under_a_frozen_head(options, graph_device):
     model = PlainModel().to(graph_device)
-    (output, _), _ = Staged(model, graphs).encode(BATCHES[0][0])
+    (output, _), _ = Staged(model, **options).encode(BATCHES[0][0])
     weight = model.encoder.layers[0].expand.weight
     (gradient,) = torch.autograd.grad(output.sum(), weight, create_graph=True)
     penalty = gradient.square().sum() + weight.sum()
@@ -222,3 +226,21 @@ def test_inference_mode_then_training_and_autocast(graph_device):
 
 def test_padding_between_tokens_has_no_padded_packing():
     assert Packing.padded(np.array([[True, False, True]])) is None
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_trainers_backward_passes_fill_the_flat_buffer_unless_a_hook_is_watching(hooked, graph_device):
+    model, seen = PlainModel().to(graph_device), []
+    model.encoder.layers[1].own.k.weight.requires_grad_(False)
+    flat, staged, weight = flatten(model), Staged(model, linked=True), model.encoder.layers[0].expand.weight
+    if hooked:
+        weight.register_post_accumulate_grad_hook(seen.append)
+    for _ in range(2):
+        model.zero_grad()
+        flat.gradients.fill_(torch.nan)
+        with accumulating_into([flat]):
+            (staged(*BATCHES[0]) + staged(*BATCHES[1])).backward()
+            staged(*BATCHES[2]).backward()
+        assert relative_error(gradients(model), by_autograd(model, *BATCHES)[1]) < CLOSE
+    assert (weight.grad.data_ptr() == flat.view(flat.gradients, weight).data_ptr()) != hooked
+    assert len(seen) == 4 * hooked and model.encoder.layers[1].own.k.weight.grad is None

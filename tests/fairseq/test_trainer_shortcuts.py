@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.trainer.data import look_ahead, speed_up
 from lsaccel.fairseq_ext.trainer.shortcuts import ModuleWalks, wrap_config_getattr
+from tests.fairseq.models import pair
 
 BATCHES = [np.array([3]), np.arange(40), np.array([], dtype=np.int64), np.array([7, 7, 1, 39]), np.arange(20, 29)]
 
@@ -147,3 +148,13 @@ def test_module_walks_are_spared_only_while_they_change_nothing(monkeypatch):
     walks.train()
     walks.set_num_updates(2)
     assert calls == ["train", 2]
+
+
+def test_a_fused_model_that_is_training_is_spared_both_walks(monkeypatch):
+    model, calls = pair()[1], []
+    walks = ModuleWalks(model)
+    monkeypatch.setattr(type(model), "named_modules", lambda *args, **kwargs: calls.append("modules") or [])
+    monkeypatch.setattr(type(model), "children", lambda *args: calls.append("children") or [])
+    walks.train()
+    walks.set_num_updates(1)
+    assert calls == []

@@ -17,6 +17,7 @@ from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 from lsaccel.fairseq_ext.model.describing import offloads
 from lsaccel.fairseq_ext.model.encoder import FusedEncoder, FusedSpeechEncoder
 from lsaccel.fairseq_ext.model.layers import FusedDecoderLayer, FusedEncoderLayer, forward_obstacle
+from lsaccel.fairseq_ext.model.stages import STAGE_OPTIONS
 from lsaccel.fairseq_ext.model.whole_step import WholeStep
 from lsaccel_startup.fairseq_repairs import strip_weight_copies
 
@@ -49,11 +50,12 @@ def fuse_modules(root: torch.nn.Module) -> None:
                 _convert(module, fused)
 
 
-def expect_batches(root: torch.nn.Module, max_tokens: int | None) -> None:
-    """Lets the stages size their graphs' memory once."""
+def prepare_for_trainer(root: torch.nn.Module, max_tokens: int | None, alone: bool) -> None:
+    """Tells the stages what a trainer knows. Several ranks want each stage's gradients as soon as they are done."""
     for module in root.modules():
-        if isinstance(module, (FusedEncoder, FusedDecoder)):
-            module.__dict__["_lsaccel_max_tokens"] = max_tokens
+        if isinstance(module, (FusedEncoder, FusedSpeechEncoder, FusedDecoder)):
+            counts_rows = not isinstance(module, FusedSpeechEncoder)  # there, `max_tokens` counts frames
+            module.__dict__[STAGE_OPTIONS] = {"max_tokens": max_tokens if counts_rows else None, "linked": alone}
 
 
 def _convert(module: Any, fused: type) -> None:

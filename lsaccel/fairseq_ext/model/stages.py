@@ -25,6 +25,7 @@ from lsaccel.fairseq_ext.model.describing import choose_layers, describe_side, l
 from lsaccel.fairseq_ext.model.layers import dropouts_in, forward_obstacle, hook_obstacle
 from lsaccel.fairseq_ext.model.obstacles import embedding_obstacle, norm_obstacle
 
+STAGE_OPTIONS = "_lsaccel_stage_options"  # the attribute in which an encoder or a decoder keeps them
 _MOST_STAGES = 16  # of one encoder or decoder. Modes and the outputs that callers ask for each need their own
 
 
@@ -140,7 +141,7 @@ class Layers:
                 del stages[next(iter(stages))]
             layers, normalizes = self._plan.layers[start:end], self._plan.normalizes and end == len(self._plan.layers)
             describe = functools.partial(_describe, owner, layers, length, normalizes, start)
-            stages[key] = Stage(self._name, describe, taps, vars(owner).get("_lsaccel_max_tokens"))
+            stages[key] = Stage(self._name, describe, taps, **vars(owner).get(STAGE_OPTIONS, {}))
         stages[key].follow(self._snapshot)
         return stages[key]
 

@@ -12,9 +12,11 @@ from fairseq.models import BaseFairseqModel, FairseqEncoder
 from omegaconf import DictConfig, ValueNode
 
 from lsaccel.engine.torch_private import children
+from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 
 _PLAIN = (bool, int, float, type(None), enum.Enum)
 _ONLY_PASS_ON = (None, BaseFairseqModel.set_num_updates, FairseqEncoder.set_num_updates)
+_IDLE_IN_TRAINING = (torch.nn.Module.train, FusedDecoder.train)
 _is_training = operator.attrgetter("training")
 
 
@@ -63,6 +65,6 @@ class ModuleWalks:
         # A method that any module has made its own must run.
         self._idle = [
             name
-            for name, idle in (("train", (torch.nn.Module.train,)), ("set_num_updates", _ONLY_PASS_ON))
+            for name, idle in (("train", _IDLE_IN_TRAINING), ("set_num_updates", _ONLY_PASS_ON))
             if all(name not in vars(module) and getattr(type(module), name, None) in idle for module in self._modules)
         ]

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fairseq.trainer")  # tools that read fairseq's log look for overflows under this name
 
-_RECHECK_UPDATES = 64  # how long batches may go on being packed ahead for a step that has ceased to apply
+_RECHECK_BATCHES = 64  # how long batches may go on being prepared for a path that has ceased to apply
 
 
 def covers(trainer: FusedTrainer) -> bool:
@@ -54,7 +54,7 @@ class Updater:
         )
         self._memory = FreeMemory(trainer.device, trainer.cuda_env) if trainer.cuda and trainer.cuda_env else None
         self._step: TrainingStep | None = None
-        self._amp_retries = 0
+        self._amp_retries = self._batches = 0
 
     def update(self, samples: list[Any], raise_oom: bool) -> Log | None:
         """Returns the update's log, or None if it was skipped."""
@@ -119,9 +119,11 @@ class Updater:
         trainer = self._trainer
         if trainer.ranks is not None:
             trainer.ranks.heartbeat(None)
-        packed = isinstance(sample, dict) and PACKED_BATCH in sample
-        if not packed or self._step is None or trainer.get_num_updates() % _RECHECK_UPDATES == 0:
+        # The criterion examines the model at every call. This only chooses how the batch is best prepared for it.
+        unpacked = self._step is not None and not (isinstance(sample, dict) and PACKED_BATCH in sample)
+        if unpacked or self._batches % _RECHECK_BATCHES == 0:
             self._step = trainer.whole_step()
+        self._batches += 1
         if self._step is not None and isinstance(sample, dict) and PACKED_BATCH in (sample := trainer.packed(sample)):
             if isinstance(trainer._dummy_batch, str):
                 trainer._dummy_batch = sample
@@ -158,9 +160,7 @@ class Updater:
         amp = isinstance(optimizer, AMPOptimizer)
         with torch.autocast("cuda", enabled=trainer.cuda) if amp else contextlib.nullcontext():
             loss, size, log = trainer.criterion(model, sample)
-        # A replayed backward pass is a few launches, not worth handing to autograd's thread and back.
-        with torch.autograd.set_multithreading_enabled(False):
-            optimizer.backward(loss * 0 if is_dummy else loss)
+        optimizer.backward(loss * 0 if is_dummy else loss)
         return size, log
 
     def _optimize_or_skip(self, samples: list[Any], totals: Totals) -> float | None:
