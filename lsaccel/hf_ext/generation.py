@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from lsaccel.engine.decoding import Rules, Stop
 from lsaccel.engine.packing import Packing
 from lsaccel.hf_ext.inputs import NotFusedError, read_ids, read_mask, refuse_other_arguments
+from lsaccel.hf_ext.methods import has_stock_method
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.stacks import run_stack
 
@@ -20,6 +21,7 @@ _STOCK_ONLY = (
     *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "synced_gpus", "assistant_model"),
     *("streamer", "custom_generate", "encoder_outputs", "inputs_embeds", "cache_implementation"),
 )
+_SEARCH_METHODS = ("prepare_inputs_for_generation", "_sample", "_beam_search")
 _MODEL_ARGUMENTS = ("attention_mask", "encoder_outputs", "labels", "use_cache")
 _EMPTY_CACHES = ("cache", "past_key_values")  # which `generate` makes for its own search
 # What the engine's rules cover. Any other setting shows as a processor or a criterion of another class.
@@ -47,6 +49,9 @@ def generate(model: PreTrainedModel, /, *args: object, **kwargs: object) -> obje
         refuse_other_arguments({name: kwargs.get(name) for name in (*_STOCK_ONLY, *_EMPTY_CACHES)}, ())
         if model.training:
             raise NotFusedError("the model is in training mode, so it has dropout; call model.eval()")
+        for name in _SEARCH_METHODS:
+            if not has_stock_method(model, name, runner.family.model_class):
+                raise NotFusedError(f"the model has a {name} method of its own")
         runner.check_whole_model()
         source = read_ids(args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")))
         # With an encoder's output in hand, even an empty one, transformers leaves the encoder to `_search`.

@@ -157,7 +157,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             if loss is not None:
                 return loss, None, None
         # Under mixed precision stock's search runs the decoder in 16 bits, since it calls the prepared model.
-        with self.accelerator.autocast() if self._runner is not None else contextlib.nullcontext():
+        casts = self._runner is not None and (self._runner.family.fits_fp16 or not self.args.fp16)
+        with self.accelerator.autocast() if casts else contextlib.nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _fused_loss(

@@ -82,6 +82,17 @@ def test_anything_else_is_stocks_with_one_warning(settings, reason, caplog):
     assert reason in warning
 
 
+def test_a_models_own_preparation_of_each_step_runs(caplog):
+    def always_five(input_ids, **arguments):
+        return type(stock).prepare_inputs_for_generation(stock, torch.full_like(input_ids, 5), **arguments)
+
+    model, stock = generators("bart")
+    model.prepare_inputs_for_generation = stock.prepare_inputs_for_generation = always_five
+    assert_same_tokens(model, stock)
+    (warning,) = warnings_in(caplog)
+    assert "prepare_inputs_for_generation" in warning
+
+
 def test_scores_come_from_stocks_search():
     ids = collate(sentences(1))["input_ids"]
     settings = {"num_beams": 2, "max_length": 6, "return_dict_in_generate": True, "output_scores": True}

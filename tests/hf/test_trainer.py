@@ -9,7 +9,7 @@ import transformers
 from lsaccel import hf_ext
 from lsaccel.engine.step import TrainingStep
 from lsaccel.optim import FusedAdam
-from tests.hf.models import FAMILIES, build, collate_with_decoder_input, sentences, warnings_in
+from tests.hf.models import FAMILIES, build, collate, collate_with_decoder_input, sentences, warnings_in
 from tests.hf.runs import UPDATES, assert_same_run, logged, make_trainer
 
 TRAINERS = (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer)
@@ -157,6 +157,18 @@ def test_sharded_and_quantised_models_are_left_alone(owner, flag, reason, tmp_pa
     (warning,) = warnings_in(caplog)
     assert reason in warning and "forward" not in vars(model.encoder)
     assert type(trainer.create_optimizer()) is torch.optim.AdamW
+
+
+def test_torch_compile_keeps_the_whole_step(tmp_path, whole_steps, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")  # the arguments set it for the whole process
+    stock = make_trainer(TRAINERS[1], build("marian"), tmp_path)
+    stock.train()
+    own = make_trainer(TRAINERS[0], build("marian"), tmp_path, torch_compile=True, torch_compile_backend="eager")
+    own.train()
+    assert_same_run(own, stock)
+    assert len(whole_steps) == UPDATES and hasattr(own.model_wrapped, "_orig_mod")
+    batch = collate(sentences(2))
+    assert own.model_wrapped(**batch).loss.item() == pytest.approx(stock.model(**batch).loss.item(), rel=1e-4)
 
 
 def test_model_init(tmp_path, whole_steps):
