@@ -147,6 +147,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             return loss
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
+    def evaluation_loop(self, *args: object, **kwargs: object) -> object:
+        output = super().evaluation_loop(*args, **kwargs)
+        if self._runner is not None and self.is_in_train:
+            self._runner.search().make_way()
+        return output
+
     def prediction_step(
         self, model: torch.nn.Module, inputs: Inputs, prediction_loss_only: bool, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor | None, ...]:
