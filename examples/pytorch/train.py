@@ -79,6 +79,7 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(1)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # torch's cuDNN attention is slow on every new shape
     on_gpu = torch.cuda.is_available()
     device = "cuda" if on_gpu else "cpu"
     nn = torch.nn if args.torch else lsaccel.nn

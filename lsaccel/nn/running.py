@@ -15,6 +15,7 @@ from lsaccel.engine.decoding import IncrementalDecoder
 from lsaccel.engine.packing import Packing
 from lsaccel.engine.stage import Stage
 from lsaccel.engine.weights import Slice, Weight
+from lsaccel.nn.budget import Budget
 from lsaccel.nn.describing import check_layer, describe_layers, dropping_modules, runs_as
 from lsaccel.nn.masks import hidden_by, is_causal_mask
 from lsaccel.ops.attention import Spans
@@ -75,6 +76,7 @@ class Runner:
         self._describe = functools.partial(describe_layers, layers, final_norm)
         self._stage = Stage(name, functools.partial(self._describe, ()))
         self._partly_dropping: tuple[frozenset[nn.Module], Stage] | None = None
+        self._budget = Budget()
         self._decoder: IncrementalDecoder | None = None
 
     def follow_changes(self) -> None:
@@ -88,9 +90,9 @@ class Runner:
     def __call__(
         self, sentences: Sentences, mask: Tensor | None, is_causal: bool | None, memory: Sentences | None, graphs: bool
     ) -> Tensor:
-        stage, drops = self._present_stage(graphs)
-        attention = self.layers[0].self_attn
+        dropping, attention = self._examined(_check_layers, len(self.layers)), self.layers[0].self_attn
         packing, rows = sentences.packed(attention)
+        stage, drops = self._present_stage(dropping, graphs and self._budget.allows(self.layers, rows))
         source, memory_rows = (None, None) if memory is None else memory.packed(attention)
         causal = is_causal_mask(mask, is_causal, packing.length, f"{sentences.name}_mask")
         layout = _CausalOnDevice(packing, causal) if isinstance(causal, Tensor) else packing
@@ -110,9 +112,8 @@ class Runner:
         snapshot = self._snapshot
         return examine(self._modules, *args) if snapshot.has_inner_hooks() else snapshot.cached(examine, *args)
 
-    def _present_stage(self, graphs: bool) -> tuple[Stage, bool]:
+    def _present_stage(self, dropping: list[nn.Module], graphs: bool) -> tuple[Stage, bool]:
         """The stage for the modules' present modes, and whether anything drops."""
-        dropping = self._examined(_check_layers, len(self.layers))
         resting = [module for module in dropping if not module.training]
         drops = len(resting) < len(dropping)
         without_dropout = frozenset(resting if drops else ())

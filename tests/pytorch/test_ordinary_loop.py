@@ -130,8 +130,22 @@ def test_training_goes_on_after_a_capture_has_failed(device, counts, monkeypatch
     assert_same(fused, stock, short)
 
 
+def test_batches_whose_graphs_would_crowd_the_card_run_without_them(device, counts, monkeypatch):
+    gc.collect()  # earlier tests' models would count against the budget
+    monkeypatch.setattr(graphs.capturer_for(device), "free_bytes", lambda: 4 << 20)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
+    stock, fused = (model.encoder for model in pair(device))
+    for length, replays in ((8, 1), (100, 1), (9, 2)):
+        x = torch.randn(length, 3, WIDTH, device=device)
+        assert_same(fused, stock, lambda model, x=x: model(x))
+        assert counts["replay"] == replays
+
+
 def test_each_dropout_follows_its_own_mode(device):
     stock, fused = pair(device, dropout=1.0)
+    for module in (*stock.modules(), *fused.modules()):
+        if isinstance(module, nn.MultiheadAttention):
+            module.dropout = 0.0  # on a GPU, torch gives NaN when attention drops everything
     for choose in (nn.Module.train, nn.Module.eval, lambda model: model.decoder.layers[0].dropout3.train()) * 2:
         for model in (stock, fused):
             choose(model)
