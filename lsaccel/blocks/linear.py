@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lsaccel.ops.column_sum import add_column_sums
 from lsaccel.ops.contract import Backend, Parameter, Tensor, value_of
+from lsaccel.ops.matmul import matmul_backward, matmul_forward
 
 
 class Linear(NamedTuple):
@@ -22,20 +22,10 @@ class Linear(NamedTuple):
         return Linear(self.weight, None, self.inputs_first)
 
     def forward(self, backend: Backend, x: Tensor, into: Tensor | None = None) -> Tensor:
-        weight = self.weight.value
-        return backend.matmul(x, weight, transpose_b=not self.inputs_first, bias=value_of(self.bias), into=into)
+        return matmul_forward(backend, x, self.weight.value, value_of(self.bias), into, self.inputs_first)
 
     def backward(
         self, backend: Backend, x: Tensor, d_y: Tensor, into: Tensor | None = None, accumulate: bool = False
     ) -> Tensor:
         """Returns the gradient of `x`, plus `into` with `accumulate`, and adds to those of the weight and the bias."""
-        weight = self.weight
-        with backend.aside(x, d_y):
-            add_column_sums(backend, d_y, self.bias)
-            if weight.trainable:
-                factors = (x, d_y) if self.inputs_first else (d_y, x)
-                weight.gradient = backend.matmul(
-                    *factors, transpose_a=True, into=weight.gradient, accumulate=weight.filled
-                )
-                weight.filled = True
-        return backend.matmul(d_y, weight.value, transpose_b=self.inputs_first, into=into, accumulate=accumulate)
+        return matmul_backward(backend, x, d_y, self.weight, self.bias, into, accumulate, self.inputs_first)

@@ -1,0 +1,35 @@
+"""The three matrix products of `y = x @ weight.T + bias`, which the backend's library runs.
+
+A weight is `[outputs, inputs]`, or `[inputs, outputs]` with `inputs_first`.
+"""
+
+from __future__ import annotations
+
+from lsaccel.ops.column_sum import add_column_sums
+from lsaccel.ops.contract import Backend, Parameter, Tensor
+
+
+def matmul_forward(
+    backend: Backend, x: Tensor, weight: Tensor, bias: Tensor | None, into: Tensor | None, inputs_first: bool = False
+) -> Tensor:
+    return backend.matmul(x, weight, transpose_b=not inputs_first, bias=bias, into=into)
+
+
+def matmul_backward(
+    backend: Backend,
+    x: Tensor,
+    d_y: Tensor,
+    weight: Parameter,
+    bias: Parameter | None,
+    into: Tensor | None,
+    accumulate: bool,
+    inputs_first: bool = False,
+) -> Tensor:
+    """Returns the gradient of `x`, plus `into` with `accumulate`, and adds to those of the weight and the bias."""
+    with backend.aside(x, d_y):
+        add_column_sums(backend, d_y, bias)
+        if weight.trainable:
+            factors = (x, d_y) if inputs_first else (d_y, x)
+            weight.gradient = backend.matmul(*factors, transpose_a=True, into=weight.gradient, accumulate=weight.filled)
+            weight.filled = True
+    return backend.matmul(d_y, weight.value, transpose_b=inputs_first, into=into, accumulate=accumulate)
