@@ -22,6 +22,7 @@ _FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ftz=false")
 # Jetson and DRIVE chips. Machine code is not shared between one of these and any other architecture.
 _INTEGRATED = (72, 87, 101)
 _CUDA_HEADERS = ("cuda_fp16.h", "cuda_fp16.hpp", "cuda_bf16.h", "cuda_bf16.hpp")
+_HOPPER_HEADER = "common/warpgroup.cuh"  # its instructions need the target sm_90a, whose code runs on sm_90 alone
 _INCLUDE = re.compile(r"^#include <(.+\.cuh)>", re.MULTILINE)
 
 
@@ -94,8 +95,10 @@ class Compiler:
             f'#line 1 "{kernel.file}"',
             source,
         ]
-        flags = (*_FLAGS, f"--gpu-architecture=sm_{self.target(arch)}")
-        return _Program(describe(kernel), "\n".join(lines), self._headers_of(source), flags)
+        headers = self._headers_of(source)
+        suffix = "a" if _HOPPER_HEADER in headers else ""
+        flags = (*_FLAGS, f"--gpu-architecture=sm_{self.target(arch)}{suffix}")
+        return _Program(describe(kernel), "\n".join(lines), headers, flags)
 
     def _headers_of(self, source: str) -> dict[str, str]:
         """Only the headers that `source` reaches, so that a change to another one compiles nothing again."""

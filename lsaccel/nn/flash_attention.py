@@ -1,7 +1,7 @@
 """Hands long sequences of equal length to PyTorch's flash or cuDNN attention.
 
-Arithmetic sets the time there, and on Hopper cuDNN has faster matrix instructions than the fused kernels use.
-Its backward pass may add with atomics, and its dropout draws from PyTorch's generator.
+Arithmetic sets the time there, and PyTorch's backward pass needs five products where the fused kernels need seven.
+It saves those two by adding with atomics. Its dropout draws from PyTorch's generator.
 """
 
 from __future__ import annotations
@@ -9,13 +9,14 @@ from __future__ import annotations
 import torch
 from torch.nn import functional
 
-from lsaccel.ops.attention import Heads
-from lsaccel.ops.attention.launch import TENSOR_CORE_HEAD_SIZES
+from lsaccel.ops.attention import Heads, are_long
+from lsaccel.ops.attention.launch import has_pipeline, has_tensor_cores
 
 # The most keys a query for which the fused kernels win, on Hopper. Dropout slows PyTorch's more than them.
 _MOST_KEYS_WITH_DROPOUT = 1024
 _MOST_KEYS = 160
 _MOST_KEYS_WITHOUT_TENSOR_CORES = 32
+_MOST_KEYS_IN_THE_PIPELINE = 2048  # of attention/hopper; with dropout it wins at any length
 
 
 def should_hand_over(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, causal: bool = False) -> bool:
@@ -24,13 +25,16 @@ def should_hand_over(qkv: torch.Tensor, heads: Heads, dropout: float = 0.0, caus
         return False
     if not (torch.backends.cuda.mem_efficient_sdp_enabled() or torch.backends.cuda.flash_sdp_enabled()):
         return False
-    modern = torch.cuda.get_device_capability(qkv.device) >= (8, 0)
-    if qkv.dtype not in (torch.float32, torch.float16, *([torch.bfloat16] if modern else [])):
+    major, minor = torch.cuda.get_device_capability(qkv.device)
+    arch, dtype, length = 10 * major + minor, str(qkv.dtype).removeprefix("torch."), qkv.shape[1]
+    if qkv.dtype not in (torch.float32, torch.float16, *([torch.bfloat16] if arch >= 80 else [])):
         return False
-    if modern and qkv.dtype != torch.float32 and heads.size in TENSOR_CORE_HEAD_SIZES:
-        keys = qkv.shape[1] / 2 if causal else qkv.shape[1]
+    keys = length / 2 if causal else length
+    if has_pipeline(arch, dtype, heads.size) and are_long(length, length, causal):
+        return not dropout and keys > _MOST_KEYS_IN_THE_PIPELINE
+    if has_tensor_cores(arch, dtype, heads.size):
         return keys > (_MOST_KEYS_WITH_DROPOUT if dropout else _MOST_KEYS)
-    return qkv.shape[1] > _MOST_KEYS_WITHOUT_TENSOR_CORES
+    return length > _MOST_KEYS_WITHOUT_TENSOR_CORES
 
 
 def hand_over(qkv: torch.Tensor, heads: Heads, causal: bool = False, dropout: float = 0.0) -> torch.Tensor:

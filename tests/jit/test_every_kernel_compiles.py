@@ -18,6 +18,7 @@ SPILL_BUDGETS = {
     "activation_backward": 96,
     "long_attention_forward": 24,
     "long_attention_backward": 80,
+    "hopper_attention_backward": 16,
     "sum_rows": 8,
     "key_gradients": 64,
 }
@@ -40,7 +41,9 @@ def compile_all(arch, models):
         if arch != 90 and name.startswith("linear_attention/") and (dtype, sizes) != models[0]:
             continue  # these are slow to compile, so one card checks every variant and the others one
         if name not in reports:
-            reports[name] = {each["entry"]: each for each in REPORT.finditer(compiler.resource_log(call.kernel, arch))}
+            log = compiler.resource_log(call.kernel, arch)
+            assert "Performance Loss" not in log, log  # such as Hopper's products not running in the background
+            reports[name] = {each["entry"]: each for each in REPORT.finditer(log)}
         report = reports[name][call.kernel.entry]
         assert int(report["shared"] or 0) + call.shared_memory <= device.shared_memory, name
         assert int(report["registers"]) * call.block <= REGISTERS_PER_BLOCK, name
@@ -49,7 +52,8 @@ def compile_all(arch, models):
 
 
 def test_the_catalogue_reaches_every_file_and_entry():
-    kernels = {call.kernel for dtype in DTYPES for call in list_calls(KNOWN_DEVICES[90], dtype, BIG)}
+    models = [*((dtype, BIG) for dtype in DTYPES), ("float16", HEADS_OF_128)]
+    kernels = {call.kernel for dtype, sizes in models for call in list_calls(KNOWN_DEVICES[90], dtype, sizes)}
     by_file = {kernel.file: kernel for kernel in kernels}
     assert set(by_file) == {str(path.relative_to(SOURCE_DIRECTORY)) for path in SOURCE_DIRECTORY.rglob("*.cu")}
     compiler = Compiler()

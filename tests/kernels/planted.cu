@@ -1,8 +1,8 @@
 // out[i] = in[i] + the sum of its block's 128 inputs, with the fault that FAULT names planted in it.
-#include <common/common.cuh>
+#include <common/warpgroup.cuh>
 
 enum { NONE, MISSING_BARRIER, WRITE_OVERRUN, READ_OVERRUN, SHARED_OVERRUN, MISALIGNED, WRITES_INPUT, SKIPS_OUTPUT,
-       UNSET_SHARED, SPLIT_WARP };
+       UNSET_SHARED, SPLIT_WARP, MISSING_ARRIVAL };
 
 KERNEL(128) planted(const float* in, float* out, i64 count) {
   __shared__ float sums[5];
@@ -13,6 +13,12 @@ KERNEL(128) planted(const float* in, float* out, i64 count) {
   if (FAULT == MISALIGNED) staged[threadIdx.x] = load<true>(in + 1, 0, 8).widen()[0];
   if (FAULT == WRITES_INPUT) const_cast<float*>(in)[0] = 0.f;
   if (FAULT == SPLIT_WARP && threadIdx.x == 0) __syncthreads();
+  if (FAULT == MISSING_ARRIVAL) {
+    __shared__ PhaseBarrier barrier;
+    if (threadIdx.x == 0) barrier.initialize(5);
+    __syncthreads();
+    barrier.arrive(), barrier.wait(0);
+  }
   const float sum = warp_reduce(value, Sum());
   if (threadIdx.x % WARP == 0) sums[threadIdx.x / WARP] = sum;
   if (FAULT != MISSING_BARRIER) __syncthreads();

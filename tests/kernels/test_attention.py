@@ -6,10 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lsaccel.cuda.kernel import Device
+from lsaccel.diagnosis.precompile import KNOWN_DEVICES
 from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.attention import Heads, Spans, attention_forward
+from lsaccel.ops.catalogue import Sizes, list_calls
 from lsaccel.ops.contract import NO_DROPOUT, Dropout
-from tests.support.attention_cases import GENERAL, check, forward_and_backward, make_case, sentence_spans
+from tests.support.attention_cases import (
+    GENERAL,
+    check,
+    forward_and_backward,
+    make_case,
+    sentence_spans,
+    with_position_bias,
+)
 from tests.support.backends import (
     FLOAT_DTYPES,
     TOLERANCES,
@@ -19,6 +28,7 @@ from tests.support.backends import (
     compare_with_reference,
     to_backend,
 )
+from tests.support.older_card import older_card
 
 SHORT = [1, 31, 32, 33, 2, 17]
 
@@ -138,6 +148,25 @@ def test_no_queries_or_no_keys(kernel_backend, dtype, queries, keys):
 def test_other_cards(arch, kibibytes, size):
     backend = EmulatedBackend(Device(arch, 2, kibibytes * 1024), both_orders=False)
     check(backend, make_case(sentence_spans([30, 38], causal=True), Heads(1, size), torch.float16))
+
+
+def test_two_blocks_of_the_backward_pass_fit_a_multiprocessor():
+    for device in (KNOWN_DEVICES[arch] for arch in (80, 86, 89, 90, 120)):
+        calls = list_calls(device, "float16", Sizes(1024, 4096, 16))
+        sizes = [call.shared_memory for call in calls if call.kernel.file == "attention/backward.cu"]
+        assert sizes and 2 * (max(sizes) + 1024) <= device.shared_memory + 1024
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("long", [False, True])
+@pytest.mark.parametrize("arch", [75, 86])
+def test_the_code_of_other_cards_on_this_one(arch, long, size):
+    backend = older_card(KNOWN_DEVICES[arch])
+    spans = sentence_spans([28, 301, 1, 45, 130], causal=True, gap=2, filler=9)._replace(long=long)
+    case = make_case(spans, Heads(3, size), torch.float16)
+    check(backend, case)
+    check(backend, with_position_bias(case, bidirectional=False))
 
 
 @pytest.mark.parametrize("size", [64, 128])

@@ -139,7 +139,8 @@ def test_long_attention_is_the_same_function(causal):
 def test_only_long_sequences_are_handed_over(dtype):
     backend, heads = PoisonedCudaBackend(), Heads(2, 64)
     case = to_backend(backend, make_case(sentence_spans([1024] * 2, causal=True), heads, dtype, rate=0.0))
-    assert should_hand_over(case.q.view(2, 1024, -1), heads) and not should_hand_over(case.q.view(64, 32, -1), heads)
+    assert should_hand_over(case.q.view(2, 1024, -1).repeat(1, 4, 1), heads)
+    assert not should_hand_over(case.q.view(64, 32, -1), heads)
     assert not should_hand_over(case.q.view(2, 1024, -1), Heads(32, 4))
     out, _, *gradients = forward_and_backward(backend, case)
     assert_close(handed_over(case, 2, True), (out, *gradients), tolerance=1e-5 if dtype == torch.float32 else 2e-3)

@@ -32,6 +32,7 @@ def test_a_correct_kernel_passes():
         ("MISALIGNED", "misaligned"),
         ("WRITES_INPUT", "read-only argument 0"),
         ("SPLIT_WARP", "deadlock"),
+        ("MISSING_ARRIVAL", "deadlock: warps wait"),
     ],
 )
 def test_a_planted_fault_is_caught(fault, message):

@@ -9,7 +9,7 @@ from lsaccel.cuda.kernel import Device
 from lsaccel.engine.packing import Packing
 from lsaccel.fairseq_ext.model.masks import spans_for
 from lsaccel.ops.attention import Heads
-from tests.support.attention_cases import check, forward_and_backward, make_case, sentence_spans
+from tests.support.attention_cases import check, forward_and_backward, make_case, sentence_spans, with_position_bias
 from tests.support.backends import (
     FLOAT_DTYPES,
     EmulatedBackend,
@@ -48,10 +48,11 @@ def test_every_weight_dropped(kernel_backend):
 
 
 @pytest.mark.parametrize("slope", [-20.0, 1.0, 20.0])
-def test_scores_that_rise_or_fall_along_the_keys(kernel_backend, slope):
+@pytest.mark.parametrize("size", [48, 64])
+def test_scores_that_rise_or_fall_along_the_keys(kernel_backend, slope, size):
     """A rise of 1 stays within the headroom over the first peak, and one of 20 passes it several times."""
-    case = long_case("self", [200])
-    case.q[:, 0], case.q[:, 64] = 16, torch.linspace(-slope, slope, 200)
+    case = long_case("self", [200], heads=Heads(1, size))
+    case.q[:, 0], case.q[:, size] = 16, torch.linspace(-slope, slope, 200)
     compare_with_reference(kernel_backend, lambda *args: forward_and_backward(*args)[:2], case._replace(q_bias=None))
 
 
@@ -73,6 +74,11 @@ def test_no_queries_or_no_keys(kernel_backend, queries, keys):
 def test_other_cards(arch, kibibytes):
     backend = EmulatedBackend(Device(arch, 2, kibibytes * 1024), both_orders=False)
     check(backend, long_case("causal", [30, 38], heads=Heads(1, 128)))
+    check(backend, with_position_bias(long_case("self", [5, 200], gap=3), bidirectional=True))
+
+
+def test_a_block_takes_many_tiles_and_goes_round_its_ring(kernel_backend):
+    check(kernel_backend, long_case("cross", [130, 3, 260], [40, 600, 2], Heads(2, 64), rate=0.0))
 
 
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
@@ -81,10 +87,11 @@ def test_other_cards(arch, kibibytes):
     kind=st.sampled_from(KINDS),
     gap=st.sampled_from([0, 0, 2, 70]),
     filler=st.integers(0, 140),
+    size=st.sampled_from([16, 64]),
 )
-def test_any_batch(kernel_backend, lengths, kind, gap, filler):
+def test_any_batch(kernel_backend, lengths, kind, gap, filler, size):
     targets, sources = zip(*lengths, strict=True)
-    check(kernel_backend, long_case(kind, targets, sources, Heads(1, 16), gap=gap, filler=filler, seed=filler))
+    check(kernel_backend, long_case(kind, targets, sources, Heads(1, size), gap=gap, filler=filler, seed=filler))
 
 
 @pytest.mark.gpu

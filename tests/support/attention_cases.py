@@ -11,7 +11,8 @@ from tests.support.backends import TOLERANCES, assert_close, to_backend
 
 TENSOR_CORES = {"attention/forward.cu", "attention/backward.cu"}
 GENERAL = {"attention/general.cu"}
-LONG = {"attention/long_forward.cu", "attention/long_backward.cu"}
+LONG = {"attention/long_forward.cu", "attention/long_backward.cu", "attention/query_facts.cu"}
+HOPPER = {"attention/hopper/forward.cu", "attention/hopper/backward.cu", "attention/query_facts.cu"}
 
 
 def sentence_spans(query_lengths, key_lengths=None, causal=False, gap=0, filler=0):
@@ -76,9 +77,13 @@ def forward_and_backward(backend, case):
 
 
 def files_for(backend, case):
-    if case.q.dtype == torch.float32 or backend.device.arch < 80:
+    if case.q.dtype == torch.float32 or backend.device.arch < (75 if case.q.dtype == torch.float16 else 80):
         return GENERAL
-    return LONG if case.spans.long else TENSOR_CORES
+    if not case.spans.long and backend.device.arch < 80 and case.heads.size > 64:
+        return LONG - {"attention/long_forward.cu"} | {"attention/forward.cu"}
+    if not case.spans.long:
+        return TENSOR_CORES
+    return HOPPER if (backend.device.arch, case.heads.size) == (90, 64) else LONG
 
 
 def check(backend, case, files=None):

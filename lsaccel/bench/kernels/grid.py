@@ -19,7 +19,7 @@ _ATTENTION_SHAPES = (
     *((512, 16), (140, 28), (526, 28), (256, 32), (128, 64), (64, 128), (64, 256), (32, 512)),
     *((32, 1024), (16, 2048), (8, 4096), (4, 8192), (2, 16384)),
 )
-_DOCUMENTS = ((32, 1024), (8, 4096))
+_DOCUMENTS = ((32, 1024), (8, 4096), (2, 16384))
 _ROWS = (392, 3904, 14720)  # the mean batches of news text at --max-tokens 512, 4,096 and 15,000
 # Inputs so large that a launch's fixed few microseconds no longer hide the kernel's bandwidth.
 _LARGE_ROWS = 65536

@@ -62,7 +62,7 @@ void make_context(Context* context, char* stack, void (*start)()) {
 }
 #endif
 
-enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, EXITED };
+enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, WAITING, EXITED };
 
 struct Fiber {
   Context context;
@@ -85,6 +85,7 @@ Context scheduler;
 Launch* launch;
 sigjmp_buf escape;
 int votes, counted_votes;
+bool progressed;
 
 void suspend(State state) {
   Fiber& fiber = fibers[threadIdx.x];
@@ -99,10 +100,10 @@ void start_fiber() {
 
 uint64_t in_order(uint64_t i, uint64_t count) { return launch->reverse ? count - 1 - i : i; }
 
-// Returns whether the warp stopped at a block barrier rather than at the kernel's end.
-bool run_warp(unsigned first, unsigned lanes) {
+// Returns where the warp stopped: at a block barrier, waiting for other warps, or at the kernel's end.
+State run_warp(unsigned first, unsigned lanes) {
   for (;;) {
-    bool at_warp_barrier = false, at_block_barrier = false;
+    bool at_warp_barrier = false, at_block_barrier = false, waiting = false;
     for (unsigned i = 0; i < lanes; ++i) {
       threadIdx.x = first + in_order(i, lanes);
       Fiber& fiber = fibers[threadIdx.x];
@@ -110,9 +111,12 @@ bool run_warp(unsigned first, unsigned lanes) {
       switch_context(&scheduler, &fiber.context);
       at_warp_barrier |= fiber.state == AT_WARP_BARRIER;
       at_block_barrier |= fiber.state == AT_BLOCK_BARRIER;
+      waiting |= fiber.state == WAITING;
     }
-    if (!at_warp_barrier) return at_block_barrier;
-    if (at_block_barrier) emulator::fail("deadlock: a warp is split between __syncthreads and a warp-wide operation");
+    if (at_warp_barrier + at_block_barrier + waiting > 1) {
+      emulator::fail("deadlock: a warp is split between __syncthreads and a warp-wide operation");
+    }
+    if (!at_warp_barrier) return at_block_barrier ? AT_BLOCK_BARRIER : waiting ? WAITING : EXITED;
   }
 }
 
@@ -125,11 +129,19 @@ void run_block() {
     make_context(&fibers[i].context, stacks[i], start_fiber);
   }
   for (unsigned i = 0; i < warps; ++i) boards[i][0].exchange = boards[i][1].exchange = 0;
-  for (bool waiting = true; waiting;) {
-    waiting = false, counted_votes = votes, votes = 0;
-    for (unsigned i = 0; i < warps; ++i) {
-      const unsigned first = in_order(i, warps) * WARP;
-      waiting |= run_warp(first, threads - first < WARP ? threads - first : WARP);
+  State states[MAX_THREADS / WARP];
+  for (bool at_barrier = true; at_barrier;) {
+    at_barrier = false, counted_votes = votes, votes = 0;
+    for (unsigned i = 0; i < warps; ++i) states[i] = READY;
+    for (bool waiting = true; waiting;) {
+      waiting = progressed = false;
+      for (unsigned i = 0; i < warps; ++i) {
+        if (states[i] != READY && states[i] != WAITING) continue;
+        const unsigned first = in_order(i, warps) * WARP;
+        states[i] = run_warp(first, threads - first < WARP ? threads - first : WARP);
+        waiting |= states[i] == WAITING, at_barrier |= states[i] == AT_BLOCK_BARRIER;
+      }
+      if (waiting && !progressed) emulator::fail("deadlock: warps wait for arrivals that never come");
     }
   }
 }
@@ -155,6 +167,8 @@ namespace emulator {
 int lane() { return threadIdx.x % WARP; }
 void block_barrier() { suspend(AT_BLOCK_BARRIER); }
 void warp_barrier() { suspend(AT_WARP_BARRIER); }
+void wait_for_progress() { suspend(WAITING); }
+void note_progress() { progressed = true; }
 
 int block_barrier_count(bool vote) {
   votes += vote;

@@ -224,7 +224,10 @@ attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, const T
     finish(d_value, dropout.scale, {d_k + width, u32(kv_stride)}, key_tile, sums[2], d_q_sums && packed);
   }
 
-  if (bias_sums) d_bias.store(bias_sums + blockIdx.y * heads * BUCKETS, heads, head, dropout.scale);
+  if (BIASED && bias_sums) {
+    __syncthreads();
+    d_bias.store(bias_sums + blockIdx.y * heads * BUCKETS, heads, head, dropout.scale);
+  }
   if (d_q_sums && !query_tile.empty()) {
     store_column_sums(sums, packed ? 3 : 1, d_q_sums + i64(blockIdx.y) * d_q_stride + column, width);
   }

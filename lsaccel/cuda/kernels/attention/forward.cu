@@ -63,13 +63,9 @@ attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2*
 
   float scales[2];
   UNROLL for (int row = 0; row < 2; ++row) {
-    const float total = warp_reduce<4>(totals[row], Sum());
-    const bool empty = spans.own[row].empty();
     const int offset = strip_start() + row_in_strip(row);
-    scales[row] = empty ? 0.f : fast_divide(dropout.scale, total);
-    if (lane_index() % 4 == 0 && offset < tile.size()) {
-      log_sum_exp[head * queries + tile.begin + offset] = empty ? 0.f : (peaks[row] + __log2f(total)) * LN_2;
-    }
+    float* target = offset < tile.size() ? log_sum_exp + head * queries + tile.begin + offset : nullptr;
+    scales[row] = finish_softmax(peaks[row], totals[row], spans.own[row].empty(), dropout, target);
   }
   Rounded(result, scales[0], scales[1]).store({out + column, width}, tile, strip_start());
 }

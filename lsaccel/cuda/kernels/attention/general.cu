@@ -150,7 +150,7 @@ struct TeamBiasGradient {
       __shared__ unsigned char owners[DISTANCES];
       by_team = sums, buckets = owners;
       for (int i = threadIdx.x; i < TEAMS * BUCKETS; i += THREADS) sums[i] = 0.f;
-      for_each_bucket([&](int bucket, int begin, int end) {
+      for_each_bucket(THREADS, [&](int bucket, int begin, int end) {
         for (int i = begin + threadIdx.x % 4; i < end; i += 4) owners[i] = bucket;
       });
       __syncthreads();

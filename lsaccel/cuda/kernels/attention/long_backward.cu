@@ -1,29 +1,8 @@
 // The result of attention/backward.cu, for long sequences; see attention/sweep.cuh.
 //
-// `query_facts` runs first, with a thread for each head of each query. Then a block owns either a tile of keys and
-// sums dK and dV, or a tile of queries and sums dQ, for head blockIdx.x. Both kinds compute the weights, which
-// is the price of having no atomics.
+// attention/query_facts.cu runs first. Then a block owns either a tile of keys and sums dK and dV, or a tile of
+// queries and sums dQ, for head blockIdx.x. Both kinds compute the weights, which is the price of having no atomics.
 #include <attention/sweep.cuh>
-
-KERNEL(THREADS, MIN_BLOCKS)
-query_facts(const T* __restrict__ d_out, const T* __restrict__ out, const float* __restrict__ log_sum_exp,
-            QueryFacts* facts, i64 heads, const u64* seed, i64 site, float rate, i64 queries) {
-  // ROW_LANES lanes read each of their heads together.
-  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x, first = index - threadIdx.x % ROW_LANES;
-  float products[ROW_LANES] = {};
-  UNROLL for (int turn = 0; turn < ROW_LANES; ++turn) {
-    const i64 start = min(first + turn, queries * heads - 1) * HEAD_SIZE;
-    const Chunk d_result = load<true>(d_out + start, copied_column(), HEAD_SIZE).widen();
-    const Chunk result = load<true>(out + start, copied_column(), HEAD_SIZE).widen();
-    UNROLL for (int i = 0; i < CHUNK; ++i) products[turn] += d_result[i] * result[i];
-  }
-  const float delta = sum_in_turns(products);
-  const i64 query = index / heads, head = index % heads;
-  if (query >= queries) return;
-  const u32 normalizer = __float_as_uint(log_sum_exp[head * queries + query] * LOG2_E);
-  const u32 word = PairDropout(seed, site, rate, head).query_word(query);
-  store_vector(reinterpret_cast<uint4*>(facts + index), {normalizer, __float_as_uint(delta * (1.f - rate)), word, 0});
-}
 
 struct QuerySource {
   Columns<const T> q, d_out;
@@ -119,6 +98,9 @@ long_attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, co
     const OwnRows<QUERY_STRIPS> own(key_spans, tile, queries);
     const BiasGradient<TILE_WARPS> d_bias;
     sum_query_gradient(own, query_source, key_source, bias, d_bias, {d_q + column, packed ? u32(q_stride) : width});
-    if (bias_sums) d_bias.store(bias_sums + tile * heads * BUCKETS, heads, head, key_source.dropout.scale);
+    if (BIASED && bias_sums) {
+      __syncthreads();
+      d_bias.store(bias_sums + tile * heads * BUCKETS, heads, head, key_source.dropout.scale);
+    }
   }
 }

@@ -5,7 +5,6 @@
 #include <attention/sweep.cuh>
 
 constexpr int STRIPS = QUERY_STRIPS;
-constexpr float HEADROOM = 8.f;  // in base 2; weights of up to 256 fit 16 bits
 
 KERNEL(THREADS, MIN_BLOCKS)
 long_attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
@@ -64,14 +63,10 @@ long_attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const 
   UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
     float scales[2];
     UNROLL for (int row = 0; row < 2; ++row) {
-      const float total = warp_reduce<4>(totals[strip][row], Sum());
       const int offset = own.offset(strip, row);
       const bool empty = span_of(key_spans, own.tile, offset).empty();
-      scales[row] = empty ? 0.f : fast_divide(dropout.scale, total);
-      if (lane_index() % 4 == 0 && offset < own.tile.size()) {
-        const float in_base_2 = peaks[strip][row] + __log2f(total);
-        log_sum_exp[head * queries + own.tile.begin + offset] = empty ? 0.f : in_base_2 * LN_2;
-      }
+      float* target = offset < own.tile.size() ? log_sum_exp + head * queries + own.tile.begin + offset : nullptr;
+      scales[row] = finish_softmax(peaks[strip][row], totals[strip][row], empty, dropout, target);
     }
     Rounded(results[strip], scales[0], scales[1]).store({out + first_column, width}, own.tile, own.strip_start(strip));
   }

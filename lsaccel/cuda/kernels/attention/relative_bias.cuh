@@ -24,17 +24,22 @@ DEVICE int distance_index(int distance) {
   return min(max(distance, LEAST_DISTANCE - MARGIN / 2), MOST_DISTANCE + MARGIN / 2) - LEAST_DISTANCE + MARGIN;
 }
 
+// Whether the 16 x 16 tiles whose top left elements are at distances `first` to `last` lie wholly past one bound.
+DEVICE bool share_a_bucket(int first, int last) {
+  return last <= LEAST_DISTANCE - MARGIN / 2 || first >= MOST_DISTANCE + MARGIN / 2;
+}
+
 #if BUCKETS
 __constant__ int bucket_ranges[] = {BUCKET_RANGES};
 #endif
 
-// Four neighbouring lanes take each bucket, and call `each(bucket, begin, end)` with its range of indices.
-// A whole warp makes each call; its lanes past the last bucket get an empty range.
+// The block's first `threads` share the buckets, four lanes to each, and call
+// `each(bucket, begin, end)` with its range of indices. Lanes past the last bucket get an empty range.
 template <class Each>
-DEVICE void for_each_bucket(Each each) {
+DEVICE void for_each_bucket(int threads, Each each) {
 #if BUCKETS
   const auto index = [](int distance) { return min(max(distance - LEAST_DISTANCE + MARGIN, 0), DISTANCES); };
-  for (int first = threadIdx.x / WARP * 8; first < BUCKETS; first += blockDim.x / 4) {
+  for (int first = threadIdx.x / WARP * 8; first < BUCKETS; first += threads / 4) {
     const int bucket = first + threadIdx.x % WARP / 4, known = min(bucket, BUCKETS - 1);
     each(bucket, index(bucket_ranges[2 * known]), bucket < BUCKETS ? index(bucket_ranges[2 * known + 1]) : 0);
   }
@@ -50,7 +55,7 @@ struct PositionBias {
     if constexpr (BIASED) {
       __shared__ float values[DISTANCES];
       by_distance = values;
-      for_each_bucket([&](int bucket, int begin, int end) {
+      for_each_bucket(blockDim.x, [&](int bucket, int begin, int end) {
         const float value = begin < end ? to_float(table[bucket * heads + head]) * (1.f / score_scale()) : 0.f;
         for (int i = begin + threadIdx.x % 4; i < end; i += 4) values[i] = value;
       });
@@ -73,6 +78,28 @@ struct PositionBias {
   }
 };
 
+// Each lane looks after one diagonal of a 16 x 16 tile: its column minus its row.
+DEVICE int own_diagonal() { return int(threadIdx.x % WARP / 4 + threadIdx.x % 4 * 8) - 16; }
+
+// The sum along that diagonal. Shuffles first bring lane 4 r + q those elements of its own columns that lie on
+// diagonals r - 16, r - 8, r and r + 8. Then the four lanes with that r exchange their sums.
+template <class Scores>
+DEVICE float diagonal_sum(Scores& tile) {
+  const int r = threadIdx.x % WARP / 4, q = threadIdx.x % 4;
+  float sums[4] = {};
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int column = 2 * q + i, source = (column - r + 8) % 8 * 4 + q;
+    const float below = shuffle(tile.at(1, i), source), above = shuffle(tile.at(0, i + 2), source);
+    const float along = shuffle(tile.at(0, i) + tile.at(1, i + 2), source);
+    const bool wrapped = column < r;
+    sums[0] += wrapped ? below : 0.f;
+    sums[1] += wrapped ? along : below;
+    sums[2] += wrapped ? above : along;
+    sums[3] += wrapped ? 0.f : above;
+  }
+  return sum_in_turns(sums);
+}
+
 // The gradient of one head's bias, from the scores' gradients in a block of WARPS warps. Each warp has its own
 // sums by distance, so their order is fixed.
 template <int WARPS>
@@ -91,31 +118,25 @@ struct BiasGradient {
   template <class Scores>
   DEVICE void add(Scores& d_scores, int distance) const {
     if constexpr (BIASED) {
-      // Lane 4 r + q ends up with the sum of diagonal r + 8 (q - 2). Shuffles first bring it the elements of its
-      // columns that lie on diagonals r, r - 8 and so on; then the four lanes of a row exchange their sums.
-      const int r = threadIdx.x % WARP / 4, q = threadIdx.x % 4;
-      float sums[4] = {};
-      UNROLL for (int i = 0; i < 2; ++i) {
-        const int column = 2 * q + i, source = (column - r + 8) % 8 * 4 + q;
-        const float below = shuffle(d_scores.at(1, i), source), above = shuffle(d_scores.at(0, i + 2), source);
-        const float along = shuffle(d_scores.at(0, i) + d_scores.at(1, i + 2), source);
-        const bool wrapped = column < r;
-        sums[0] += wrapped ? below : 0.f;
-        sums[1] += wrapped ? along : below;
-        sums[2] += wrapped ? above : along;
-        sums[3] += wrapped ? 0.f : above;
+      float sum = 0.f;
+      if (share_a_bucket(distance, distance)) {
+        UNROLL for (int i = 0; i < 8; ++i) sum += d_scores.at(i % 2, i / 2);
+      } else {
+        sum = diagonal_sum(d_scores);
       }
-      const float sum = sum_in_turns(sums);
-      sync_warp();
-      by_warp[threadIdx.x / WARP * DISTANCES + distance_index(distance) + r + 8 * (q - 2)] += sum;
+      add_sum(sum, distance);
     }
   }
 
-  // Writes the head's column of `partials` [BUCKETS, heads]. The whole block must call it.
+  // Takes the sum along each lane's own diagonal of such a tile.
+  DEVICE void add_sum(float sum, int distance) const {
+    sync_warp();
+    by_warp[threadIdx.x / WARP * DISTANCES + distance_index(distance) + own_diagonal()] += sum;
+  }
+
+  // Writes the head's column of `partials` [BUCKETS, heads]. All WARPS must call it, after a barrier.
   DEVICE void store(float* partials, int heads, int head, float scale) const {
-    if (!BIASED) return;
-    __syncthreads();
-    for_each_bucket([&](int bucket, int begin, int end) {
+    for_each_bucket(WARPS * WARP, [&](int bucket, int begin, int end) {
       float sum = 0.f;
       for (int i = begin + threadIdx.x % 4; i < end; i += 4) {
         UNROLL for (int warp = 0; warp < WARPS; ++warp) sum += by_warp[warp * DISTANCES + i];

@@ -121,6 +121,18 @@ struct Rounded {
   }
 };
 
+// Over long sequences a row's peak is raised only when a score passes it by this much, in base 2. Weights of up to
+// 256 fit 16 bits.
+constexpr float HEADROOM = 8.f;
+
+// Takes a lane's share of a row's `total` weight. Writes its log_sum_exp to `target`, unless that is null, and
+// returns what to multiply its result by.
+DEVICE float finish_softmax(float peak, float total, bool empty, const PairDropout& dropout, float* target) {
+  total = warp_reduce<4>(total, Sum());
+  if (lane_index() % 4 == 0 && target) *target = empty ? 0.f : (peak + __log2f(total)) * LN_2;
+  return empty ? 0.f : fast_divide(dropout.scale, total);
+}
+
 // What the backward pass needs to know of a query.
 struct alignas(16) QueryFacts {
   float normalizer;  // log_sum_exp in base 2

@@ -1,4 +1,4 @@
-// The instructions of sm_80 and later that tensor-core kernels need. The CPU emulator in the tests
+// The instructions of sm_75 and later that tensor-core kernels need. The CPU emulator in the tests
 // supplies its own version of this header. All 32 lanes must take part in those on matrices, and in `warp_*`.
 //
 // In an 8 x 8 matrix of 16-bit elements, a lane's word is row lane / 4, columns 2 * (lane % 4) and the next.
@@ -38,6 +38,8 @@ DEVICE u32 transpose_matrix(u32 word) {
 // c [16, 8] += a [16, 16] times the transpose of (b0 | b1) [8, 16]. c[0], c[1] lie where a lane's word
 // does, and c[2], c[3] eight rows below.
 template <class E> DEVICE void multiply_add(float (&c)[4], const Fragment& a, u32 b0, u32 b1);
+
+#if __CUDA_ARCH__ >= 800
 
 #define DEFINE_MULTIPLY_ADD(E, name)                                                              \
   template <> DEVICE void multiply_add<E>(float (&c)[4], const Fragment& a, u32 b0, u32 b1) {     \
@@ -81,3 +83,34 @@ template <int PENDING> DEVICE void wait_for_commits() { asm volatile("cp.async.w
 DEVICE int warp_min(int value) { return __reduce_min_sync(0xffffffffu, value); }
 DEVICE int warp_max(int value) { return __reduce_max_sync(0xffffffffu, value); }
 DEVICE u32 warp_or(u32 value) { return __reduce_or_sync(0xffffffffu, value); }
+
+#else  // sm_75 has products half as deep and none in bf16, no copies in the background and no reductions
+
+template <> DEVICE void multiply_add<__half>(float (&c)[4], const Fragment& a, u32 b0, u32 b1) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a.words[2 * half]), "r"(a.words[2 * half + 1]), "r"(half ? b1 : b0));
+  }
+}
+
+// The load is marked read-only, so that the compiler may start several before the first store.
+DEVICE void copy_async(void* shared, const void* global, bool wanted) {
+  uint4 bytes = {};
+  if (wanted) bytes = __ldg(static_cast<const uint4*>(global));
+  if (wanted) *static_cast<uint4*>(shared) = bytes;
+}
+
+DEVICE void wait_for_copies() {}
+
+template <class V, class Op>
+DEVICE V fold_warp(V value, Op op) {
+  UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) value = op(value, shuffle_xor(value, distance));
+  return value;
+}
+
+DEVICE int warp_min(int value) { return fold_warp(value, [](int a, int b) { return min(a, b); }); }
+DEVICE int warp_max(int value) { return fold_warp(value, [](int a, int b) { return max(a, b); }); }
+DEVICE u32 warp_or(u32 value) { return fold_warp(value, [](u32 a, u32 b) { return a | b; }); }
+
+#endif

@@ -1,6 +1,7 @@
 // gradient[id] = scale * the sum of dropout(d_y[row]) over the rows with ids[row] == id, for d_y [rows, WIDTH].
 //
-// `clear_marks` and `mark_rows` prepare embedding/marked_rows.cuh. `sum_rows` gives an id more threads the more rows it has:
+// `clear_marks` and `mark_rows` prepare embedding/marked_rows.cuh.
+// `sum_rows` gives an id more threads the more rows it has:
 //   rare      a warp for each PART_CHUNKS chunks of columns, from the FAMILY_BLOCKS blocks of its family
 //   common    each of those blocks, afterwards, for SLAB_CHUNKS chunks
 //   frequent  each block of one of GROUPS groups, for GROUP_CHUNKS chunks. They take longest, so they come first.
@@ -129,7 +130,8 @@ sum_rows(const T* d_y, const int* ids, const u32* marks, T* gradient, i64 rows, 
   const auto family_at = [&](int index) { return Family<const u32>(marks, index, families, words); };
 
   if (blockIdx.x >= GROUPS * GROUP_BLOCKS) {
-    const u32 index = blockIdx.x - GROUPS * GROUP_BLOCKS, block = index % FAMILY_BLOCKS, own = block * BLOCK_WARPS + warp;
+    const u32 index = blockIdx.x - GROUPS * GROUP_BLOCKS;
+    const u32 block = index % FAMILY_BLOCKS, own = block * BLOCK_WARPS + warp;
     const Family<const u32> family = family_at(index / FAMILY_BLOCKS);
     const u32 count = family.counts[lane_index()];
     if (family.id(own / PARTS) < vocabulary) problem.sum_part(family, own / PARTS, own % PARTS);

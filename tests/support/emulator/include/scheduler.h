@@ -16,6 +16,9 @@ int lane();
 void block_barrier();
 int block_barrier_count(bool vote);
 void warp_barrier();
+// A whole warp lets the others run. It is a deadlock if none of them then notes progress.
+void wait_for_progress();
+void note_progress();
 const void* exchange_bytes(const void* mine, int size);
 [[noreturn]] void fail(const char* reason);
 

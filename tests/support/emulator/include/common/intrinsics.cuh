@@ -1,4 +1,4 @@
-// The emulator's version of lsaccel/cuda/kernels/intrinsics.cuh.
+// The emulator's version of lsaccel/cuda/kernels/common/intrinsics.cuh.
 #pragma once
 
 #define DEVICE inline

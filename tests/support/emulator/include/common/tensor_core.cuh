@@ -1,11 +1,13 @@
-// The emulator's version of lsaccel/cuda/kernels/tensor_core.cuh.
+// The emulator's version of lsaccel/cuda/kernels/common/tensor_core.cuh.
 #pragma once
 
 #include <common/common.cuh>
 
-static_assert(__CUDA_ARCH__ >= 800, "these instructions need sm_80");
+static_assert(__CUDA_ARCH__ >= 750, "these instructions need sm_75");
 
 struct Fragment { u32 words[4]; };
+
+DEVICE u32 shared_address(const void* pointer) { return u32(size_t(pointer)); }
 
 namespace emulator {
 
@@ -77,6 +79,7 @@ DEVICE u32 transpose_matrix(u32 word) {
 
 template <class E>
 DEVICE void multiply_add(float (&c)[4], const Fragment& a, u32 b0, u32 b1) {
+  static_assert(__CUDA_ARCH__ >= 800 || __is_same(E, __half), "bf16 products need sm_80");
   struct Operands { float top[4], bottom[4], b[4]; };
   const u32 words[] = {a.words[0], a.words[2], a.words[1], a.words[3], b0, b1};
   float widened[12];
