@@ -48,7 +48,7 @@ def load_safely(file: Any, map_location: Any = "cpu", **options: Any) -> Any:
     except Exception as error:  # torch's readers raise many types on damaged bytes
         if "allocate memory" in str(error):
             raise
-        raise _refusal(path, _cause(error)) from None
+        raise _refusal(path, _cause(error, path)) from None
 
 
 def _is_tar_archive(path: str) -> bool:
@@ -65,11 +65,21 @@ def _refusal(path: str, cause: str) -> Exception:
     return UserError(f"Cannot load {path}: {cause}")
 
 
-def _cause(error: Exception) -> str:
+def _is_pickle(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(1) == pickle.PROTO
+    return False
+
+
+def _cause(error: Exception, path: str) -> str:
     text = str(error)
     refused = _REFUSED_NAME.search(text) if isinstance(error, pickle.UnpicklingError) else None
+    remedy = f"If you trust the file, set {_TRUST_VARIABLE}=1."
+    if "not in the zipfile format" in text:  # torch 2.16 says this of every file that is not a zip archive
+        if _is_pickle(path):
+            return f"this torch cannot check the format used before torch 1.6, so loading it could run code. {remedy}"
+        text = "it is neither a zip archive nor a pickle"
     if refused:
-        remedy = f"If you trust the file, set {_TRUST_VARIABLE}=1."
         return f"its pickle uses {refused[1]}, so loading it could run code. {remedy}"
     _, found, detail = text.partition("WeightsUnpickler error:")
     detail = (detail if found else text).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__

@@ -137,6 +137,7 @@ def test_torch_compile_compiles_around_the_fused_code(device):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_jit_trace_is_refused_by_name():
     with torch.no_grad(), pytest.raises(RuntimeError, match="torch.jit.trace cannot record lsaccel's Transformer"):
         torch.jit.trace(pair("cpu")[1].encoder, torch.randn(4, 2, WIDTH))

@@ -38,7 +38,9 @@ def with_extra(good, path, extra, **options):
 
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("kept", [0, 0.001, 0.02, 0.5, 0.999])
-def test_a_truncated_file_is_refused(good, tmp_path, kept, zipped):
+def test_a_truncated_file_is_refused(good, tmp_path, kept, zipped, monkeypatch):
+    if not zipped and torch.__version__ >= "2.16":  # which reads the old format only on trust
+        monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     path = with_extra(good, tmp_path / "cut.pt", None, _use_new_zipfile_serialization=zipped)
     os.truncate(path, int(path.stat().st_size * kept))
     with pytest.raises(UserError, match=r"cut\.pt.*truncated or damaged"):
@@ -86,8 +88,9 @@ def test_the_commands_name_the_file_and_the_cause(corpus, good, tmp_path):
     assert path.read_bytes() == before
 
 
-def test_a_trusted_file_loads_on_request(good, tmp_path, monkeypatch):
-    path = with_extra(good, tmp_path / "mine.pt", MakesFolder(tmp_path / "ran"))
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
+def test_a_trusted_file_loads_on_request(good, tmp_path, monkeypatch, zipped):
+    path = with_extra(good, tmp_path / "mine.pt", MakesFolder(tmp_path / "ran"), _use_new_zipfile_serialization=zipped)
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     load_checkpoint_to_cpu(str(path))
     assert (tmp_path / "ran").is_dir()
