@@ -12,22 +12,29 @@ import threading
 from collections.abc import Iterable, Iterator
 
 _MOST_HANDLES = 16
+_LIBC = ctypes.CDLL(None)
 
 
-def write(path: str, chunks: Iterable[memoryview], least_size: int, flushed: bool) -> None:
+def write(path: str, chunks: Iterable[memoryview], flushed: bool) -> None:
     with open(path, "wb", buffering=0) as file:  # a forked data loader must inherit no buffered bytes
-        if sys.platform == "linux":
-            # Otherwise ext4 flushes the file when it is renamed over another. This is only a hint, so it may fail;
-            # os.posix_fallocate would then write to every block.
-            ctypes.CDLL(None).fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(least_size))
         for chunk in chunks:
             start, rest = file.tell(), chunk
+            _allocate(file.fileno(), start, len(chunk))
             while rest:
                 rest = rest[file.write(rest) :]
             if flushed and sys.platform == "linux":  # sends this chunk to the disk while the next is written
                 os.posix_fadvise(file.fileno(), start, len(chunk), os.POSIX_FADV_DONTNEED)
     if flushed:
         flush(path)
+
+
+def _allocate(descriptor: int, start: int, size: int) -> None:
+    """ext4 flushes a file as it is renamed over another, if any of its blocks is still to be allocated.
+
+    This is only a hint, so it may fail. `os.posix_fallocate` would then write to every block.
+    """
+    if sys.platform == "linux":
+        _LIBC.fallocate(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(size))
 
 
 def flush(path: str) -> None:

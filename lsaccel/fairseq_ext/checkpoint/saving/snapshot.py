@@ -62,10 +62,6 @@ class Snapshot:
         for device in devices:
             torch.cuda.current_stream(device).synchronize()
 
-    @property
-    def tensor_bytes(self) -> int:
-        return len(self._buffer)
-
     def content(self, pool: Executor) -> list[Future[memoryview]]:
         """The file's bytes, in chunks that become ready as `pool` checksums them. This makes no CUDA call."""
         image = self._buffer.numpy().data
@@ -77,7 +73,7 @@ class Snapshot:
     def _tail(self, chunks: list[Future[memoryview]], checksums: dict[archive.Record, int]) -> memoryview:
         wait(chunks)
         small = {"data.pkl": self._pickle, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
-        records = archive.lay_out(((name, len(data)) for name, data in small.items()), self.tensor_bytes)
+        records = archive.lay_out(((name, len(data)) for name, data in small.items()), len(self._buffer))
         checksums.update(zip(records, map(zlib.crc32, small.values()), strict=True))
         tail = [archive.header(r, checksums[r]) + data for r, data in zip(records, small.values(), strict=True)]
         records = self._records + records

@@ -67,17 +67,17 @@ class Writer:
     def _write_copies(self, paths: Sequence[str]) -> None:
         # A file system takes one writer for each file, so the copies are all written from memory, side by side.
         with ThreadPoolExecutor(_CHECKSUM_THREADS) as checksums, ThreadPoolExecutor(len(paths)) as files:
-            content, size = self._snapshot.content(checksums), self._snapshot.tensor_bytes
-            list(files.map(lambda path: _write(path, content, size, path == paths[-1]), paths))
+            content = self._snapshot.content(checksums)
+            list(files.map(lambda path: _write(path, content, path == paths[-1]), paths))
 
 
 def _partial(path: str) -> str:
     return f"{path}.tmp"
 
 
-def _write(path: str, content: Sequence[Future[memoryview]], size: int, flushed: bool) -> None:
+def _write(path: str, content: Sequence[Future[memoryview]], flushed: bool) -> None:
     with _saving(path):
-        disk.write(_partial(path), (chunk.result() for chunk in content), size, flushed)
+        disk.write(_partial(path), (chunk.result() for chunk in content), flushed)
 
 
 def _prune(plan: Plan) -> None:
