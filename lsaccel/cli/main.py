@@ -23,7 +23,7 @@ _COMMANDS = {
     "translate": "translate raw sentences with a checkpoint, and score them",
     "export": "write a self-contained model folder, an average, or a checkpoint for fairseq without lsaccel",
     "neurst": "run NeurST (TensorFlow) on the fused kernels",
-    "bench": "measure training speed and kernel times",
+    "bench": "measure training, generation and kernel times",
     "doctor": "check the GPU, the installation and every kernel",
 }
 
