@@ -36,7 +36,7 @@ class LengthCell(NamedTuple):
     length: int
     tokens: int  # in a batch
     precision: str
-    repeats: int = 5
+    repeats: int = 3
 
     @property
     def sequences(self) -> int:

@@ -39,7 +39,7 @@ def measure(cell: LengthCell) -> dict[str, Any]:
     with timing.capturable():
         step, state = _step(cell)
         step()
-        return timed(timing.recorded(step)[0], cell.repeats) | {"bytes": sum(tensor.nbytes for tensor in state)}
+        return timed(timing.recorded(step)[0], 3 * cell.repeats) | {"bytes": sum(tensor.nbytes for tensor in state)}
 
 
 def _step(cell: LengthCell) -> tuple[Callable[[], object], list[torch.Tensor]]:

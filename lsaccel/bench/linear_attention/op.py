@@ -34,7 +34,7 @@ def rehearse(cell: LengthCell) -> None:
 def measure(cell: LengthCell) -> dict[str, Any]:
     with timing.capturable():
         work = _work(cell)
-        row = {"bytes": peak_bytes(work), **timed(timing.recorded(work)[0], 4 * cell.repeats)}
+        row = {"bytes": peak_bytes(work), **timed(timing.recorded(work)[0], 7 * cell.repeats)}
     return row | ({"backend": pytorch_backend(cell)} if cell.system == "pytorch" else {})
 
 

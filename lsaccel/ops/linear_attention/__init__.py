@@ -28,10 +28,7 @@ from lsaccel.ops.contract import (
 )
 from lsaccel.ops.linear_attention import reference
 
-_SCORE_BLOCKS = 2
 _STATE_STAGES = 4
-_STATE_STRIPS = 2
-_VALUE_STRIPS = 2
 _STATE_BLOCKS = 2  # that a multiprocessor holds at once
 _LARGE_TILE_MEMORY = 96 * 1024
 
@@ -146,6 +143,14 @@ def check_operands(backend: Backend, operands: Operands) -> None:
     expect(backend, "the gates", gates, (rows, heads.key_width), dtype)
 
 
+class _Launch(NamedTuple):
+    file: str
+    entry: str
+    grid: tuple[Size, ...]
+    threads: int
+    shared_memory: int
+
+
 class _Plan:
     """The four launches of one scan."""
 
@@ -176,26 +181,18 @@ class _Plan:
             Out((*each, keys), wide(self.dtype)),
         )
         memory = 4 * self.tile_bytes + 4 * self.area
-        return self._run(
-            "scores",
-            "chunk_scores",
-            (self.chunks * self.heads.count,),
-            memory,
-            args,
-            reference.scores,
-            MIN_BLOCKS=_SCORE_BLOCKS,
-        )
+        launch = _Launch("scores.cu", "chunk_scores", (self.chunks * self.heads.count,), 4 * self.tile, memory)
+        return self._run(launch, args, reference.scores)
 
     def states(self, left: Tensor, right: Columns, decays: Tensor, marks: Tensor, backward: bool) -> Tensor:
         tiles = self.heads.count * self.key_tiles * self.value_tiles
         shares = max(1, self.backend.device.multiprocessors * _STATE_BLOCKS // tiles)
-        share = ceil_div(self.chunks + 1 - self.backend.minimum(self.chunks, 1), shares)
+        share = ceil_div(self.chunks + 1 - self.backend.minimum(self.chunks, 1), shares)  # at least one chunk
         shape = (self.chunks, self.heads.count, self.key_tiles * self.tile, self.value_tiles * self.tile)
         args = (left, *right.args(self.backend), decays, marks, Out(shape, self.dtype), Int(backward), Int(share))
         memory = _STATE_STAGES * (2 * self.tile_bytes + 4 * self.tile + 16) + self.tile_bytes
-        grid = (tiles, ceil_div(self.chunks, share))
-        defines = {"STRIPS": _STATE_STRIPS, "STAGES": _STATE_STAGES}
-        return self._run("states", "chunk_states", grid, memory, args, reference.states, **defines)[0]
+        launch = _Launch("states.cu", "chunk_states", (tiles, ceil_div(self.chunks, share)), 4 * self.tile, memory)
+        return self._run(launch, args, reference.states, STAGES=_STATE_STAGES)[0]
 
     def values(
         self,
@@ -212,8 +209,9 @@ class _Plan:
             *(chunks.scores, *source.args(self.backend), chunks.keys if backward else chunks.queries),
             *(states, chunks.marks, result, *map(Int, (start, stride, add, backward))),
         )
-        grid, memory = (self.chunks * self.heads.count * self.value_tiles,), 4 * self.tile_bytes
-        return self._run("values", "chunk_values", grid, memory, args, reference.values, STRIPS=_VALUE_STRIPS)[0]
+        grid = (self.chunks * self.heads.count * self.value_tiles,)
+        launch = _Launch("values.cu", "chunk_values", grid, 2 * self.tile, 4 * self.tile_bytes)
+        return self._run(launch, args, reference.values)[0]
 
     def key_gradients(
         self, chunks: Chunks, d_out: Tensor, d_states: Tensor, d_q: Out | InOut, d_k: Out | InOut, add: bool
@@ -225,26 +223,20 @@ class _Plan:
             *(d_q, d_k, Out((self.rows, self.heads.key_width), self.dtype), Int(add)),
         )
         grid = (self.chunks * self.heads.count * self.key_tiles,)
-        return self._run("key_gradients", "key_gradients", grid, 8 * self.tile_bytes, args, reference.key_gradients)
+        launch = _Launch("key_gradients.cu", "key_gradients", grid, 4 * self.tile, 8 * self.tile_bytes)
+        return self._run(launch, args, reference.key_gradients)
 
     def _run(
-        self,
-        file: str,
-        entry: str,
-        grid: tuple[Size, ...],
-        shared_memory: int,
-        args: tuple[object, ...],
-        function: Callable[..., None],
-        **defines: int,
+        self, launch: _Launch, args: tuple[object, ...], function: Callable[..., None], **defines: int
     ) -> list[Tensor]:
         count, key_size, value_size = self.heads
         sizes = {"TILE": self.tile, "KEY_SIZE": key_size, "VALUE_SIZE": value_size, "HEADS_ALIGNED": int(self.aligned)}
         call = Call(
-            kernel(f"linear_attention/{file}.cu", entry, self.dtype, **sizes, **defines),
-            grid,
-            4 * self.tile // defines.get("STRIPS", 1) * (2 if file == "states" else 1),
+            kernel(f"linear_attention/{launch.file}", launch.entry, self.dtype, **sizes, **defines),
+            launch.grid,
+            launch.threads,
             (*args, Int(count), Int(self.rows), Int(self.operands.reverse)),
             functools.partial(function, reference.Sizes(self.tile, key_size, value_size)),
-            shared_memory,
+            launch.shared_memory,
         )
         return self.backend.run(call)

@@ -10,7 +10,7 @@
 #define STRIPS 1
 #include <linear_attention/decays.cuh>
 
-KERNEL(THREADS, MIN_BLOCKS) chunk_scores(const T* q, i64 q_start, i64 q_stride, const T* k, i64 k_start, i64 k_stride,
+KERNEL(THREADS, 2) chunk_scores(const T* q, i64 q_start, i64 q_stride, const T* k, i64 k_start, i64 k_stride,
                                 const T* gates, float gate_scale, const int2* spans, Marks* all_marks, T* scores,
                                 T* queries, T* keys, float* decays, i64 heads, i64 rows, i64 reversed) {
   T* const q_tile = reinterpret_cast<T*>(dynamic_shared());

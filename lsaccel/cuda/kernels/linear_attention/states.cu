@@ -6,6 +6,7 @@
 // The first term is absent where a sentence starts in chunk c, which cuts the chunks into independent runs.
 // A block carries one tile of one head's state, in fp32, through the runs that begin in its share of the chunks.
 // A long run is bound by the time of one step, so half of the block's warps copy while the others multiply.
+#define STRIPS 2
 #include <linear_attention/chunks.cuh>
 
 struct alignas(16) Stage {

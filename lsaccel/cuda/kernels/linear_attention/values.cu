@@ -4,6 +4,7 @@
 //   backward:  d_v[c] = scores[c]^T d_out[c] + keys[c] dS[c + 1]
 //
 // A block takes one tile of the columns of one head of one chunk. With `add`, it adds to what `result` holds.
+#define STRIPS 2
 #include <linear_attention/chunks.cuh>
 
 KERNEL(THREADS) chunk_values(const T* scores, const T* source, i64 source_start, i64 source_stride, const T* left,
