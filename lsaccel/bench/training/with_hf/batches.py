@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from lsaccel.bench.training.with_hf.cells import SUMMARISATION, TRANSLATION, HfCell
+from lsaccel.bench.training.with_hf.cells import GENERATION, SUMMARISATION, HfCell
 from lsaccel.text.binary import read_dataset
 
 PAD, END = 1, 2  # as in the binarised corpus
@@ -18,16 +18,15 @@ Example = dict[str, list[int]]
 
 
 def batches_for(cell: HfCell) -> list[list[Example]]:
-    """Stock gets its best order, grouped by length, for training. The others take the sentences as they come."""
-    count, size = cell.timing.batches, cell.sentences
-    if cell.system not in ("stock", "compiled") or cell.task not in (TRANSLATION, SUMMARISATION):
-        examples = _examples(cell, count * size)
-        return [examples[start : start + size] for start in range(0, len(examples), size)]
-    examples = _examples(cell, _GROUP * size)
-    lengths = [len(example["input_ids"]) for example in examples]
-    order = get_length_grouped_indices(lengths, size, _GROUP, torch.Generator().manual_seed(1))
-    starts = ((np.arange(count) + 0.5) * _GROUP / count).astype(int) * size
-    return [[examples[index] for index in order[start : start + size]] for start in starts]
+    group, count = _group(cell), cell.timing.batches
+    if not _is_grouped(cell):
+        return group[:count]
+    return [group[int((index + 0.5) * len(group) / count)] for index in range(count)]
+
+
+def largest_batch(cell: HfCell) -> list[Example]:
+    """The batch that decides the peak of memory, which a few typical ones would miss."""
+    return max(_group(cell), key=_padded_size if _is_grouped(cell) else lambda batch: sum(count_tokens(batch)))
 
 
 def count_tokens(batch: list[Example]) -> tuple[int, int]:
@@ -36,8 +35,26 @@ def count_tokens(batch: list[Example]) -> tuple[int, int]:
 
 
 def padding_share(batches: list[list[Example]]) -> float:
-    padded = sum(len(batch) * max(len(each[side]) for each in batch) for batch in batches for side in batch[0])
-    return 1 - sum(sum(count_tokens(batch)) for batch in batches) / padded
+    return 1 - sum(sum(count_tokens(batch)) for batch in batches) / sum(map(_padded_size, batches))
+
+
+def _padded_size(batch: list[Example]) -> int:
+    return sum(len(batch) * max(len(example[side]) for example in batch) for side in batch[0])
+
+
+def _is_grouped(cell: HfCell) -> bool:
+    """Stock trains in its best order. The others take the sentences as they come."""
+    return cell.system in ("stock", "compiled") and cell.task != GENERATION
+
+
+def _group(cell: HfCell) -> list[list[Example]]:
+    size, count = cell.sentences, max(_GROUP, cell.timing.batches)
+    examples = _examples(cell, count * size)
+    if _is_grouped(cell):
+        lengths = [len(example["input_ids"]) for example in examples]
+        order = get_length_grouped_indices(lengths, size, count, torch.Generator().manual_seed(1))
+        examples = [examples[index] for index in order]
+    return [examples[start : start + size] for start in range(0, len(examples), size)]
 
 
 def _examples(cell: HfCell, count: int) -> list[Example]:

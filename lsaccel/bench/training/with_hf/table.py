@@ -12,6 +12,7 @@ _WORKLOAD = ("task", "model", "precision", "sentences", "corpus")
 _NOTES = (
     "Words are target tokens without padding. The models have the published shapes and random weights.",
     "Stock trains on batches grouped by length, with cuDNN attention off; lsaccel takes them in random order.",
+    "Memory is the peak with the largest of 50 batches.",
     "The limit is the matrix products alone, plus 30 bytes a parameter. It leaves attention out.",
     f"Generation makes {NEW_TOKENS} tokens a sentence with {BEAMS} beams, on weights of the given type.",
 )

@@ -12,12 +12,22 @@ import transformers
 from lsaccel import hf_ext
 from lsaccel.bench.harness import timing
 from lsaccel.bench.training import products
-from lsaccel.bench.training.with_hf.batches import END, LONGEST, PAD, Example, batches_for, count_tokens, padding_share
+from lsaccel.bench.training.with_hf.batches import (
+    END,
+    LONGEST,
+    PAD,
+    Example,
+    batches_for,
+    count_tokens,
+    largest_batch,
+    padding_share,
+)
 from lsaccel.bench.training.with_hf.cells import BEAMS, GENERATION, NEW_TOKENS, HfCell, Shape
 from lsaccel.bench.training.workload import DTYPES, Timing
 
 _LOADER_WORKERS = 4  # transformers' collator takes longer than a fast update does
 _MOST_PASSES = 1000
+_LEAD_IN = 2  # updates: one that makes Adam's state, and one on the largest batch
 
 
 def rehearse(cell: HfCell) -> None:
@@ -64,7 +74,7 @@ def _collator() -> transformers.DataCollatorForSeq2Seq:
 
 
 class _Passes(transformers.TrainerCallback):
-    """Ends a pass after every `updates`, and training once the timed repeats are done."""
+    """After the lead-in, ends a pass after every `updates`, and training once the timed repeats are done."""
 
     def __init__(self, windows: timing.Windows, updates: int) -> None:
         self._windows, self._updates = windows, updates
@@ -77,10 +87,15 @@ class _Passes(transformers.TrainerCallback):
         control: transformers.TrainerControl,
         **kwargs: object,
     ) -> None:
-        if state.global_step % self._updates == 0:
+        if state.global_step == 1 and timing.on_gpu():
+            torch.cuda.reset_peak_memory_stats()
+        elif state.global_step == _LEAD_IN:
+            self.memory = self._windows.memory()
+        elif state.global_step > _LEAD_IN and (state.global_step - _LEAD_IN) % self._updates == 0:
             self._windows.end_pass()
             if self._windows.done:
-                control.should_training_stop, self.memory = True, self._windows.memory()
+                control.should_training_stop = True
+                self.memory = max(self.memory, self._windows.memory(), key=lambda memory: memory["peak_bytes"] or 0)
 
 
 def _train(cell: HfCell, batches: list[list[Example]]) -> dict[str, Any]:
@@ -106,7 +121,7 @@ def _train(cell: HfCell, batches: list[list[Example]]) -> dict[str, Any]:
             model,
             arguments,
             _collator(),
-            [example for batch in batches for example in batch] * _MOST_PASSES,
+            [example for batch in (batches[0], largest_batch(cell), *batches * _MOST_PASSES) for example in batch],
             callbacks=[passes],
         )
         trainer.remove_callback(transformers.PrinterCallback)
