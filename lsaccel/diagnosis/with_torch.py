@@ -75,7 +75,7 @@ def _check_fairseq() -> Finding:
 
 
 def _check_transformers() -> Finding:
-    fix = "pip install --upgrade 'lsaccel[hf]'"
+    fix = "pip install 'lsaccel[hf]'"
     spec = importlib.util.find_spec("transformers")
     if spec is None or spec.origin is None:
         return Finding(Status.NOTE, "transformers", "not installed", f"to use it, {fix}")

@@ -3,7 +3,7 @@
 from importlib import metadata
 
 OLDEST, FIRST_UNKNOWN = (5, 17), (6, 0)
-INSTALL = "pip install --upgrade 'lsaccel[hf]'"
+INSTALL = "pip install 'lsaccel[hf]'"
 
 
 def check_versions() -> None:
