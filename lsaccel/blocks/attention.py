@@ -25,17 +25,18 @@ class SelfAttention(NamedTuple):
 
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         assert context.spans is not None
-        qkv = self.qkv.forward(backend, x)
+        qkv, x = self.qkv.forward_saving(backend, x)
         dropout = context.dropout(self.attention_dropout, place.site)
         attended, log_sum_exp = attention_forward(
             backend, qkv, None, context.spans, self.heads, dropout, position_bias=self.position_bias
         )
-        return self.output.without_bias().forward(backend, attended), (x, qkv, attended, log_sum_exp)
+        branch, factor = self.output.without_bias().forward_saving(backend, attended)
+        return branch, (x, qkv, attended, log_sum_exp, factor)
 
     def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
         assert context.spans is not None
-        x, qkv, attended, log_sum_exp = saved
-        d_attended = self.output.without_bias().backward(backend, attended, d_branch)
+        x, qkv, attended, log_sum_exp, factor = saved
+        d_attended = self.output.without_bias().backward(backend, factor, d_branch)
         dropout = context.dropout(self.attention_dropout, place.site)
         d_qkv, _ = attention_backward(
             backend,
@@ -72,17 +73,18 @@ class CrossAttention(NamedTuple):
 
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         assert context.cross_spans is not None and context.memory_kv is not None
-        q = self.query.forward(backend, x)
+        q, x = self.query.forward_saving(backend, x)
         dropout = context.dropout(self.attention_dropout, place.site)
         attended, log_sum_exp = attention_forward(
             backend, q, context.memory_kv, context.cross_spans, self.heads, dropout, self.kv_start
         )
-        return self.output.without_bias().forward(backend, attended), (x, q, attended, log_sum_exp)
+        branch, factor = self.output.without_bias().forward_saving(backend, attended)
+        return branch, (x, q, attended, log_sum_exp, factor)
 
     def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
         assert context.cross_spans is not None
-        x, q, attended, log_sum_exp = saved
-        d_attended = self.output.without_bias().backward(backend, attended, d_branch)
+        x, q, attended, log_sum_exp, factor = saved
+        d_attended = self.output.without_bias().backward(backend, factor, d_branch)
         d_q, context.d_memory_kv = attention_backward(
             backend,
             d_attended,

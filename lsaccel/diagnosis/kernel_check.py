@@ -9,7 +9,7 @@ import numpy as np
 
 from lsaccel.diagnosis.findings import Finding, Status
 from lsaccel.errors import UserError
-from lsaccel.ops.catalogue import DTYPES, SAMPLES, Inputs, Sample, Sizes
+from lsaccel.ops.catalogue import DTYPES, SAMPLES, Inputs, Sample, Sizes, samples_for
 from lsaccel.ops.contract import Backend, Tensor
 
 SIZES = Sizes(512, 2048, 8)
@@ -32,7 +32,7 @@ class Runner(NamedTuple):
 
 
 def check_kernels(kernels: Runner, references: Runner) -> Iterator[Finding]:
-    for name, sample in SAMPLES.items():
+    for name, sample in samples_for(kernels.backend.device).items():
         try:
             errors = {dtype: _error(kernels.run(sample, dtype), references.run(sample, dtype)) for dtype in DTYPES}
         except UserError:

@@ -13,6 +13,7 @@ from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Input, Side
 from lsaccel.blocks.stack import Stack, finish
 from lsaccel.blocks.sublayer import Context, Tap
+from lsaccel.engine import fp8
 from lsaccel.engine.backend import backend_for, draw_seed
 from lsaccel.engine.binding import Weights
 from lsaccel.engine.loss import Loss
@@ -160,7 +161,8 @@ def run_stack(
         return x
     context = Context(spans, draw_seed(x.device) if training else None, cross_spans=cross_spans)
     memory = None if memory is None else memory.to(weights.dtype or x.dtype)
-    return run_side(Side(None, stack), weights, Input(features=x), context, memory)
+    side = fp8.side_with_fp8(Side(None, stack), len(x)) if fp8.take_request() else Side(None, stack)
+    return run_side(side, weights, Input(features=x), context, memory)
 
 
 def run_embedding(
@@ -183,10 +185,10 @@ def run_loss(
 ) -> torch.Tensor:
     """The summed loss of `features * scale`, `[rows, width]`, under a projection. Targets are as in `engine.batch`."""
     weights, backend = Weights(compute_dtype(features)), backend_for(features)
-    projection, heads = describe(weights), []
+    projection, heads, in_fp8 = describe(weights), [], fp8.take_request()
 
     def forward(x: torch.Tensor, keep: bool) -> tuple[torch.Tensor, tuple[()]]:
-        heads.append(Loss(backend, projection, x.detach(), targets, smoothing, scale))
+        heads.append(Loss(backend, projection, x.detach(), targets, smoothing, scale, in_fp8))
         heads[0].forward(totals := x.new_empty(LOG_SUM_EXP, dtype=torch.promote_types(x.dtype, torch.float32)))
         return totals[LOSS].clone(), ()
 

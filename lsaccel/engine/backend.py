@@ -11,8 +11,9 @@ import torch
 
 from lsaccel.blocks.stack import Offload
 from lsaccel.cuda.kernel import CPU, Device
-from lsaccel.engine.torch_private import raw_stream
+from lsaccel.engine.torch_private import raw_stream, scaled_mm
 from lsaccel.ops.contract import Call, InOut, Int, Out
+from lsaccel.ops.fp8.cast import Scaled
 
 DTYPES = {
     name: getattr(torch, name)
@@ -96,6 +97,28 @@ class TorchBackend:
             assert into is not None and bias is None
             return into.addmm_(a, b)
         return torch.mm(a, b, out=into) if bias is None else torch.addmm(bias, a, b, out=into)
+
+    def fp8_matmul(
+        self,
+        a: Scaled,
+        b: Scaled,
+        dtype: str,
+        *,
+        gradient: bool,
+        bias: torch.Tensor | None = None,
+        into: torch.Tensor | None = None,
+        accumulate: bool = False,
+    ) -> torch.Tensor:
+        left = a.data.view(torch.float8_e5m2 if gradient else torch.float8_e4m3fn)
+        right = b.data.view(torch.float8_e4m3fn).t()
+        result = self.empty((len(a.data), len(b.data)), DTYPES[dtype]) if into is None or accumulate else into
+        if result.is_cuda:
+            # The tensor cores' own accumulators are too short for the long sums of a backward pass.
+            scaled_mm(left, right, a.scale, b.scale, bias, None, result.dtype, not gradient, out=result)
+        else:
+            product = torch.mm(left.float(), right.float()) * (a.scale * b.scale)
+            result.copy_(product if bias is None else product + bias)
+        return into.add_(result) if into is not None and accumulate else result
 
 
 class ReferenceBackend(TorchBackend):

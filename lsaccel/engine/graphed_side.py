@@ -15,6 +15,7 @@ from lsaccel.engine.autograd import BlockWeights, needs_gradients, run_block
 from lsaccel.engine.backend import TorchBackend, backend_for, nvtx_range
 from lsaccel.engine.batch import TARGET, Contents, Kept, Tokens
 from lsaccel.engine.binding import FixedWeights, Weights
+from lsaccel.engine.fp8 import side_with_fp8
 from lsaccel.engine.graphs import Capturer
 from lsaccel.engine.packing import Packing, Shape
 from lsaccel.engine.parameter_link import ParameterLink
@@ -121,7 +122,8 @@ class GraphedSide:
         if self.side.embedding is None:
             given = Input(features=buffers.features[: shape.rows])
         context.taps, results = dict.fromkeys(self.taps), buffers.results(shape.rows)
-        output, saved = self.side.forward(backend, given, context, buffers.keep)
+        side = side_with_fp8(self.side, shape.rows) if shape.fp8 else self.side
+        output, saved = side.forward(backend, given, context, buffers.keep)
         torch.stack([output, *context.taps.values()], out=results)
         del output
         context.taps = {}
@@ -130,7 +132,7 @@ class GraphedSide:
         yield
         _expect_gradients(self.weights.groups)
         context.d_taps = dict(zip(self.taps, results[1:], strict=True)) if with_taps else {}
-        d_x = finish(self.side.backward(backend, results[0], given, saved, context))
+        d_x = finish(side.backward(backend, results[0], given, saved, context))
         if self.side.embedding is None:
             results[0].copy_(d_x)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import torch
 
 from lsaccel.blocks.linear import Linear
 from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.batch import FILLER
+from lsaccel.engine.fp8 import with_fp8
 from lsaccel.engine.weights import parameters_in
-from lsaccel.ops.contract import Parameter
+from lsaccel.ops.contract import Parameter, Tensor, ceil_div
 from lsaccel.ops.cross_entropy import (
     LOG_SUM_EXP,
     Smoothing,
@@ -18,6 +21,8 @@ from lsaccel.ops.cross_entropy import (
     split_cross_entropy_backward,
     split_cross_entropy_forward,
 )
+from lsaccel.ops.fp8.cast import MULTIPLE
+from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 
 # More logits than this are made a slice at a time, and made again in the backward pass.
 MOST_KEPT_LOGITS = 1 << 29
@@ -26,7 +31,7 @@ KEPT_LOGITS_PER_WEIGHT = 6
 
 
 class Loss:
-    """`scale` multiplies the features before the projection."""
+    """`scale` multiplies the features before the projection, which `fp8` allows to run in FP8."""
 
     def __init__(
         self,
@@ -36,6 +41,7 @@ class Loss:
         targets: torch.Tensor,
         smoothing: Smoothing,
         scale: float = 1.0,
+        fp8: bool = False,
     ) -> None:
         self._backend, self._projection, self._smoothing, self._scale = backend, projection, smoothing, scale
         self._features, self._targets = features if scale == 1 else features * scale, targets
@@ -43,7 +49,9 @@ class Loss:
         kept = rows * vocabulary <= max(MOST_KEPT_LOGITS, KEPT_LOGITS_PER_WEIGHT * projection.weight.value.numel())
         step = rows if kept else max(MOST_KEPT_LOGITS // 2 // vocabulary // 8, 1) * 8
         self._slices = [slice(start, start + step) for start in range(0, rows, step)]
+        self._fp8_rows = min(rows, step) if fp8 else None
         self._logits: list[torch.Tensor] = []
+        self._saved: list[Tensor] = []  # what each piece's backward pass needs of the latest slice's features
         self._results: list[torch.Tensor] = []
 
     def forward(self, totals: torch.Tensor) -> None:
@@ -58,10 +66,15 @@ class Loss:
     def backward(self, d_loss: torch.Tensor) -> torch.Tensor:
         """Returns the gradient of the features."""
         d_features, pieces = torch.empty_like(self._features), self._pieces()
+        if len(pieces) == 1 and pieces[0].fp8:
+            # The gradient in FP8 cannot overwrite the logits, so it is made for half of them at a time.
+            half = ceil_div(pieces[0].outputs, 2 * MULTIPLE) * MULTIPLE
+            pieces = [piece._replace(fp8=True) for piece in self._split(half)]
         for rows, results in zip(self._slices, self._results, strict=True):
-            for piece, d_logits in zip(pieces, self._d_logits(rows, results, d_loss), strict=True):
-                piece.backward(self._backend, self._features[rows], d_logits, d_features[rows], piece is not pieces[0])
-            del d_logits
+            gradients = self._gradients(pieces, rows, results, d_loss)
+            for piece in pieces:
+                piece.backward(self._backend, *next(gradients), d_features[rows], piece is not pieces[0])
+            del gradients
         self._logits = []  # overwritten by now, so another backward pass makes them again
         for parameter in parameters_in(self._projection):
             parameter.filled |= parameter.trainable
@@ -69,14 +82,25 @@ class Loss:
 
     def _pieces(self) -> list[Linear]:
         """The projection, in two if its vocabulary is of a size that cuBLAS is slow on."""
+        if self._fp8_rows is not None:
+            head, *tail = self._split(aligned_width(len(self._projection.weight.value), MULTIPLE))
+            if (head := with_fp8(head, self._fp8_rows, fused=not tail)).fp8:
+                return [head, *tail]
+        return self._split(aligned_width(len(self._projection.weight.value)))
+
+    def _split(self, width: int) -> list[Linear]:
         weight, bias = self._projection.weight, self._projection.bias
-        if (width := aligned_width(len(weight.value))) == len(weight.value):
+        if width == len(weight.value):
             return [self._projection]
         cuts = (slice(width), slice(width, None))
         return [Linear(_part_of(weight, cut), bias and _part_of(bias, cut)) for cut in cuts]
 
     def _logits_of(self, rows: slice) -> list[torch.Tensor]:
-        return self._logits or [piece.forward(self._backend, self._features[rows]) for piece in self._pieces()]
+        if self._logits:
+            return self._logits
+        products = [piece.forward_saving(self._backend, self._features[rows]) for piece in self._pieces()]
+        self._saved = [saved for _, saved in products]
+        return [logits for logits, _ in products]
 
     def _results_of(self, rows: slice) -> torch.Tensor:
         (logits, *tail), operands = self._logits_of(rows), (self._targets[rows], self._smoothing, FILLER)
@@ -84,11 +108,21 @@ class Loss:
             return split_cross_entropy_forward(self._backend, logits, tail[0], *operands)
         return cross_entropy_forward(self._backend, logits, *operands)
 
-    def _d_logits(self, rows: slice, results: torch.Tensor, d_loss: torch.Tensor) -> list[torch.Tensor]:
+    def _gradients(
+        self, pieces: Sequence[Linear], rows: slice, results: torch.Tensor, d_loss: torch.Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each piece, its saved input and the gradient of its logits."""
         (logits, *tail), operands = self._logits_of(rows), (self._targets[rows], results, self._smoothing, FILLER)
+        backend, saved = self._backend, self._saved
         if tail:
-            return split_cross_entropy_backward(self._backend, d_loss, logits, tail[0], *operands)
-        return [cross_entropy_backward(self._backend, d_loss, logits, *operands, overwrite=True)]
+            d_logits = split_cross_entropy_backward(backend, d_loss, logits, tail[0], *operands)
+            yield from zip(saved, d_logits, strict=True)
+        elif pieces[0].fp8:
+            for piece, first in zip(pieces, (0, pieces[0].outputs), strict=False):
+                part = piece.weight.value, piece.bias, first
+                yield saved[0], cast_loss_gradient(backend, d_loss, logits, *operands, *part)
+        else:
+            yield saved[0], cross_entropy_backward(backend, d_loss, logits, *operands, overwrite=True)
 
 
 def _part_of(parameter: Parameter, rows: slice) -> Parameter:

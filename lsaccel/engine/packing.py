@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     long: bool  # as in `Spans`, for self-attention
     long_cross: bool = False
     gated: bool = False  # LayerDrop is on
+    fp8: bool = False
 
 
 class Packing:

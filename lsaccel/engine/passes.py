@@ -14,6 +14,7 @@ from lsaccel.blocks.model import Input, Model, Side
 from lsaccel.blocks.sublayer import Context
 from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.batch import SOURCE, TARGET, DeviceBatch
+from lsaccel.engine.fp8 import side_with_fp8, with_fp8
 from lsaccel.engine.loss import Loss
 from lsaccel.engine.packing import Shape
 from lsaccel.ops.contract import wide
@@ -64,15 +65,18 @@ def encoder_pass(backend: TorchBackend, model: Model, buffers: Buffers, shape: S
     encoder, memory = model.encoder, model.decoder.stack.memory
     assert encoder is not None and memory is not None
     given, context = buffers.start(backend, SOURCE, shape)
-    output, saved = encoder.forward(backend, given, context, buffers.keep)
-    memory.forward(backend, output, into=buffers.memory_kv[: shape.rows])
+    side, product = (
+        (side_with_fp8(encoder, shape.rows), with_fp8(memory, shape.rows)) if shape.fp8 else (encoder, memory)
+    )
+    output, saved = side.forward(backend, given, context, buffers.keep)
+    _, output = product.forward_saving(backend, output, into=buffers.memory_kv[: shape.rows])
     if not buffers.keep:
         return
     yield None
-    d_output = memory.backward(backend, output, buffers.d_memory_kv[: shape.rows])
+    d_output = product.backward(backend, output, buffers.d_memory_kv[: shape.rows])
     del output
     yield memory
-    yield from encoder.backward(backend, d_output, given, saved, context)
+    yield from _as_layers_of(encoder, side.backward(backend, d_output, given, saved, context))
 
 
 def decoder_pass(
@@ -80,9 +84,10 @@ def decoder_pass(
 ) -> Iterator[object]:
     """From target ids to the summed loss."""
     given, context = buffers.start(backend, TARGET, shape)
-    features, saved = model.decoder.forward(backend, given, context, buffers.keep)
+    side = side_with_fp8(model.decoder, shape.rows) if shape.fp8 else model.decoder
+    features, saved = side.forward(backend, given, context, buffers.keep)
     targets = buffers.batch.rows(TARGET, shape.rows).targets
-    loss = Loss(backend, model.projection, features, targets, smoothing, model.feature_scale)
+    loss = Loss(backend, model.projection, features, targets, smoothing, model.feature_scale, shape.fp8)
     loss.forward(buffers.totals)
     if not buffers.keep:
         return
@@ -90,4 +95,9 @@ def decoder_pass(
     d_features = loss.backward(buffers.d_loss)
     del loss, features
     yield model.projection
-    yield from model.decoder.backward(backend, d_features, given, saved, context)
+    yield from _as_layers_of(model.decoder, side.backward(backend, d_features, given, saved, context))
+
+
+def _as_layers_of(side: Side, steps: Iterator[object]) -> Iterator[object]:
+    """Callers know a layer by its identity, which its FP8 form does not share."""
+    return (layer for _, layer in zip(steps, reversed(side.stack.layers), strict=True))

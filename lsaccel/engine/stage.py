@@ -14,6 +14,7 @@ import torch
 
 from lsaccel.blocks.model import Input, Side
 from lsaccel.blocks.sublayer import Context, Tap
+from lsaccel.engine import fp8
 from lsaccel.engine.autograd import run_side
 from lsaccel.engine.backend import draw_seed, nvtx_range
 from lsaccel.engine.batch import TARGET, Kept, Tokens
@@ -80,6 +81,7 @@ class Stage:
         """
         tokens, features = (x, None) if isinstance(x, Tokens) else (None, x)
         shape = packing.shape(causal, source, kept is not None)
+        shape = shape._replace(fp8=True) if fp8.take_request() else shape
         call = Request(tokens, packing, source, shape, draw_seed(device) if drops else None, kept)
         dtype = None if features is not None and features.dtype == torch.float64 else autocast_dtype(device)
         capturer = capturer_for(device) if self.graphs and packing.rows and not _is_checkpointing() else None
@@ -128,6 +130,7 @@ class Stage:
             rows = (call.tokens.ids, call.tokens.positions + side.first_position)
             given = Input(*(to_device(values.astype(np.int32), device) for values in rows))
         used, memory = used_after_layer_drop(weights, side, call.kept, memory)
+        side = fp8.side_with_fp8(side, call.shape.rows) if call.shape.fp8 and call.packing.rows else side
         return run_side(side, weights, given, context, memory, self._taps, used)
 
 

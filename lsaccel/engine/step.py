@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
+from lsaccel.engine import fp8
 from lsaccel.engine.backend import TorchBackend, backend_for, draw_seed, nvtx_range
 from lsaccel.engine.batch import SOURCE, TARGET, Contents, Kept, PackedBatch, check_ids
 from lsaccel.engine.changes import Snapshot
@@ -112,6 +113,8 @@ class TrainingStep:
     def _forward(self, plan: _Plan, batch: PackedBatch, kept: tuple[Kept, Kept], seed: int | None) -> _Run:
         bound, slots = plan
         contents, shapes = _contents(bound, batch, kept), _shapes(batch, kept)
+        if fp8.take_request():
+            shapes = {side: shape._replace(fp8=True) for side, shape in shapes.items()}
         rows = [0 if each is None else each.packing.room() for each in contents]
         keep, drops = torch.is_grad_enabled() and bound.any_trainable(), seed is not None
         backend = backend_for(bound.flat.values)

@@ -18,6 +18,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 foreach_copy = torch._foreach_copy_
 foreach_add = torch._foreach_add_
 foreach_zero = torch._foreach_zero_
+scaled_mm = torch._scaled_mm
 assert_on_device = torch._assert_async
 without_compiling = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler at once
 

@@ -21,7 +21,7 @@ logger = logging.getLogger("lsaccel")
 
 PARTS = ("model", "criterion", "optimizer")
 OTHER_VOCABULARY, OTHER_VOCABULARY_FLAG = "allow_other_vocabulary", "--allow-other-vocabulary"
-_SWITCHES = ("graphs", OTHER_VOCABULARY)
+_SWITCHES = ("graphs", "fp8", OTHER_VOCABULARY)
 
 
 def wanted(cfg: Any, part: str) -> bool:
@@ -38,6 +38,10 @@ def graphs_wanted(cfg: Any) -> bool:
     return _options(cfg).get("graphs", True)
 
 
+def fp8_wanted(cfg: Any) -> bool:
+    return _options(cfg).get("fp8", False)
+
+
 def other_vocabulary_allowed(cfg: Any) -> bool:
     return _options(cfg).get(OTHER_VOCABULARY, False)
 
@@ -49,7 +53,7 @@ def report(part: str, fused: bool, reason: str = "") -> None:
 def _options(cfg: Any) -> dict[str, Any]:
     given = getattr(cfg, "lsaccel", None) or {}
     if not hasattr(given, "keys") or set(given.keys()) - {"parts", *_SWITCHES}:
-        names = f"lsaccel.parts and lsaccel.graphs, and lsaccel.{OTHER_VOCABULARY}"
+        names = f"lsaccel.parts and lsaccel.graphs, and lsaccel.fp8 and lsaccel.{OTHER_VOCABULARY}"
         raise UserError(f"lsaccel's options are {names}, but got {given}")
     given = dict(given)
     for name in _SWITCHES:
@@ -97,6 +101,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             "--lsaccel-no-graphs", action="store_true", help="launch kernels one by one, with no CUDA graphs"
         )
+        group.add_argument(
+            "--lsaccel-fp8", action="store_true", help="run large matrix products in FP8; needs --fp16, --bf16 or --amp"
+        )
 
 
 def wrap_parse_args_and_arch(stock_parse: Callable[..., Any]) -> Callable[..., Any]:
@@ -122,6 +129,8 @@ def wrap_override_module_args(stock_overrides: Callable[..., Any]) -> Callable[.
             overrides.append(f"+lsaccel.parts='{_checked_parts(args.lsaccel_parts)}'")
         if getattr(args, "lsaccel_no_graphs", False):
             overrides.append("+lsaccel.graphs=false")
+        if getattr(args, "lsaccel_fp8", False):
+            overrides.append("+lsaccel.fp8=true")
         if getattr(args, OTHER_VOCABULARY, False):
             overrides.append(f"+lsaccel.{OTHER_VOCABULARY}=true")
         return overrides, deletes

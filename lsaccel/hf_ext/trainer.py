@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import LabelSmoother
 
 from lsaccel.engine.flat import flatten
+from lsaccel.engine.fp8 import enabled as fp8_enabled
+from lsaccel.errors import UserError
 from lsaccel.hf_ext.converting import convert, is_converted
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, send
 from lsaccel.hf_ext.loading import keep_batches_on_host
@@ -29,10 +31,17 @@ _BUCKET_MB = 25  # DistributedDataParallel's
 _GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
+def _stock_signature_with_fp8() -> inspect.Signature:
+    stock = inspect.signature(transformers.Seq2SeqTrainer.__init__)
+    fp8 = inspect.Parameter("fp8", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool)
+    return stock.replace(parameters=[*stock.parameters.values(), fp8])
+
+
 class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     """Takes the arguments of transformers' `Seq2SeqTrainer`, converts the model in place, and trains it faster.
 
     What the engine cannot run is left to transformers, with one warning that says why.
+    `fp8=True` runs large products in FP8, and raises where it cannot.
     """
 
     optimizer: torch.optim.Optimizer
@@ -41,16 +50,19 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     _layer_parameters = 0
     _warned_of: str | None = None
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
+    def __init__(self, *args: object, fp8: bool = False, **kwargs: object) -> None:
+        self._fp8 = fp8
         super().__init__(*args, **kwargs)
         self._convert_model()
 
-    __init__.__signature__ = inspect.signature(transformers.Seq2SeqTrainer.__init__)  # type: ignore[attr-defined]
+    __init__.__signature__ = _stock_signature_with_fp8()  # type: ignore[attr-defined]
 
     # Setting up
 
     def _convert_model(self) -> None:
         reason = self._launch_obstacle() or model_obstacle(self.model)
+        if reason is not None and self._fp8:
+            raise UserError(f"fp8=True needs the fused model, which cannot run here: {reason}.")
         if reason is None and not is_converted(self.model):
             convert(self.model)
         self._runner = None if reason else runner_for(self.model)
@@ -127,7 +139,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     # The step
 
     def training_step(self, model: torch.nn.Module, inputs: Inputs, *args: object, **kwargs: object) -> torch.Tensor:
-        loss = super().training_step(model, inputs, *args, **kwargs)
+        with fp8_enabled(self._fp8) as usage:
+            loss = super().training_step(model, inputs, *args, **kwargs)
+        if self._fp8 and not usage.passes:
+            raise UserError("fp8=True cannot apply, because this step ran none of the fused layers; see the warning.")
         if self._runner is None or self._overrides("training_step") or not self.is_in_train:
             return loss
         if not self.args.logging_nan_inf_filter:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from lsaccel.engine.fp8 import enabled as fp8_enabled
 from lsaccel.nn.describing import check_layer
 from lsaccel.nn.masks import require_unmasked
 from lsaccel.nn.running import Sentences, drop_runner, runner_for
@@ -22,10 +24,15 @@ def _memory(memory: Tensor, mask: Tensor | None, padding: Tensor | None, is_caus
     return Sentences("memory", memory, padding)
 
 
+def _fp8_as_asked(module: Any) -> contextlib.AbstractContextManager[object]:
+    return fp8_enabled() if module._uses_fp8 and module.training else contextlib.nullcontext()
+
+
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer`, fused. Padded positions come out as zeros."""
 
     _uses_graphs = True
+    _uses_fp8 = False
 
     @untraced
     def forward(
@@ -41,13 +48,15 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             y = self.forward(src.to_padded_tensor(0.0), src_mask, padding.to(src.device), is_causal)
             return torch.nested.as_nested_tensor([rows[:length] for rows, length in zip(y, lengths, strict=True)])
         source = Sentences("src", src, src_key_padding_mask)
-        return runner_for(self, [self])(source, src_mask, is_causal, None, self._uses_graphs)
+        with _fp8_as_asked(self):
+            return runner_for(self, [self])(source, src_mask, is_causal, None, self._uses_graphs)
 
 
 class TransformerDecoderLayer(nn.TransformerDecoderLayer):
     """`torch.nn.TransformerDecoderLayer`, fused. Padded positions come out as zeros."""
 
     _uses_graphs = True
+    _uses_fp8 = False
 
     @untraced
     def forward(
@@ -63,13 +72,15 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
     ) -> Tensor:
         source = _memory(memory, memory_mask, memory_key_padding_mask, memory_is_causal)
         target = Sentences("tgt", tgt, tgt_key_padding_mask)
-        return runner_for(self, [self])(target, tgt_mask, tgt_is_causal, source, self._uses_graphs)
+        with _fp8_as_asked(self):
+            return runner_for(self, [self])(target, tgt_mask, tgt_is_causal, source, self._uses_graphs)
 
 
 class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder`, fused across its layers, which may be given as torch's own."""
 
     _uses_graphs = True
+    _uses_fp8 = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -86,13 +97,15 @@ class TransformerEncoder(nn.TransformerEncoder):
         runner = runner_for(self, list(self.layers), self.norm)
         if not runner.can_join(TransformerEncoderLayer):
             return super().forward(src, mask, src_key_padding_mask, is_causal)
-        return runner(Sentences("src", src, src_key_padding_mask), mask, is_causal, None, self._uses_graphs)
+        with _fp8_as_asked(self):
+            return runner(Sentences("src", src, src_key_padding_mask), mask, is_causal, None, self._uses_graphs)
 
 
 class TransformerDecoder(nn.TransformerDecoder):
     """`torch.nn.TransformerDecoder`, fused across its layers, which may be given as torch's own."""
 
     _uses_graphs = True
+    _uses_fp8 = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -116,7 +129,8 @@ class TransformerDecoder(nn.TransformerDecoder):
             return super().forward(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
         source = _memory(memory, memory_mask, memory_key_padding_mask, memory_is_causal)
         target = Sentences("tgt", tgt, tgt_key_padding_mask)
-        return runner(target, tgt_mask, tgt_is_causal, source, self._uses_graphs)
+        with _fp8_as_asked(self):
+            return runner(target, tgt_mask, tgt_is_causal, source, self._uses_graphs)
 
 
 class Transformer(nn.Transformer):
@@ -132,7 +146,7 @@ _RUNNING = (*_LAYERS, TransformerEncoder, TransformerDecoder)
 _FUSED: dict[type, type] = {fused.__bases__[0]: fused for fused in (*_RUNNING, Transformer)}
 
 
-def convert(model: ModuleT, *, graphs: bool | None = None) -> ModuleT:
+def convert(model: ModuleT, *, graphs: bool | None = None, fp8: bool | None = None) -> ModuleT:
     """Fuses every `torch.nn.Transformer*` module in `model`, in place, and returns `model`.
 
     The parameters stay the same objects, so optimizers and checkpoints keep working. Subclasses keep their
@@ -140,6 +154,8 @@ def convert(model: ModuleT, *, graphs: bool | None = None) -> ModuleT:
 
     On a GPU the fused modules replay CUDA graphs. `graphs=False` turns that off and frees the graphs, also in a
     model that is fused already, and `graphs=True` turns it on again.
+
+    `fp8=True` runs large products in FP8 while the model trains in 16 bits, and `fp8=False` ends that.
     """
     modules = dict(model.named_modules())
     layers = {name: module for name, module in modules.items() if _FUSED.get(type(module), type(module)) in _LAYERS}
@@ -154,7 +170,8 @@ def convert(model: ModuleT, *, graphs: bool | None = None) -> ModuleT:
             raise ValueError(f"cannot convert {name or 'the layer'}: {error}") from None
     for module in modules.values():
         module.__class__ = _FUSED.get(type(module), type(module))
-        if graphs is not None and isinstance(module, _RUNNING):
-            module._uses_graphs = graphs
+        if (graphs, fp8) != (None, None) and isinstance(module, _RUNNING):
+            module._uses_graphs = module._uses_graphs if graphs is None else graphs
+            module._uses_fp8 = module._uses_fp8 if fp8 is None else fp8
             drop_runner(module)
     return model

@@ -38,7 +38,7 @@ from lsaccel.ops.contract import (
 )
 from lsaccel.ops.random import dropout_factors, keep_scale
 
-# In the order of `Activation` in rowwise/activation.cu.
+# In the order of `Activation` in rowwise/activations.cuh.
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "tanh", "relu_squared", "linear")
 _FORWARD_ROWS = 4
 _MOST_GRID_ROWS = 65535
@@ -136,7 +136,7 @@ def _kernel(entry: str, dtype: str, width: int, activation: str, gated: bool) ->
     )
 
 
-def _value_and_slope(activation: str, x: Any) -> tuple[Any, Any]:
+def value_and_slope(activation: str, x: Any) -> tuple[Any, Any]:
     if activation == "gelu":
         from scipy.special import ndtr
 
@@ -162,7 +162,7 @@ def _forward_reference(
     activation: str, gated: bool, x: Any, bias: Any, y: Any, passed: Any, rows: int, seed: Any, site: int, rate: float
 ) -> None:
     x, width = x if bias is None else x + bias, y.shape[1]
-    value, _ = _value_and_slope(activation, x[:, :width])
+    value, _ = value_and_slope(activation, x[:, :width])
     np.multiply(value * x[:, width:] if gated else value, dropout_factors(y, seed, site, rate), out=y)
     if passed is not None:
         passed[...] = np.packbits(y > 0, axis=1, bitorder="little")
@@ -187,7 +187,7 @@ def _backward_reference(
         d_x *= keep_scale(rate)
     else:
         x, width = x if bias is None else x + bias, d_y.shape[1]
-        value, slope = _value_and_slope(activation, x[:, :width])
+        value, slope = value_and_slope(activation, x[:, :width])
         d_y = d_y * dropout_factors(d_y, seed, site, rate)
         d_x[...] = np.hstack([d_y * slope * x[:, width:], d_y * value]) if gated else d_y * slope
     write_partials(partials, d_x)

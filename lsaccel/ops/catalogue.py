@@ -28,6 +28,8 @@ from lsaccel.ops.cross_entropy import (
 from lsaccel.ops.decoding.samples import decoding
 from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.embedding import embedding_forward
+from lsaccel.ops.fp8.cast import FIRST_ARCH
+from lsaccel.ops.fp8.samples import fp8_casts
 from lsaccel.ops.gate import apply_gate
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
@@ -253,10 +255,14 @@ SAMPLES: dict[str, Sample] = {
 }
 
 
+def samples_for(device: Device) -> dict[str, Sample]:
+    return SAMPLES | ({"FP8 casts": fp8_casts} if device.arch >= FIRST_ARCH else {})
+
+
 def list_calls(device: Device, dtype: str, sizes: Sizes) -> list[Call]:
     """The launches that the samples would make on `device`. It needs no GPU and no framework."""
     backend: Any = _DryBackend(device)
-    for sample in SAMPLES.values():
+    for sample in samples_for(device).values():
         sample(backend, Inputs(lambda array, dtype: _Outline(array.shape, dtype), dtype), sizes)
     return backend.calls
 

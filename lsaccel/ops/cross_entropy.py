@@ -83,15 +83,15 @@ def cross_entropy_backward(
                 *(d_loss, logits, targets, results, Out((rows, vocabulary), dtype, logits if overwrite else None)),
                 *(Int(int(per_row)), Int(vocabulary), Int(ignore_index), *map(float, smoothing)),
             ),
-            _backward_reference,
+            backward_reference,
         )
     )
     return d_logits
 
 
-def aligned_width(vocabulary: int) -> int:
-    """How many columns come before the tail: all of them if the vocabulary needs no split."""
-    if vocabulary % CHUNK == 0 or vocabulary < _ALIGNED_COLUMNS:
+def aligned_width(vocabulary: int, multiple: int = CHUNK) -> int:
+    """How many columns come before the tail: all of them if the vocabulary divides by `multiple`."""
+    if vocabulary % multiple == 0 or vocabulary < _ALIGNED_COLUMNS:
         return vocabulary
     return vocabulary - vocabulary % _ALIGNED_COLUMNS
 
@@ -144,7 +144,7 @@ def _split_sizes(backend: Backend, logits: Tensor, tail: Tensor, targets: Tensor
     (rows, width), tail_width = backend.shape(logits), backend.shape(tail)[-1]
     expect(backend, "the tail", tail, (rows, tail_width), backend.dtype(logits))
     expect(backend, "targets", targets, (rows,), "int32")
-    if width != aligned_width(width + tail_width):
+    if width != aligned_width(width + tail_width, _ALIGNED_COLUMNS):
         raise ValueError(f"{width + tail_width} logits are not split after {width}; use aligned_width")
     return Int(width), Int(width + tail_width)
 
@@ -169,7 +169,7 @@ def _forward_reference(
     results[:, targets == ignore_index] = 0
 
 
-def _backward_reference(
+def backward_reference(
     d_loss: Any,
     logits: Any,
     targets: Any,
@@ -201,5 +201,5 @@ def _split_backward_reference(
     d_loss: Any, logits: Any, tail: Any, targets: Any, results: Any, width: int, *settings: Any
 ) -> None:
     joined = np.hstack([logits, tail])
-    _backward_reference(d_loss, joined, targets, results, joined, 0, *settings)
+    backward_reference(d_loss, joined, targets, results, joined, 0, *settings)
     logits[...], tail[...] = joined[:, :width], joined[:, width:]

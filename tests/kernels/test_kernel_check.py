@@ -8,7 +8,7 @@ from lsaccel.diagnosis.findings import Status
 from lsaccel.diagnosis.kernel_check import check_kernels
 from lsaccel.diagnosis.with_torch import runner
 from lsaccel.engine.backend import ReferenceBackend
-from lsaccel.ops.catalogue import SAMPLES
+from lsaccel.ops.catalogue import samples_for
 from tests.support.op_inputs import REFERENCE
 
 
@@ -25,7 +25,9 @@ class Damaged(ReferenceBackend):
 
 def test_the_real_kernels_pass(kernel_backend):
     findings = list(check_kernels(runner(kernel_backend), runner(REFERENCE)))
-    assert [finding[:2] for finding in findings] == [(Status.OK, name) for name in SAMPLES], findings
+    assert [finding[:2] for finding in findings] == [
+        (Status.OK, name) for name in samples_for(kernel_backend.device)
+    ], findings
 
 
 @pytest.mark.parametrize(

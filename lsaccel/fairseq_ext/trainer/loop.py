@@ -13,7 +13,7 @@ from fairseq.trainer import Trainer
 from lsaccel.engine import graphs
 from lsaccel.engine.changes import has_own_hooks
 from lsaccel.engine.step import TrainingStep
-from lsaccel.fairseq_ext import options, paths
+from lsaccel.fairseq_ext import fp8, options, paths
 from lsaccel.fairseq_ext.classes import has_plain, is_stock, overridden
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
@@ -55,7 +55,7 @@ class FusedTrainer(Trainer):
         return data.speed_up(super().get_valid_iterator(*args, **kwargs))
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
-        with self._graphs_as_asked():
+        with self._graphs_as_asked(), self._fp8_as_asked():
             if covers(self):
                 self._updater = self._updater or Updater(self)
                 return self._updater.update(samples, raise_oom)
@@ -104,6 +104,11 @@ class FusedTrainer(Trainer):
             self._graphs_wanted = options.graphs_wanted(self.cfg)
         with contextlib.nullcontext() if self._graphs_wanted else graphs.suspended():
             yield
+
+    def _fp8_as_asked(self) -> contextlib.AbstractContextManager[None]:
+        if "_fp8_wanted" not in vars(self):
+            self._fp8_wanted = options.fp8_wanted(self.cfg)
+        return fp8.updating() if self._fp8_wanted else contextlib.nullcontext()
 
     def _set_seed(self) -> None:
         if self.tpu:

@@ -10,7 +10,7 @@ from typing import Any
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.trainer import Trainer
 
-from lsaccel.fairseq_ext import options, paths
+from lsaccel.fairseq_ext import fp8, options, paths
 from lsaccel.fairseq_ext.checkpoint.optimizer_state import prepare_resume
 from lsaccel.fairseq_ext.classes import insert_class
 from lsaccel.fairseq_ext.replacing import replace_for_training
@@ -24,7 +24,10 @@ logger = logging.getLogger("lsaccel")
 def wrap_init(stock_init: Callable[..., None]) -> Callable[..., None]:
     def __init__(trainer: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any, **kwargs: Any) -> None:
         cfg = convert_namespace_to_omegaconf(cfg) if isinstance(cfg, Namespace) else cfg
-        if not replace_for_training(cfg, task, model, criterion):
+        fused = replace_for_training(cfg, task, model, criterion)
+        if options.fp8_wanted(cfg):
+            fp8.check_run(cfg, model)
+        if not fused:
             return stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
         trainer.cfg = cfg
         distributed.refuse_sharding(cfg)

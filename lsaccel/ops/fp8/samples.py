@@ -1,0 +1,29 @@
+"""Each kind of cast, for the catalogue."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lsaccel.ops.contract import Backend, Parameter, Tensor, ceil_div
+from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_forward
+from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
+from lsaccel.ops.fp8.cast import MULTIPLE, cast_gradient, cast_input
+from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
+
+if TYPE_CHECKING:
+    from lsaccel.ops.catalogue import Inputs, Sizes
+
+
+def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    width, dtype = ceil_div(sizes.width, MULTIPLE) * MULTIPLE, "bfloat16" if inputs.dtype == "bfloat16" else "float16"
+    targets, smoothing = inputs.indices(width), Smoothing.over_others(0.1, width)
+    x, weight = (inputs.normal(rows, width, dtype=dtype) for rows in (backend.shape(targets)[0], width))
+    options = (Parameter(inputs.normal(width, dtype=dtype)), "relu", inputs.dropout(), weight)
+    hidden, passed = cast_activation(backend, x, *options)
+    losses = cross_entropy_forward(backend, x, targets, smoothing, 1)
+    casts = (
+        *(cast_input(backend, x, weight), cast_gradient(backend, x, weight)),
+        *(hidden, cast_activation_gradient(backend, x, passed, *options)),
+        cast_loss_gradient(backend, inputs.normal(dtype="float32"), x, targets, losses, smoothing, 1, weight),
+    )
+    return [tensor for factors in casts for scaled in factors for tensor in scaled]

@@ -1,0 +1,148 @@
+"""The whole step with FP8 products: near the exact gradients, repeatable, and whole through jumps in range."""
+
+import copy
+
+import pytest
+import torch
+
+from lsaccel.engine import fp8
+from lsaccel.engine import loss as head
+from lsaccel.engine.batch import pack_batch
+from lsaccel.engine.flat import flatten
+from lsaccel.errors import UserError
+from tests.support.backends import relative_error
+from tests.support.plain_model import PAD, PlainModel, gradients, sentences
+
+SIZE = {"width": 32, "heads": 2, "vocabulary": 80, "activation": "gelu"}
+# E5M2 rounds by 5% on average and E4M3 by 3%, and a gradient passes through some twenty such roundings.
+TOLERANCE = 0.25
+
+
+def batch_of(count, vocabulary=80, seed=0):
+    return sentences([3 + 5 * (n % 4) for n in range(count)], [2 + 3 * (n % 5) for n in range(count)], vocabulary, seed)
+
+
+def backward(step, batch, loss_scale=1.0, in_fp8=True):
+    with fp8.enabled(in_fp8):
+        loss, _ = step(pack_batch(*batch, PAD), seed=1)
+    (loss * loss_scale).backward()
+    return loss.item()
+
+
+def exact_gradients(model, *batches):
+    plain = copy.deepcopy(model).cpu().double()
+    plain.zero_grad()
+    sum(plain(*batch) for batch in batches).backward()
+    return gradients(plain)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"activation": "relu", "pre_norm": False, "tied": False},
+        {"vocabulary": 88},  # a multiple of 8, but not of 16
+        {"vocabulary": 131, "encoder": False, "recompute": True},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_accumulated_gradients_are_near_the_exact_ones(shape, dtype, graph_device, fp8_products):
+    model = PlainModel(**SIZE | shape).to(graph_device, dtype)
+    batches = [batch_of(count, model.projection.out_features, count) for count in (9, 20)]
+    batches = batches if model.encoder else [(None, *batch[1:]) for batch in batches]
+    expected, step = exact_gradients(model, *batches), model.step()
+    for batch in batches:
+        backward(step, batch)
+    assert 0.02 < relative_error(gradients(model), expected) < TOLERANCE
+    vocabulary = model.projection.out_features
+    assert (vocabulary if vocabulary % 16 == 0 else vocabulary // 64 * 64) in {columns for _, columns in fp8_products}
+
+
+def test_logits_in_slices_give_the_gradients_of_whole_ones(monkeypatch, graph_device, fp8_products):
+    results = []
+    for most in (head.MOST_KEPT_LOGITS, 2 * 24 * 80):
+        monkeypatch.setattr(head, "MOST_KEPT_LOGITS", most)
+        monkeypatch.setattr(head, "KEPT_LOGITS_PER_WEIGHT", 0)
+        model = PlainModel(**SIZE, depth=1).to(graph_device, torch.float16)
+        backward(model.step(), batch_of(9))
+        results.append(model.projection.weight.grad)
+    assert (24, 80) in fp8_products
+    assert relative_error(*results) < 0.02
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_bits_depend_on_the_batch_alone(activation, graph_device, fp8_products):
+    """Not on graphs, on recomputation, on what ran before, or on a reduction between the layers."""
+    results, ends = [], []
+    for graphs, recompute, earlier in ((False, False, 0), (True, False, 2), (True, True, 0)):
+        model = PlainModel(**SIZE | {"activation": activation}, dropout=0.1, recompute=recompute)
+        step = model.to(graph_device, torch.float16).step(graphs=graphs)
+        step.on_gradients_ready = ends.append if recompute else None
+        for seed in range(earlier):
+            backward(step, batch_of(12, seed=seed + 1), loss_scale=64.0, in_fp8=seed > 0)
+            model.zero_grad()
+        flatten(model).gradients.fill_(torch.nan)
+        results.append((backward(step, batch_of(12)), gradients(model)))
+    assert all(loss == results[0][0] and torch.equal(each, results[0][1]) for loss, each in results)
+    assert len(ends) == 6 and ends == sorted(ends)
+
+
+@pytest.mark.parametrize("jump", ["loss scale up", "loss scale down", "one token", "one unit", "one bias"])
+def test_a_replay_follows_a_sudden_jump_in_range(jump, graph_device, fp8_products):
+    model = PlainModel(**SIZE | {"activation": "relu"}, tied=False).to(graph_device, torch.bfloat16)
+    step, batch, layer = model.step(), batch_of(12), model.decoder.layers[1]
+    backward(step, batch)
+    model.zero_grad()
+    loss_scale = {"loss scale up": 2.0**40, "loss scale down": 2.0**-40}.get(jump, 1.0)
+    with torch.no_grad():
+        if jump == "one token":
+            model.decoder.table.weight[batch[1][3, 1]] *= 2.0**12
+        elif jump == "one unit":  # ReLU lets the model's function stay the same
+            layer.expand.weight[5] *= 512
+            layer.expand.bias[5] *= 512
+            layer.contract.weight[:, 5] /= 512
+        elif jump == "one bias":
+            layer.expand.bias[3] = 1000
+    backward(step, batch, loss_scale)
+    assert step.replays == 2
+    assert relative_error(gradients(model) / loss_scale, exact_gradients(model, batch)) < TOLERANCE
+
+
+def test_an_overflow_shows_in_the_gradients_and_leaves_no_trace(graph_device, fp8_products):
+    model = PlainModel(**SIZE).to(graph_device, torch.float16)
+    step, results = model.step(), []
+    for loss_scale in (1.0, 2.0**20, 1.0):
+        model.zero_grad()
+        backward(step, batch_of(12), loss_scale)
+        results.append(gradients(model))
+    assert not results[1].isfinite().all()
+    assert torch.equal(results[0], results[2])
+
+
+def test_small_products_and_passes_without_gradients_stay_in_16_bits(graph_device, request):
+    model = PlainModel(**SIZE).to(graph_device, torch.float16)
+    step, results = model.step(), []
+    for in_fp8 in (False, True):
+        model.zero_grad()
+        results.append((backward(step, batch_of(12), in_fp8=in_fp8), gradients(model)))
+    assert torch.equal(results[0][1], results[1][1])
+    products = request.getfixturevalue("fp8_products")
+    with torch.no_grad(), fp8.enabled() as usage:
+        assert step(pack_batch(*batch_of(12), PAD))[0].item() == results[0][0]
+    assert not products and not usage.passes
+
+
+def test_the_choice_of_products_follows_their_size():
+    assert 1024 < fp8.least_rows(4096, 1024) == fp8.least_rows(1024, 4096) < 4000
+    assert fp8.least_rows(32768, 1024) <= fp8.least_rows(4096, 1024) < fp8.least_rows(1024, 1024)
+    assert fp8.least_rows(256, 256) == fp8.least_rows(4104, 4096) == fp8.NEVER
+
+
+def test_fp32_and_older_cards_are_refused_by_name(monkeypatch):
+    with pytest.raises(UserError, match=r"fp16 or bf16, but this one computes in torch\.float32"):
+        backward(PlainModel(**SIZE).step(), batch_of(2))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
+    with pytest.raises(UserError, match=r"8\.9 or later.* NVIDIA A100 has 8\.0"):
+        fp8.check_support(torch.device("cuda"), torch.float16)

@@ -1,0 +1,135 @@
+"""The kernels that write FP8: against their references, against PyTorch's rounding, and under jumps in range."""
+
+import numpy as np
+import pytest
+import torch
+
+from lsaccel.blocks.linear import Linear
+from lsaccel.engine.backend import ReferenceBackend
+from lsaccel.ops.activation import activation_backward, activation_forward
+from lsaccel.ops.contract import Dropout, Parameter
+from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_backward, cross_entropy_forward
+from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
+from lsaccel.ops.fp8.cast import cast_gradient, cast_input
+from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
+from lsaccel.ops.fp8.formats import E4M3, E5M2
+from tests.support.backends import compare_with_reference, relative_error, to_backend
+
+TYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
+# Rounding to nearest is off by at most half a unit in the last place.
+ROUNDING = {E4M3: 2**-4, E5M2: 2**-3}
+CPU = ReferenceBackend()
+
+
+def normal(*shape, dtype=torch.float16, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
+
+
+def values(scaled, format_):
+    return scaled.data.cpu().view(TYPES[format_]).double() * scaled.scale.cpu().double()
+
+
+def assert_holds(factors, matrix, weight, format_, slack=0.0):
+    """Each element is right to its last place, or to a thousandth of the largest. Both layouts agree."""
+    for scaled, wanted, kind in ((factors.by_rows, matrix, format_), (factors.weight, weight, E4M3)):
+        wanted = wanted.double()
+        allowed = wanted.abs() * (ROUNDING[kind] + slack) + wanted.abs().max() * 2**-10
+        assert ((values(scaled, kind) - wanted).abs() <= allowed).all()
+    by_columns = factors.by_columns.data.cpu()
+    assert torch.equal(by_columns[:, : len(matrix)], factors.by_rows.data.cpu().t())
+    assert not by_columns[:, len(matrix) :].any()
+
+
+@pytest.mark.parametrize("format_", TYPES, ids=["e4m3", "e5m2"])
+def test_the_reference_rounds_as_pytorch_does(format_):
+    every_half = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).float()
+    numbers = every_half[every_half.abs() <= format_.largest]
+    assert np.array_equal(format_.encode(numbers.numpy(), 0), numbers.to(TYPES[format_]).view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "width"), [(1, 16), (131, 144), (300, 2064)])
+def test_plain_casts_give_their_references_bytes(kernel_backend, dtype, rows, width):
+    x, weight = normal(rows, width, dtype=dtype), normal(48, width, dtype=dtype) / 64
+    assert_holds(compare_with_reference(kernel_backend, cast_input, x, weight), x, weight, E4M3)
+    bias = Parameter(normal(width, dtype=dtype))
+    factors = compare_with_reference(kernel_backend, cast_gradient, x, weight.t().contiguous(), bias)
+    assert_holds(factors, x, weight, E5M2)
+
+
+@pytest.mark.parametrize("jump", [0.0, 2.0**-90, 2.0**-20, 300.0, 2.0**20, 2.0**100])
+@pytest.mark.parametrize("where", ["one element", "the sample", "all but the sample", "all"])
+def test_no_jump_in_range_is_clipped_or_flushed(kernel_backend, where, jump):
+    x = normal(130, 32, dtype=torch.bfloat16)
+    sampled = torch.zeros(130, dtype=torch.bool).index_fill(0, torch.arange(32) * 130 // 32, True)
+    x[{"one element": (129, 3), "the sample": sampled, "all but the sample": ~sampled, "all": ...}[where]] *= jump
+    weight = x[:128].clone()
+    assert_holds(compare_with_reference(kernel_backend, cast_input, x, weight), x, weight, E4M3)
+    weight = weight.t().contiguous()
+    assert_holds(compare_with_reference(kernel_backend, cast_gradient, x, weight), x, weight.t(), E5M2)
+
+
+@pytest.mark.parametrize("bad", [float("inf"), float("nan")])
+@pytest.mark.parametrize("row", [0, 39], ids=["sampled", "not sampled"])
+@pytest.mark.parametrize("name", ["x", "weight", "d_y"])
+def test_an_element_that_is_not_finite_reaches_every_product_it_enters(kernel_backend, name, row, bad):
+    given = {"x": normal(40, 32), "weight": normal(48, 32), "d_y": normal(40, 48)}
+    given[name][row, 0] = bad
+    x, weight, d_y = to_backend(kernel_backend, list(given.values()))
+    linear = Linear(Parameter(weight), fp8=True)
+    y, saved = linear.forward_saving(kernel_backend, x)
+    results = {"d_y": y, "x": linear.backward(kernel_backend, saved, d_y), "weight": linear.weight.gradient}
+    for left_out, result in results.items():
+        assert result.isfinite().all() if left_out == name else result.isnan().all()
+
+
+@pytest.mark.parametrize("outlier", [1, 4000], ids=["guessed", "cast again"])
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_activations_match_the_16_bit_op(kernel_backend, activation, outlier):
+    x, d_y, weight = normal(139, 144), normal(139, 144, seed=1), normal(32, 144)
+    x[138, :8] *= outlier
+    d_y[138, :8] *= outlier
+    bias, dropout = Parameter(normal(144)), Dropout(0.25, torch.tensor([7]), 3)
+    own_x, own_d_y, own_weight, own_bias, own_dropout = to_backend(kernel_backend, (x, d_y, weight, bias, dropout))
+    y, kept = activation_forward(CPU, x, bias, activation, dropout)
+    d_x = activation_backward(CPU, d_y, kept, bias, activation, dropout)
+    for backend in (kernel_backend, CPU):
+        given = to_backend(backend, (own_x, own_d_y, own_weight, own_bias, own_dropout))
+        options = given[3], activation, given[4]
+        factors, saved = cast_activation(backend, given[0], *options, given[2])
+        assert_holds(factors, y, weight, E4M3, slack=2**-10)
+        factors = cast_activation_gradient(backend, given[1], saved, *options, given[2].t().contiguous())
+        assert_holds(factors, d_x, weight, E5M2, slack=2**-10)
+        assert relative_error(given[3].gradient, bias.gradient) < 2**-10
+
+
+@pytest.mark.parametrize(("loss_scale", "first"), [(2.0**-10, 0), (1.0, 128), (3000.0, 16)])
+def test_the_loss_gradient_keeps_its_smallest_elements(kernel_backend, loss_scale, first):
+    logits, weight, smoothing = normal(70, 272) * 4, normal(272 - first, 16), Smoothing.over_others(0.1, 272)
+    targets = (torch.arange(70, dtype=torch.int32) * 37 % 272).index_fill(0, torch.tensor([5, 69]), -1)
+    d_loss, results = torch.tensor(loss_scale), cross_entropy_forward(CPU, logits, targets, smoothing, -1)
+    wanted = cross_entropy_backward(CPU, d_loss, logits.float(), targets, results, smoothing, -1)[:, first:]
+    for backend in (kernel_backend, CPU):
+        bias = Parameter(weight[:, 0])
+        args = to_backend(backend, (d_loss, logits, targets, results, smoothing, -1, weight, bias))
+        factors = cast_loss_gradient(backend, *args, first)
+        assert_holds(factors, wanted, weight.t(), E5M2)
+        assert ((values(factors.by_rows, E5M2) - wanted).abs() <= wanted.abs() / 8 + loss_scale * 2**-28).all()
+        assert relative_error(args[-1].gradient, wanted.sum(dim=0)) < 2**-9
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_product_and_its_gradients_are_those_of_the_rounded_factors(kernel_backend, dtype, accumulate):
+    shapes = ((75, 64), (96, 64), (96,), (75, 96))
+    x, weight, bias, d_y = to_backend(kernel_backend, [normal(*shape, dtype=dtype) for shape in shapes])
+    linear = Linear(Parameter(weight, True, torch.ones_like(weight), accumulate), Parameter(bias), fp8=True)
+    y, saved = linear.forward_saving(kernel_backend, x)
+    d_x = linear.backward(kernel_backend, saved, d_y, torch.ones_like(x), accumulate)
+    forward, backward = cast_input(CPU, x.cpu(), weight.cpu()), cast_gradient(CPU, d_y.cpu(), weight.cpu())
+    x8, weight8, d_y8 = values(forward.by_rows, E4M3), values(forward.weight, E4M3), values(backward.by_rows, E5M2)
+    limit = torch.finfo(dtype).eps
+    assert relative_error(y, x8 @ weight8.t() + bias.cpu()) < limit
+    assert relative_error(d_x, d_y8 @ weight8 + accumulate) < limit
+    assert relative_error(linear.weight.gradient, d_y8.t() @ x8 + accumulate) < limit
+    assert relative_error(linear.bias.gradient, d_y.double().sum(dim=0)) < limit
