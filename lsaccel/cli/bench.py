@@ -86,8 +86,8 @@ def _add_training_arguments(parser: argparse.ArgumentParser) -> None:
     add("--framework", choices=("fairseq", "hf", "neurst"), default="fairseq", help="(default: fairseq)")
     add(
         "--systems",
-        type=_names(workload.SYSTEMS | hf.SYSTEMS),
-        help=f"of {','.join(workload.SYSTEMS)} (default: all); "
+        type=_names(workload.ALL_SYSTEMS | hf.SYSTEMS),
+        help=f"of {','.join(workload.ALL_SYSTEMS)} (default: all but the two in FP8); "
         f"for hf, of {','.join(hf.SYSTEMS)} (default: all but compiled)",
     )
     add("--tasks", type=_names(hf.SENTENCES), help=f"for hf, of {','.join(hf.SENTENCES)} (default: all)")
@@ -278,6 +278,10 @@ def _training_cells(args: argparse.Namespace, gpus: int, compile_mode: str, scra
         raise UserError(f"--distributed-world-size is {world_size}, but the number of GPUs is {gpus}")
     corpus = _corpus(args, gpus, scratch)
     folders = {size: corpora.with_vocabulary(corpus, size, scratch) for size in args.vocab_size or [corpus.vocabulary]}
+    if set(args.systems or ()) & set(workload.FP8_SYSTEMS) and "fp32" in (
+        args.precision or ["fp16" if gpus else "fp32"]
+    ):
+        raise UserError("the systems in FP8 need --precision fp16 or bf16")
     shared = (world_size, _timing(args), compile_mode, not args.no_cudnn_attention)
     recipes = args.recipes or [UNMODIFIED]
     cells = [

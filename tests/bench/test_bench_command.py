@@ -95,6 +95,13 @@ def test_on_a_gpu_memory_counts_the_weights_and_adams_state(training):
     assert all(row["capture_seconds"] > 0 for row in training[0]["train"] if row["system"] == "lsaccel")
 
 
+def test_fp8_has_a_row_and_a_limit_of_its_own(tmp_path):
+    options = ("--max-tokens", 128, "--vocab-size", 200, "--precision", "bf16", "--systems", "lsaccel-fp8,limit-fp8")
+    results, printed, _ = measured(tmp_path, "train", *BRIEF, *options)
+    own, limit = (row["words_per_second"] for row in results["train"])
+    assert cells_of(printed, "128") == [["128", f"{own:,.0f}", f"{limit:,.0f}", f"{own / limit:.0%}"]]
+
+
 def test_two_ranks_on_raw_text_in_fp16(tmp_path):
     if has_gpu():
         pytest.skip("two ranks would need two GPUs")
@@ -157,6 +164,7 @@ def test_report_refuses_to_mix_devices(training, tmp_path, capsys):
         ("train -s en", "both"),
         ("train -s en -t de", "--data"),
         ("train --max-tokens 1 --systems limit", "no sentence"),
+        ("train --systems limit-fp8 --precision fp32", "fp16 or bf16"),
         ("train --output old.json", "already exists"),
         ("kernels --output table.txt", "end in .json"),
         ("train --framework neurst --seconds 0", "--seconds does not apply"),

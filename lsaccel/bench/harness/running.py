@@ -17,12 +17,13 @@ from lsaccel.bench.linear_attention.cells import LengthCell
 from lsaccel.bench.report import results as files
 from lsaccel.bench.training.recipes import UNMODIFIED
 from lsaccel.bench.training.with_hf.cells import HfCell
-from lsaccel.bench.training.workload import SYSTEMS, Cell
+from lsaccel.bench.training.workload import ALL_SYSTEMS, Cell
 from lsaccel.text.progress import remark
 
 AnyCell = Cell | HfCell | KernelCell | GenerationCell | LengthCell
 
-_MODULES = {"pytorch": "lsaccel.bench.training.with_pytorch", "limit": "lsaccel.bench.training.limit"}
+_LIMIT = "lsaccel.bench.training.limit"
+_MODULES = {"pytorch": "lsaccel.bench.training.with_pytorch", "limit": _LIMIT, "limit-fp8": _LIMIT}
 _BYTES_FOR_A_LANE = 12 << 30  # of the card, for a worker's context and its rehearsal
 
 
@@ -53,7 +54,7 @@ def _compilation(cell: AnyCell) -> Hashable:
         return cell if cell.compile_mode == "static" else (cell.group, cell.precision)
     if isinstance(cell, HfCell):
         return None
-    if cell.system == "lsaccel" or (cell.system == "pytorch" and cell.compile_mode != "off"):
+    if cell.system in ("lsaccel", "lsaccel-fp8") or (cell.system == "pytorch" and cell.compile_mode != "off"):
         by_size = cell.system == "pytorch" and cell.compile_mode == "static"
         return cell.model.shallow(), cell.precision, by_size and cell.max_tokens, cell.recipe
     return cell.recipe
@@ -114,12 +115,12 @@ def _progress(row: files.Row) -> str:
         result = row["status"] == OK and f"{row['ms']:.2f} ms"
     elif "kind" in row:
         name, result = (
-            f"{SYSTEMS[row['system']]}, {row['kind']}, {row['precision']}, {row['size']}",
+            f"{ALL_SYSTEMS[row['system']]}, {row['kind']}, {row['precision']}, {row['size']}",
             row["status"] == OK and "done",
         )
     elif "system" in row:
         work = row["task"] if "task" in row else f"{row['max_tokens']:,} tokens"
-        system = row["system"] if "task" in row else SYSTEMS[row["system"]]
+        system = row["system"] if "task" in row else ALL_SYSTEMS[row["system"]]
         name = f"{system}, {row['model']}, {row['precision']}, {work}"
         name += "" if row.get("recipe", UNMODIFIED) == UNMODIFIED else f", {row['recipe']}"
         result = row["status"] == OK and f"{row['words_per_second']:,.0f} words/s"

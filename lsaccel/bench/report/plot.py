@@ -12,10 +12,12 @@ from matplotlib.ticker import EngFormatter, FuncFormatter
 
 from lsaccel.bench.report.results import Results, Row, by_workload
 from lsaccel.bench.report.tables import describe_workload
-from lsaccel.bench.training.workload import SYSTEMS
+from lsaccel.bench.training.workload import ALL_SYSTEMS
 
 _COLOURS = {"stock": "#b9bfc7", "fused-adam": "#858d98", "pytorch": "#e8a33d", "lsaccel": "#1766c2"}
+_COLOURS["lsaccel-fp8"] = "#0f8a6c"
 _INK, _FAINT = "#1f2328", "#59636e"
+_LIMITS = {"limit": ("limit: matrix products + Adam", _INK), "limit-fp8": ("limit in FP8", _COLOURS["lsaccel-fp8"])}
 _GROUP_WIDTH = 0.82
 _DPI = 160
 
@@ -55,7 +57,7 @@ def _draw_speeds(axes: Any, sizes: Sizes) -> None:
     for index, name in enumerate(bars):
         places = [place + (index + 0.5) * width - _GROUP_WIDTH / 2 for place in range(len(speeds))]
         heights = [group.get(name, 0.0) for group in speeds]
-        handles.append(axes.bar(places, heights, width * 0.92, color=_COLOURS[name], label=SYSTEMS[name]))
+        handles.append(axes.bar(places, heights, width * 0.92, color=_COLOURS[name], label=ALL_SYSTEMS[name]))
         if name == "lsaccel":
             gains = [f"{g[name] / g['stock']:.1f}×" if name in g and "stock" in g else "" for g in speeds]
             style = {"color": _COLOURS[name], "fontsize": 11, "fontweight": "bold"}
@@ -63,11 +65,11 @@ def _draw_speeds(axes: Any, sizes: Sizes) -> None:
                 handles[-1], gains, padding=2, path_effects=[withStroke(linewidth=4, foreground="w")], **style
             )
             handles[-1].set_label("lsaccel (× stock)" if any(gains) else name)
-    if limited := [place for place, group in enumerate(speeds) if "limit" in group]:
-        starts, ends = ([place + side * _GROUP_WIDTH / 2 for place in limited] for side in (-1, 1))
-        heights = [speeds[place]["limit"] for place in limited]
-        label = "limit: matrix products + Adam"
-        handles.append(axes.hlines(heights, starts, ends, _INK, "dashed", linewidth=1.1, label=label))
+    for name, (label, colour) in _LIMITS.items():
+        if limited := [place for place, group in enumerate(speeds) if name in group]:
+            starts, ends = ([place + side * _GROUP_WIDTH / 2 for place in limited] for side in (-1, 1))
+            heights = [speeds[place][name] for place in limited]
+            handles.append(axes.hlines(heights, starts, ends, colour, "dashed", linewidth=1.1, label=label))
     axes.set_xticks(range(len(sizes)), [f"{tokens:,}" for tokens in sizes])
     axes.set_xlabel("tokens in a batch (--max-tokens)", color=_FAINT)
     axes.yaxis.set_major_formatter(EngFormatter(sep=""))

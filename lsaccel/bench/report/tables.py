@@ -8,7 +8,7 @@ from typing import Any
 
 from lsaccel.bench.report.results import WORKLOAD, Results, Row, by_workload, recipe_of
 from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED
-from lsaccel.bench.training.workload import SYSTEMS
+from lsaccel.bench.training.workload import ALL_SYSTEMS
 
 _NONE = "-"
 GIB = 1 << 30
@@ -92,11 +92,13 @@ def _speeds(sizes: dict[int, dict[str, Row]]) -> str:
         speed: Callable[[str], float | None] = {name: row.get("words_per_second") for name, row in rows.items()}.get
         cells = [
             shown(speed(name), "{:,.0f}") if name not in rows or speed(name) else rows[name]["status"]
-            for name in SYSTEMS
+            for name in ALL_SYSTEMS
         ]
         ratios = [ratio(speed("lsaccel"), speed(name)) for name in ("stock", "fused-adam", "pytorch")]
-        lines.append([f"{tokens:,}", *cells, *ratios, ratio(speed("lsaccel"), speed("limit"), "{:.0%}")])
-    header = ["--max-tokens", *SYSTEMS.values(), "Over stock", "Over fused Adam", "Over PyTorch", "Of the limit"]
+        ratios += [ratio(speed("lsaccel"), speed("limit"), "{:.0%}"), ratio(speed("lsaccel-fp8"), speed("lsaccel"))]
+        lines.append([f"{tokens:,}", *cells, *ratios, ratio(speed("lsaccel-fp8"), speed("limit-fp8"), "{:.0%}")])
+    header = ["--max-tokens", *ALL_SYSTEMS.values(), "Over stock", "Over fused Adam", "Over PyTorch", "Of the limit"]
+    header += ["FP8 over 16 bits", "FP8, of its limit"]
     return "Words per second:\n\n" + markdown_table(header, lines)
 
 
@@ -128,11 +130,11 @@ def _recipes(rows: Sequence[Row]) -> Iterator[str]:
 def _details(sizes: dict[int, dict[str, Row]]) -> str:
     lines = []
     for tokens, rows in sizes.items():
-        for name in (name for name in SYSTEMS if name in rows and rows[name]["status"] == "ok"):
+        for name in (name for name in ALL_SYSTEMS if name in rows and rows[name]["status"] == "ok"):
             row, card = rows[name], rows[name].get("card") or {}
             lines.append(
                 [
-                    *(SYSTEMS[name], f"{tokens:,}", f"{row['ms_per_update']:.2f}", f"{row['spread']:.1%}"),
+                    *(ALL_SYSTEMS[name], f"{tokens:,}", f"{row['ms_per_update']:.2f}", f"{row['spread']:.1%}"),
                     *(shown(row.get("peak_bytes"), "{:.1f}", GIB), shown(row.get("padding"), "{:.1%}")),
                     *(
                         shown(row.get(key), "{:.1f}")
@@ -165,7 +167,9 @@ def _training_notes(rows: Sequence[Row]) -> Iterator[str]:
         )
     if "limit" in systems:
         yield f"The limit is the matrix products alone, plus 30 bytes a parameter at {_copy_speeds(done)}."
-    if any(row["world_size"] > 1 and row["system"] in ("pytorch", "limit") for row in done):
+    if "limit-fp8" in systems:
+        yield "FP8's limit has every product in FP8, with its factors already cast."
+    if any(row["world_size"] > 1 and row["system"] in ("pytorch", "limit", "limit-fp8") for row in done):
         yield "Plain PyTorch and the limit run on one device, and are credited with perfect scaling."
 
 

@@ -32,4 +32,5 @@ def measure(cell: Cell) -> dict[str, Any]:
         cell.precision,
         cell.timing,
         cell.world_size,
+        cell.fp8,
     )

@@ -5,13 +5,18 @@ The products are replayed from a graph, on random data. Adam's pass is its bytes
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from lsaccel.bench.harness import timing
 from lsaccel.bench.training.workload import DTYPES, Timing
+from lsaccel.engine.backend import backend_for
+from lsaccel.engine.fp8 import check_support
+from lsaccel.ops.contract import ceil_div
+from lsaccel.ops.fp8.cast import MULTIPLE, Scaled, pitch_for
 
 ADAM_BYTES = 30  # for each parameter: the gradient read twice, three fp32 vectors read and written, the 16-bit copy
 SOURCE, TARGET = 0, 1
@@ -47,11 +52,16 @@ def measure_limit(
     precision: str,
     repeats: Timing,
     ranks: int = 1,
+    fp8: bool = False,
 ) -> dict[str, Any]:
     """For `batches` that make `updates` in all. One card does those of all `ranks`, credited as if side by side."""
     with timing.capturable():
         bandwidth, windows = timing.copy_bandwidth(), timing.Windows(repeats)
-        _multiply(shapes, batches, getattr(torch, DTYPES[precision]), windows)
+        products = (_fp8_products if fp8 else _products)(shapes, batches, DTYPES[precision])
+        products(batches[:1])
+        (one_pass,) = timing.recorded(functools.partial(products, batches))
+        timing.run_passes(one_pass, windows)
+        del products, one_pass
     timing.release_memory()
     adam_seconds = ADAM_BYTES * parameters / bandwidth
     row = windows.summary(sum(tokens[TARGET] for tokens in batches) * ranks, updates, updates * adam_seconds)
@@ -66,9 +76,9 @@ def measure_limit(
     }
 
 
-def _multiply(shapes: Sequence[Matrix], batches: Tokens, dtype: torch.dtype, windows: timing.Windows) -> None:
+def _products(shapes: Sequence[Matrix], batches: Tokens, dtype: str) -> Callable[[Tokens], None]:
     def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=dtype, device=timing.device())
+        return torch.randn(shape, dtype=getattr(torch, dtype), device=timing.device())
 
     weights = [(random(outputs, inputs), random(outputs, inputs)) for _, outputs, inputs in shapes]
     widths, rows = {width for matrix in shapes for width in matrix[1:]}, max(map(max, batches))
@@ -86,6 +96,33 @@ def _multiply(shapes: Sequence[Matrix], batches: Tokens, dtype: torch.dtype, win
                 torch.mm(x[side][outputs], weight, out=y[side][inputs])
                 torch.mm(x[side][outputs].t(), x[side][inputs], out=gradient)
 
-    products(batches[:1])
-    (one_pass,) = timing.recorded(lambda: products(batches))
-    timing.run_passes(one_pass, windows)
+    return products
+
+
+def _fp8_products(shapes: Sequence[Matrix], batches: Tokens, dtype: str) -> Callable[[Tokens], None]:
+    """Every product in FP8, with its factors already cast and transposed."""
+    check_support(timing.device(), getattr(torch, dtype))
+    scale = torch.ones(1, device=timing.device())
+    multiply = functools.partial(backend_for(scale).fp8_matmul, dtype=dtype)
+    shapes = [Matrix(side, *(ceil_div(size, MULTIPLE) * MULTIPLE for size in sizes)) for side, *sizes in shapes]
+    most = pitch_for(max(map(max, batches))) * max(size for matrix in shapes for size in matrix[1:])
+
+    def random(size: int, kind: torch.dtype) -> torch.Tensor:
+        return torch.randn(size, dtype=torch.float16, device=timing.device()).to(kind).view(torch.uint8)
+
+    def matrix(buffer: torch.Tensor, rows: int, columns: int) -> Scaled:
+        return Scaled(buffer[: rows * columns].view(rows, columns), scale)
+
+    x, d_y = random(most, torch.float8_e4m3fn), random(most, torch.float8_e5m2)
+    weights = [random(outputs * inputs, torch.float8_e4m3fn) for _, outputs, inputs in shapes]
+
+    def products(counts: Tokens) -> None:
+        for tokens in counts:
+            for (side, outputs, inputs), weight in zip(shapes, weights, strict=True):
+                multiply(matrix(x, tokens[side], inputs), matrix(weight, outputs, inputs), gradient=False)
+            for (side, outputs, inputs), weight in zip(shapes[::-1], weights[::-1], strict=True):
+                pitch = pitch_for(tokens[side])
+                multiply(matrix(d_y, tokens[side], outputs), matrix(weight, inputs, outputs), gradient=True)
+                multiply(matrix(d_y, outputs, pitch), matrix(x, inputs, pitch), gradient=True)
+
+    return products

@@ -55,7 +55,7 @@ class TorchFusedAdam(torch.optim.AdamW):
 def rehearse(cell: Cell) -> None:
     batches_for(cell)
     # lsaccel's choice of kernels may depend on the batch size. Stock only has libraries to load.
-    tokens = cell.max_tokens if cell.system == "lsaccel" else min(cell.max_tokens, _STOCK_REHEARSAL_TOKENS)
+    tokens = cell.max_tokens if cell.fused else min(cell.max_tokens, _STOCK_REHEARSAL_TOKENS)
     brief = cell._replace(model=cell.model.shallow(), max_tokens=tokens, update_freq=1, timing=Timing(0, 1, 1))
     _rehearse_once(brief._replace(try_cudnn_attention=False))
 
@@ -67,11 +67,11 @@ def _rehearse_once(cell: Cell) -> None:
 
 def measure(cell: Cell) -> dict[str, Any]:
     """Stock is given the better of cuDNN attention off, and on with every shape seen before."""
-    choices = [True] if cell.system == "lsaccel" else [False, *[True] * (cell.try_cudnn_attention and timing.on_gpu())]
+    choices = [True] if cell.fused else [False, *[True] * (cell.try_cudnn_attention and timing.on_gpu())]
     rows = []
     for cudnn in choices:
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
-        rows.append(_train(cell) | ({} if cell.system == "lsaccel" else {"cudnn_attention": cudnn}))
+        rows.append(_train(cell) | ({} if cell.fused else {"cudnn_attention": cudnn}))
         timing.release_memory()
     best = max(rows, key=lambda row: row["words_per_second"])
     return best | ({"with_cudnn_off_and_on": [row["words_per_second"] for row in rows]} if len(rows) > 1 else {})
@@ -103,8 +103,8 @@ def training_flags(cell: Cell) -> tuple[str, ...]:
         flags += ["--fp16", "--fp16-init-scale", 4, *([] if timing.on_gpu() else ["--fp16-no-flatten-grads"])]
     elif cell.precision == "bf16":
         flags += ["--bf16"]
-    flags += ["--user-dir", "lsaccel"] if cell.system == "lsaccel" else ["--use-old-adam"]  # even if Apex is there
-    return tuple(map(str, flags))
+    flags += ["--user-dir", "lsaccel"] if cell.fused else ["--use-old-adam"]  # even if Apex is there
+    return tuple(map(str, flags + ["--lsaccel-fp8"] * cell.fp8))
 
 
 @functools.cache
@@ -135,7 +135,7 @@ def build_trainer(cell: Cell) -> Any:
     utils.set_torch_seed(cfg.common.seed)
     with timing.device():  # initialising on the CPU would take seconds
         model = task.build_model(cfg.model)
-    if cell.system != "lsaccel":
+    if not cell.fused:
         strip_weight_copies(model)
     trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
     with replaced(adam, "Adam", TorchFusedAdam) if cell.system == "fused-adam" else contextlib.nullcontext():
@@ -160,7 +160,7 @@ def _train(cell: Cell) -> dict[str, Any]:
     row |= {} if RECIPES[cell.recipe].own_task else {"padding": batches.padding}
     row |= {"parameters": sum(p.numel() for p in trainer.get_model().parameters())}
     row |= {"optimizer": type(trainer.optimizer.optimizer).__name__}
-    if cell.system == "lsaccel":
+    if cell.fused:
         if (cell.recipe == UNMODIFIED and trainer.whole_step() is None) or (
             timing.on_gpu() and not watch.capture_seconds
         ):
@@ -197,7 +197,7 @@ class _Watch:
         return self.capture_seconds != before
 
     def _seconds_of_capture(self) -> float:
-        capturer = capturer_for(self._trainer.device) if self._cell.system == "lsaccel" else None
+        capturer = capturer_for(self._trainer.device) if self._cell.fused else None
         return 0.0 if capturer is None else capturer.seconds
 
 

@@ -17,6 +17,8 @@ SYSTEMS = {
     "lsaccel": "lsaccel",
     "limit": "limit",
 }
+FP8_SYSTEMS = {"lsaccel-fp8": "lsaccel, FP8", "limit-fp8": "limit, FP8"}  # measured only when named
+ALL_SYSTEMS = SYSTEMS | FP8_SYSTEMS
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 COMPILE_MODES = ("static", "dynamic", "off")
 GRID_MODELS = ("6e6d", "12e12d", "24e24d")
@@ -92,6 +94,14 @@ class Cell(NamedTuple):
     compile_mode: str = "static"
     try_cudnn_attention: bool = True
     recipe: str = UNMODIFIED
+
+    @property
+    def fused(self) -> bool:
+        return self.system in ("lsaccel", "lsaccel-fp8")
+
+    @property
+    def fp8(self) -> bool:
+        return self.system in FP8_SYSTEMS
 
     @property
     def updates_per_pass(self) -> int:
