@@ -48,7 +48,7 @@ def plan_tasks(cells: Sequence[AnyCell], lanes: int) -> list[Task]:
     return tasks
 
 
-def _compilation(cell: AnyCell) -> Hashable:
+def _compilation(cell: Cell | HfCell | KernelCell) -> Hashable:
     """Cells that agree in this share their compiled code."""
     if isinstance(cell, KernelCell):
         return cell if cell.compile_mode == "static" else (cell.group, cell.precision)
