@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +54,8 @@ class _StageBuffers(Buffers):
         self._outputs, self._width = 1 + len(plan.taps), width
         dtype = next(iter(plan.weights.groups)).value.dtype
         self.features = backend.empty((limits[TARGET] if plan.side.embedding is None else 0, width), dtype)
-        self._results = backend.empty((self._outputs * limits[TARGET] * width,), dtype)
+        self._results = plan.shared("results", backend.empty((self._outputs * limits[TARGET] * width,), dtype))
+        self.d_memory_kv = plan.shared("d_memory_kv", self.d_memory_kv)
 
     def results(self, rows: int) -> torch.Tensor:
         """`[outputs, rows, width]`: the outputs, later their gradients, and last the gradient of the features."""
@@ -78,6 +80,7 @@ class GraphedSide:
         self.taps_get_gradients = False  # until one does, the backward graphs leave them out
         self._linked = linked and any(handle.trainable for handle in self.weights.groups)
         self._link: ParameterLink | None = None
+        self._shared = weakref.WeakValueDictionary[object, torch.Tensor]()
         self._slots = Slots[_StageBuffers](name, max_tokens)
 
     def replay(
@@ -115,6 +118,10 @@ class GraphedSide:
             self._link = self._link or ParameterLink(weights)
             shown = self._link.for_one_pass()
         return run_block(run.forward, run.backward, shown, *(x.to(value.dtype) for x in inputs), used=used)
+
+    def shared(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
+        """One buffer of this name and shape for all slots. It holds nothing from a forward to a backward pass."""
+        return self._shared.setdefault((name, buffer.shape), buffer)
 
     def side_pass(self, backend: TorchBackend, buffers: _StageBuffers, with_taps: bool, shape: Shape) -> Iterator[None]:
         """The forward pass and, after one yield, the backward pass."""

@@ -20,7 +20,7 @@ from lsaccel.engine.packing import Shape, capacity_for
 logger = logging.getLogger("lsaccel")
 
 MOST_SLOTS = 8
-_HEADROOM = 1.25  # over the largest batch so far, so that graphs are rarely captured again
+_HEADROOM = 1.125  # over the largest batch so far, so that graphs are rarely captured again
 
 Buffers = TypeVar("Buffers")
 

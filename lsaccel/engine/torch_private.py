@@ -41,6 +41,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def function_of(node: object) -> type | None:
+    """The `torch.autograd.Function` behind a node of autograd's graph, or None for one of torch's own."""
+    return getattr(node, "_forward_cls", None)
+
+
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     return list(map(_VERSION, tensors))
 

@@ -22,7 +22,8 @@ from lsaccel.engine.step import TrainingStep
 from lsaccel.engine.torch_private import children
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import overridden
-from lsaccel.fairseq_ext.model.whole_step import PROBABILITY_METHODS, WholeStep
+from lsaccel.fairseq_ext.model.decoder import without_extras
+from lsaccel.fairseq_ext.model.whole_step import PROBABILITY_METHODS, WholeStep, hands_on_only_logits
 from lsaccel.ops.cross_entropy import CORRECT, NLL, Smoothing
 
 PACKED_BATCH = "lsaccel_batch"
@@ -115,7 +116,8 @@ class FusedCriterion:
         # Reading the targets now spares the GPU a wait between the forward and the backward pass.
         plain = torch.is_tensor(sample.get("target")) and not overridden(model, ["get_targets"], BaseFairseqModel)
         id_range = self._range_of(sample["target"]) if plain else None
-        output = model(**sample["net_input"])
+        with without_extras(model.decoder if hands_on_only_logits(model) else None):
+            output = model(**sample["net_input"])
         logits, target = output[0], self._without_prefix(model.get_targets(sample, output))
         vocabulary = logits.shape[-1]
         check_ids("target", id_range or self._range_of(target), vocabulary)

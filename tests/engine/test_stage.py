@@ -14,7 +14,7 @@ from lsaccel.engine.changes import snapshot
 from lsaccel.engine.flat import flatten
 from lsaccel.engine.graphs import capturer_for
 from lsaccel.engine.packing import Packing
-from lsaccel.engine.parameter_link import accumulating_into
+from lsaccel.engine.parameter_link import backward_into
 from lsaccel.engine.stage import Stage
 from tests.support.backends import relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences
@@ -238,9 +238,11 @@ def test_a_trainers_backward_passes_fill_the_flat_buffer_unless_a_hook_is_watchi
     for _ in range(2):
         model.zero_grad()
         flat.gradients.fill_(torch.nan)
-        with accumulating_into([flat]):
-            (staged(*BATCHES[0]) + staged(*BATCHES[1])).backward()
-            staged(*BATCHES[2]).backward()
+        scale = torch.ones((), device=graph_device, requires_grad=True)  # a leaf that is no parameter
+        backward_into([flat], scale * (staged(*BATCHES[0]) + staged(*BATCHES[1])))
+        last = staged(*BATCHES[2])
+        backward_into([flat], checkpoint(torch.clone, last, use_reentrant=True))
+        assert scale.grad.item() == pytest.approx(by_autograd(model, *BATCHES[:2])[0], rel=CLOSE)
         assert relative_error(gradients(model), by_autograd(model, *BATCHES)[1]) < CLOSE
     assert (weight.grad.data_ptr() == flat.view(flat.gradients, weight).data_ptr()) != hooked
     assert len(seen) == 4 * hooked and model.encoder.layers[1].own.k.weight.grad is None

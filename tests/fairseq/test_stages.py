@@ -90,3 +90,14 @@ def test_another_release_of_fairseq_is_refused(monkeypatch):
     monkeypatch.setattr(fairseq, "__version__", "0.10.2")
     with pytest.raises(UserError, match="this is 0.10.2.*pip install fairseq==0.12.2"):
         patches.check_version()
+
+
+def test_a_hook_on_the_decoder_gets_what_the_fused_criterion_would_not_need(stand_in_capturer):  # noqa: F811
+    (stock, fused), seen = pair(), []
+    for model in (stock, fused):
+        model.encoder.register_forward_hook(lambda *_: None)
+    assert_same_update(stock, fused, make_sample(), False)
+    for model in (stock, fused):
+        model.decoder.register_forward_hook(lambda module, inputs, output: seen.append(output[1]))
+    assert_same_update(stock, fused, make_sample(), False)
+    assert error(seen[1]["attn"][0], seen[0]["attn"][0]) < 1e-5 and len(seen[1]["inner_states"]) == 3

@@ -52,7 +52,7 @@ def _compilation(cell: Cell | HfCell | KernelCell) -> Hashable:
     """Cells that agree in this share their compiled code."""
     if isinstance(cell, KernelCell):
         return cell if cell.compile_mode == "static" else (cell.group, cell.precision)
-    if isinstance(cell, HfCell):
+    if not isinstance(cell, Cell):
         return None
     if cell.system in ("lsaccel", "lsaccel-fp8") or (cell.system == "pytorch" and cell.compile_mode != "off"):
         by_size = cell.system == "pytorch" and cell.compile_mode == "static"

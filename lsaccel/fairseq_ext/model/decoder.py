@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,18 @@ _STATE = "lsaccel"
 _SOURCE_KEYS = ("encoder_out", "encoder_padding_mask")
 
 Features = tuple[torch.Tensor, dict[str, Any]]
+
+_without_extras = ContextVar[object]("without_extras", default=None)
+
+
+@contextlib.contextmanager
+def without_extras(decoder: object) -> Iterator[None]:
+    """For a caller that reads only the logits: `decoder` then makes neither inner states nor attention weights."""
+    token = _without_extras.set(decoder)
+    try:
+        yield
+    finally:
+        _without_extras.reset(token)
 
 
 class FusedDecoder(TransformerDecoderBase):
@@ -87,8 +102,15 @@ class FusedDecoder(TransformerDecoderBase):
 
         x = Tokens.pack(packing, ids, real.cumsum(axis=1) * real - 1) if layers.embeds else self._embed(tokens)
         align = self.num_layers - 1 if alignment_layer is None else alignment_layer
+        extras = _without_extras.get() is not self
         output, states, aligned = layers.run(
-            x, packing, call_layer, causal=causal, source=source, align=None if source is None else align
+            x,
+            packing,
+            call_layer,
+            causal=causal,
+            source=source,
+            states=extras,
+            align=align if source and extras else None,
         )
         if aligned is not None:
             weights = aligned[0].attention_weights(aligned[1], memory, memory_padding)

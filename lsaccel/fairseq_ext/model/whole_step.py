@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from fairseq.models import BaseFairseqModel, FairseqLanguageModel
+from fairseq.models import BaseFairseqModel, FairseqEncoderDecoderModel, FairseqLanguageModel
 from fairseq.models.bart import BARTModel
 from fairseq.models.transformer import TransformerModelBase
 from fairseq.modules import LearnedPositionalEmbedding
@@ -17,7 +17,7 @@ from lsaccel.engine.changes import has_own_hooks, snapshot, transient
 from lsaccel.engine.flat import flatten
 from lsaccel.engine.layout import parameter_groups
 from lsaccel.engine.step import TrainingStep
-from lsaccel.engine.torch_private import children, gradient_hooks
+from lsaccel.engine.torch_private import children, global_module_hooks, gradient_hooks
 from lsaccel.engine.weights import Bind, linear
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import overridden
@@ -65,6 +65,8 @@ class WholeStep:
     def find(self, epsilon: float, max_tokens: int | None) -> TrainingStep | str:
         """The step for the model as it is now, or the reason why there is none."""
         model = self._model
+        if reason := _override_obstacle(model):  # the commonest reason, and far quicker to find than a snapshot
+            return reason
         holder, state = transient(model, "_lsaccel_step"), snapshot(model)
         if reason := state.cached(_step_obstacle):
             return reason
@@ -161,14 +163,30 @@ def _description_obstacle(model: Any) -> str | None:
     return projection_obstacle(decoder)
 
 
-def _step_obstacle(model: Any) -> str | None:
-    reason = (
-        _description_obstacle(model)
-        or overridden(model, ("forward", "get_targets", *PROBABILITY_METHODS), *_MODELS)
-        or overridden(_encoder_of(model), _ENCODER_METHODS, FusedEncoder)
-        or overridden(model.decoder, (*_DECODER_METHODS, *PROBABILITY_METHODS), FusedDecoder)
+def _override_obstacle(model: Any) -> str | None:
+    encoder, decoder = _encoder_of(model), children(model).get("decoder")
+    if not isinstance(decoder, FusedDecoder) or not isinstance(encoder, FusedEncoder | None):
+        return None
+    return (
+        overridden(model, ("forward", "get_targets", *PROBABILITY_METHODS), *_MODELS)
+        or overridden(encoder, _ENCODER_METHODS, FusedEncoder)
+        or overridden(decoder, (*_DECODER_METHODS, *PROBABILITY_METHODS), FusedDecoder)
     )
-    if reason is not None:
+
+
+def hands_on_only_logits(model: Any) -> bool:
+    """Whether no code of the user's sees what the decoder returns, on its way from there to a fused criterion."""
+    decoder = children(model).get("decoder")
+    return (
+        isinstance(decoder, FusedDecoder)
+        and not overridden(model, ("forward", "get_targets"), FairseqEncoderDecoderModel, *_MODELS)
+        and not overridden(decoder, _DECODER_METHODS, FusedDecoder)
+        and not (has_own_hooks(model) or has_own_hooks(decoder) or any(global_module_hooks()))
+    )
+
+
+def _step_obstacle(model: Any) -> str | None:
+    if reason := _description_obstacle(model):
         return reason
     if not has_causal_mask(model.decoder):
         return "the decoder has an attention mask of its own"
