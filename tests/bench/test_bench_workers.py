@@ -6,7 +6,7 @@ import os
 import pytest
 
 from lsaccel.bench.harness.running import plan_tasks
-from lsaccel.bench.harness.workers import Crew, Task
+from lsaccel.bench.harness.workers import Task, WorkerPool
 from lsaccel.bench.kernels.grid import kernel_cells
 from lsaccel.bench.training.workload import SYSTEMS, Cell, find_model
 from lsaccel.errors import UserError
@@ -14,7 +14,7 @@ from lsaccel.errors import UserError
 
 def outcomes(folder, *tasks, remark=print, ranks=1):
     tasks = [Task(worker, "tests.bench.bench_tasks", spec, ranks) for worker, spec in tasks]
-    return [outcome for _, outcome in Crew(folder, remark).run(tasks)]
+    return [outcome for _, outcome in WorkerPool(folder, remark).run(tasks)]
 
 
 def test_nothing_is_measured_until_all_have_set_up_and_then_one_at_a_time(tmp_path):

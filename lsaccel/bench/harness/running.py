@@ -7,11 +7,11 @@ import datetime
 import time
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lsaccel.bench.generation.cells import Cell as GenerationCell
 from lsaccel.bench.harness.sensors import Sensors
-from lsaccel.bench.harness.workers import FAILED, OK, Crew, Task
+from lsaccel.bench.harness.workers import FAILED, OK, Task, WorkerPool
 from lsaccel.bench.kernels.grid import KernelCell
 from lsaccel.bench.linear_attention.cells import LengthCell
 from lsaccel.bench.report import results as files
@@ -25,6 +25,11 @@ AnyCell = Cell | HfCell | KernelCell | GenerationCell | LengthCell
 _LIMIT = "lsaccel.bench.training.limit"
 _MODULES = {"pytorch": "lsaccel.bench.training.with_pytorch", "limit": _LIMIT, "limit-fp8": _LIMIT}
 _BYTES_FOR_A_LANE = 12 << 30  # of the card, for a worker's context and its rehearsal
+
+
+class Plan(NamedTuple):
+    cells: Sequence[AnyCell]
+    corpus: str = ""  # a description of the text, if any is read
 
 
 def plan_tasks(cells: Sequence[AnyCell], lanes: int) -> list[Task]:
@@ -60,17 +65,15 @@ def _compilation(cell: Cell | HfCell | KernelCell) -> Hashable:
     return cell.recipe
 
 
-def run_cells(
-    crew: Crew, machine: dict[str, Any], cells: Sequence[AnyCell], corpus: str, command: str, output: Path
-) -> files.Results:
-    machine = dict(machine)
+def run_cells(pool: WorkerPool, machine: dict[str, Any], plan: Plan, command: str, output: Path) -> files.Results:
+    machine, (cells, corpus) = dict(machine), plan
     sensors = _open_sensors(machine.pop("uuid", None)) if machine["gpus"] else None
     results = files.new_results(describe_run(command, machine | (sensors.limits() if sensors else {})))
     lanes = max(1, min(machine["cores"] // 2, machine.get("memory_bytes", 0) // _BYTES_FOR_A_LANE))
     tasks = plan_tasks(cells, lanes)
     remark("setting up; compiling can take minutes the first time")
     began = time.monotonic()
-    with sensors.watching() if sensors else contextlib.nullcontext(), contextlib.closing(crew.run(tasks)) as outcomes:
+    with sensors.watching() if sensors else contextlib.nullcontext(), contextlib.closing(pool.run(tasks)) as outcomes:
         for position, outcome in outcomes:
             cell, spans, details = cells[position], outcome.pop("timed_spans", ()), outcome.pop("details", "")
             row = {**cell.key(), **outcome, "card": sensors and sensors.during(spans), "run": 0}

@@ -38,7 +38,7 @@ class Task(NamedTuple):
     ranks: int = 1
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, scratch: Path, remark: Callable[[str], None]) -> None:
         self._scratch, self._remark = scratch, remark
         self._context = multiprocessing.get_context("forkserver")
