@@ -30,9 +30,15 @@ def test_the_real_kernels_pass(kernel_backend):
     ], findings
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda out: out.mul_(1.001), lambda out: out[-1, -1:].fill_(math.nan), lambda out: 1 / 0]
-)
-def test_a_wrong_or_failing_kernel_is_named(damage):
+def problems_after(damage):
     findings = check_kernels(runner(Damaged("layer_norm_backward", damage)), runner(REFERENCE))
-    assert [finding.subject for finding in findings if finding.status is Status.PROBLEM] == ["layer norm"]
+    return [finding.subject for finding in findings if finding.status is Status.PROBLEM]
+
+
+@pytest.mark.parametrize("damage", [lambda out: out.mul_(1.001), lambda out: out[-1, -1:].fill_(math.nan)])
+def test_a_wrong_kernel_is_named_in_every_sample_that_runs_it(damage):
+    assert problems_after(damage) == ["layer norm", "T5 layers"]
+
+
+def test_a_failing_kernel_is_named_and_ends_the_check():
+    assert problems_after(lambda out: 1 / 0) == ["layer norm"]
