@@ -95,9 +95,9 @@ class Compiler:
             f'#line 1 "{kernel.file}"',
             source,
         ]
-        headers = self._headers_of(source)
-        suffix = "a" if _HOPPER_HEADER in headers else ""
-        flags = (*_FLAGS, f"--gpu-architecture=sm_{self.target(arch)}{suffix}")
+        headers, target = self._headers_of(source), self.target(arch)
+        suffix = "a" if target == 90 and _HOPPER_HEADER in headers else ""
+        flags = (*_FLAGS, f"--gpu-architecture=sm_{target}{suffix}")
         return _Program(describe(kernel), "\n".join(lines), headers, flags)
 
     def _headers_of(self, source: str) -> dict[str, str]:
