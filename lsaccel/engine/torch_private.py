@@ -19,6 +19,7 @@ foreach_copy = torch._foreach_copy_
 foreach_add = torch._foreach_add_
 foreach_zero = torch._foreach_zero_
 scaled_mm = torch._scaled_mm
+copy_on_write = torch._lazy_clone  # a clone that shares its memory until one of the two is written to
 assert_on_device = torch._assert_async
 without_compiling = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler at once
 

@@ -13,8 +13,7 @@ import torch
 from fairseq import utils
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
-from fairseq.models import BaseFairseqModel, FairseqDecoder
-from fairseq.models.transformer import TransformerModelBase
+from fairseq.models import BaseFairseqModel
 
 from lsaccel.engine.autograd import cross_entropy
 from lsaccel.engine.batch import FILLER, PackedBatch, check_ids, pack_batch, value_range
@@ -23,7 +22,8 @@ from lsaccel.engine.torch_private import children
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.model.decoder import without_extras
-from lsaccel.fairseq_ext.model.whole_step import PROBABILITY_METHODS, WholeStep, hands_on_only_logits
+from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
+from lsaccel.fairseq_ext.model.whole_step import WholeStep, hands_on_only_logits
 from lsaccel.ops.cross_entropy import CORRECT, NLL, Smoothing
 
 PACKED_BATCH = "lsaccel_batch"
@@ -82,7 +82,7 @@ class FusedCriterion:
         if PACKED_BATCH in sample:  # hooks came after it was packed, as in the search for a NaN
             device = next(model.parameters()).device
             sample = utils.apply_to_sample(lambda tensor: tensor.to(device), sample)
-        if self._override() or not _has_plain_softmax(model):
+        if self._override() or softmax_obstacle(model):
             return self.stock.forward(self, model, sample, reduce)
         return self._from_logits(model, sample, reduce)
 
@@ -107,20 +107,17 @@ class FusedCriterion:
         return batch
 
     def _without_prefix(self, target: torch.Tensor) -> torch.Tensor:
-        if self.ignore_prefix_size > 0:
-            target = target.clone()
-            target[:, : self.ignore_prefix_size] = self.padding_idx
-        return target
+        return without_prefix(target, self.ignore_prefix_size, self.padding_idx)
 
     def _from_logits(self, model: Any, sample: dict[str, Any], reduce: bool) -> Result:
         # Reading the targets now spares the GPU a wait between the forward and the backward pass.
         plain = torch.is_tensor(sample.get("target")) and not overridden(model, ["get_targets"], BaseFairseqModel)
-        id_range = self._range_of(sample["target"]) if plain else None
+        id_range = id_range_of(sample["target"], self.padding_idx) if plain else None
         with without_extras(model.decoder if hands_on_only_logits(model) else None):
             output = model(**sample["net_input"])
         logits, target = output[0], self._without_prefix(model.get_targets(sample, output))
         vocabulary = logits.shape[-1]
-        check_ids("target", id_range or self._range_of(target), vocabulary)
+        check_ids("target", id_range or id_range_of(target, self.padding_idx), vocabulary)
         smoothing = Smoothing.over_others(self.eps, vocabulary)
         losses, results = cross_entropy(logits.reshape(-1, vocabulary), target.reshape(-1), smoothing, self.padding_idx)
         totals = results.sum(dim=1)
@@ -129,10 +126,6 @@ class FusedCriterion:
             return self._result(sample, losses.sum(), totals[NLL], totals[CORRECT], scored)
         loss, nll = (self._by_token(values.view(target.shape)) for values in (losses, results[NLL]))
         return self._result(sample, loss, nll, totals[CORRECT], scored)
-
-    def _range_of(self, target: torch.Tensor) -> tuple[int, int]:
-        ids = target.cpu().numpy()
-        return value_range(ids[ids != self.padding_idx])
 
     def _by_token(self, values: torch.Tensor) -> torch.Tensor:
         """`[batch, length]` losses in the shape that stock gives them with `reduce=False`."""
@@ -170,14 +163,17 @@ def fuse_criterion(criterion: Any) -> bool:
     return isinstance(criterion, FusedCriterion)
 
 
-def _has_plain_softmax(model: Any) -> bool:
-    decoder = getattr(model, "decoder", None)
-    return (
-        isinstance(decoder, FairseqDecoder)
-        and getattr(decoder, "adaptive_softmax", None) is None
-        and not overridden(model, PROBABILITY_METHODS, BaseFairseqModel, TransformerModelBase)
-        and not overridden(decoder, PROBABILITY_METHODS, FairseqDecoder)
-    )
+def without_prefix(target: torch.Tensor, prefix: int, pad: int) -> torch.Tensor:
+    """Padding takes the place of the tokens that `--ignore-prefix-size` leaves unscored."""
+    if prefix > 0:
+        target = target.clone()
+        target[:, :prefix] = pad
+    return target
+
+
+def id_range_of(target: torch.Tensor, pad: int) -> tuple[int, int]:
+    ids = target.cpu().numpy()
+    return value_range(ids[ids != pad])
 
 
 def _note_stages(model: Any, reason: str) -> None:

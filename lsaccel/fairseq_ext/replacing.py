@@ -16,6 +16,7 @@ from lsaccel.fairseq_ext import options, paths
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.criterion import FusedCriterion, fuse_criterion
 from lsaccel.fairseq_ext.model.convert import fuse_model, fuse_modules, fused_layers, prepare_for_trainer, report_model
+from lsaccel.fairseq_ext.subclass_loss import fuse_compute_loss
 
 _NOT_CHOSEN = "it is not among the chosen parts"
 
@@ -68,6 +69,8 @@ def _replace_criterion(cfg: Any, task: Any, criterion: Any) -> bool:
     reason = None if isinstance(criterion, FusedCriterion) else _reason_to_keep(cfg, "criterion")
     if reason is None and not fuse_criterion(criterion):
         reason = f"{type(criterion).__name__} has no fused form"
+        if fuse_compute_loss(criterion):
+            reason += ", but the compute_loss that it inherits is fused"
     options.report("criterion", reason is None, reason or "")
     if reason is None:
         # A task's own step may differentiate the loss twice, or in ways that need autograd's view of the weights.

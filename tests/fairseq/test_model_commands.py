@@ -169,7 +169,7 @@ class ByHand(TranslationTask):
 @pytest.mark.parametrize(
     ("flags", "note"),
     [
-        (("--criterion", "twice"), "criterion: left as stock (Twice has no fused form)"),
+        (("--criterion", "twice"), "criterion: left as stock (Twice has no fused form, but the compute_loss"),
         (("--arch", "mixing"), "which a GPU would replay from graphs, because Mixing overrides forward"),
         (("--task", "by_hand"), "which a GPU would replay from graphs, because ByHand overrides train_step"),
         (("--optimizer", "adafactor", "--lr", 1e-5), "optimizer: left as stock"),
@@ -416,7 +416,7 @@ def test_training_on_a_gpu_follows_stock(precision, tolerance, wide_stock_run, t
     data, flags, folder, stock = wide_stock_run
     run = train(data, tmp_path, *FUSED, *flags, *LS_NAMES, *precision.split(), arch="ls_transformer", gpu=True)
     assert "running fused CUDA kernels on" in said(run)
-    assert ("capturing CUDA graphs" in said(run)) == ("--amp" not in precision)
+    assert "path: model and loss run as one step, replayed from CUDA graphs" in said(run)
     if tolerance is not None:
         assert run.losses == pytest.approx(stock.losses, abs=tolerance)
         return

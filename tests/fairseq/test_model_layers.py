@@ -13,6 +13,7 @@ from lsaccel.engine import backend
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.criterion import LSLabelSmoothedCrossEntropyCriterion, fuse_criterion
 from lsaccel.fairseq_ext.model.convert import fuse_model
+from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
 from tests.fairseq.models import (
     DEVICES,
     PAD,
@@ -283,13 +284,13 @@ def test_a_decoders_own_mask_is_obeyed():
     assert_same_update(stock, fused_copy(stock), make_sample(), False)
 
 
-def test_a_speech_model_gets_fused_layers(stock_layer_calls):  # noqa: F811
+def test_a_speech_model_gets_fused_layers_and_loss(stock_layer_calls):  # noqa: F811
     sizes = {"input_feat_per_channel": 6, "input_channels": 1, "conv_channels": 8, "max_source_positions": 99}
     stock, fused = pair("s2t_transformer", max_target_positions=99, **sizes)
     sample = make_sample()
     sample["net_input"].update(src_tokens=torch.randn(4, 40, 6), src_lengths=torch.tensor([40, 31, 9, 2]))
     assert_same_update(stock, fused, sample, False)
-    assert not stock_layer_calls(fused)
+    assert not stock_layer_calls(fused) and softmax_obstacle(fused) is None
     with torch.no_grad():
         inputs, logits = sample["net_input"], []
         for model in (stock.eval(), fused.eval()):

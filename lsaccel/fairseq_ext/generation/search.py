@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.models import BaseFairseqModel, FairseqDecoder
-from fairseq.models.speech_to_text.s2t_transformer import S2TTransformerModel, TransformerDecoderScriptable
-from fairseq.models.transformer import TransformerModelBase
+from fairseq.models.speech_to_text.s2t_transformer import TransformerDecoderScriptable
 from fairseq.search import BeamSearch
 from fairseq.sequence_generator import EnsembleModel, SequenceGenerator
 
@@ -22,7 +20,7 @@ from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.length_cap import PerSentenceCap
 from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 from lsaccel.fairseq_ext.model.decoding import Decoding
-from lsaccel.fairseq_ext.model.obstacles import projection_obstacle
+from lsaccel.fairseq_ext.model.obstacles import projection_obstacle, softmax_obstacle
 from lsaccel.ops.decoding.beams import MOST_BEAM
 
 logger = logging.getLogger("lsaccel")
@@ -30,7 +28,6 @@ logger = logging.getLogger("lsaccel")
 Hypotheses = list[list[dict[str, torch.Tensor]]]
 
 _SOURCE_KEYS = ("src_tokens", "source", "features")
-_PROBABILITY_METHODS = ("get_normalized_probs", "get_normalized_probs_scriptable")
 _DECODER_METHODS = ("forward", "extract_features", "extract_features_scriptable", "output_layer")
 
 
@@ -175,8 +172,7 @@ def _model_obstacle(model: Any) -> str | None:
         decoder.decoding_obstacle()
         or projection_obstacle(decoder)
         or overridden(decoder, _DECODER_METHODS, FusedDecoder, TransformerDecoderScriptable)
-        or overridden(decoder, _PROBABILITY_METHODS, FairseqDecoder)
-        or overridden(model, _PROBABILITY_METHODS, BaseFairseqModel, TransformerModelBase, S2TTransformerModel)
+        or softmax_obstacle(model)
     )
 
 

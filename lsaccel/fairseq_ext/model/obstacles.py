@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from fairseq.models import BaseFairseqModel, FairseqDecoder
+from fairseq.models.speech_to_text.s2t_transformer import S2TTransformerModel
+from fairseq.models.transformer import TransformerModelBase
 from fairseq.modules import (
     FairseqDropout,
     LearnedPositionalEmbedding,
@@ -19,6 +22,7 @@ from lsaccel.fairseq_ext.model.describing import activation_name
 from lsaccel.fairseq_ext.model.linear_attention import LinearAttention
 from lsaccel.nn.linear_attention import module_obstacle
 
+PROBABILITY_METHODS = ("get_normalized_probs", "get_normalized_probs_scriptable")
 _NORMS = (torch.nn.LayerNorm, getattr(layer_norm, "FusedLayerNorm", torch.nn.LayerNorm))
 _UNFUSED_LAYER_OPTIONS = {
     "attn_ln": "--scale-attn",
@@ -68,6 +72,18 @@ def embedding_obstacle(owner: Any) -> str | None:
         if special or table.padding_idx is None or table.padding_idx != owner.padding_idx:
             return "an embedding has options that stock's does not use"
     return norm_obstacle(*filter(None, [owner.layernorm_embedding]))
+
+
+def softmax_obstacle(model: Any) -> str | None:
+    """What makes the model's probabilities other than a plain softmax of its logits."""
+    decoder = getattr(model, "decoder", None)
+    if not isinstance(decoder, FairseqDecoder):
+        return f"{type(model).__name__} has no decoder"
+    if getattr(decoder, "adaptive_softmax", None) is not None:
+        return "the decoder has an adaptive softmax"
+    return overridden(decoder, PROBABILITY_METHODS, FairseqDecoder) or overridden(
+        model, PROBABILITY_METHODS, BaseFairseqModel, TransformerModelBase, S2TTransformerModel
+    )
 
 
 def projection_obstacle(decoder: Any) -> str | None:

@@ -33,10 +33,9 @@ from lsaccel.fairseq_ext.model.layers import (
     stack_obstacle,
 )
 from lsaccel.fairseq_ext.model.linear_attention import LinearAttention
-from lsaccel.fairseq_ext.model.obstacles import layer_obstacle, projection_obstacle
+from lsaccel.fairseq_ext.model.obstacles import PROBABILITY_METHODS, layer_obstacle, projection_obstacle
 from lsaccel.ops.cross_entropy import Smoothing
 
-PROBABILITY_METHODS = ("get_normalized_probs", "get_normalized_probs_scriptable")
 _MODELS = (TransformerModelBase, BARTModel, FairseqLanguageModel, BaseFairseqModel)
 _ENCODER_METHODS = ("forward", "forward_scriptable", "forward_embedding")
 _DECODER_METHODS = (

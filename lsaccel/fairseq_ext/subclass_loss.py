@@ -1,0 +1,49 @@
+"""The fused loss inside a user's subclass of the label-smoothed criterion, whose own code runs as it is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from fairseq.criterions import label_smoothed_cross_entropy as stock
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
+
+from lsaccel.engine.batch import check_ids
+from lsaccel.engine.shared_logits import loss_and_nll
+from lsaccel.fairseq_ext.classes import has_plain, insert_class, is_stock
+from lsaccel.fairseq_ext.criterion import id_range_of, without_prefix
+from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
+from lsaccel.ops.cross_entropy import Smoothing
+
+_LOGIT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class FusedComputeLoss(LabelSmoothedCrossEntropyCriterion):
+    def compute_loss(self, model: Any, net_output: Any, sample: Any, reduce: bool = True) -> tuple[Any, Any]:
+        if not self._computes_stocks_loss() or softmax_obstacle(model):
+            return super().compute_loss(model, net_output, sample, reduce)
+        logits, target = net_output[0], model.get_targets(sample, net_output)
+        if logits.dtype not in _LOGIT_TYPES or logits.ndim != 3 or logits.shape[:2] != target.shape:
+            return super().compute_loss(model, net_output, sample, reduce)
+        vocabulary, prefix = logits.shape[2], self.ignore_prefix_size
+        target = without_prefix(target, prefix, self.padding_idx)
+        check_ids("target", id_range_of(target, self.padding_idx), vocabulary)
+        smoothing = Smoothing.over_others(self.eps, vocabulary)
+        results = loss_and_nll(logits.flatten(0, 1), target.flatten(), smoothing, self.padding_idx)
+        loss, nll = (rows.sum() if reduce else rows.view(target.shape)[:, prefix:].reshape(-1, 1) for rows in results)
+        return loss, nll
+
+    def _computes_stocks_loss(self) -> bool:
+        return (
+            isinstance(self.eps, (int, float))
+            and has_plain(self, "get_lprobs_and_target", LabelSmoothedCrossEntropyCriterion)
+            and is_stock(super().compute_loss)
+            and is_stock(stock.label_smoothed_nll_loss)
+        )
+
+
+def fuse_compute_loss(criterion: Any) -> bool:
+    """Converts a subclass in place. Returns whether it is one."""
+    if isinstance(criterion, LabelSmoothedCrossEntropyCriterion):
+        insert_class(criterion, FusedComputeLoss)
+    return isinstance(criterion, FusedComputeLoss)
