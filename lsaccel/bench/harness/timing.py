@@ -114,8 +114,10 @@ class Windows:
         """The peak since the warm-up. Graphs' pools count in full, although PyTorch sees most of them as free."""
         if not on_gpu():
             return {"peak_bytes": None, "reserved_bytes": None}
-        peak = torch.cuda.max_memory_allocated() + _idle_in_pools() - self._held_before
-        return {"peak_bytes": peak, "reserved_bytes": torch.cuda.max_memory_reserved()}
+        reserved = torch.cuda.max_memory_reserved()
+        # A peak that was reached during a capture would count that pool twice.
+        peak = min(torch.cuda.max_memory_allocated() + _idle_in_pools(), reserved) - self._held_before
+        return {"peak_bytes": peak, "reserved_bytes": reserved}
 
 
 def _allocated_with_pools() -> int:
