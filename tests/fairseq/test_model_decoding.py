@@ -160,8 +160,8 @@ def test_small_training_batches_large_searches_and_changed_weights_alternate(dev
             stock.train(), fused.train(), make_sample([32] * 16, [32] * 16, seed=seed, device=device), True
         )
         with torch.no_grad():
-            for parameter, twin in zip(stock.parameters(), fused.parameters(), strict=True):
-                twin.copy_(parameter.sub_(1e-3 * parameter.grad))
+            for parameter, copied in zip(stock.parameters(), fused.parameters(), strict=True):
+                copied.copy_(parameter.sub_(1e-3 * parameter.grad))
         generators = [
             SequenceGenerator([m], make_task().target_dictionary, beam_size=5, max_len_b=3) for m in (stock, fused)
         ]

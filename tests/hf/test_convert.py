@@ -184,11 +184,11 @@ def test_another_architecture_is_left_as_it_is(caplog):
 def test_a_copy_is_converted_and_has_its_own_weights(duplicate):
     model, batch = convert(build("t5")), collate(sentences(3))
     before = model(**batch).loss
-    twin = duplicate(model)
-    twin(**batch).loss.backward()
-    torch.optim.SGD(twin.parameters(), 0.01).step()
+    copied = duplicate(model)
+    copied(**batch).loss.backward()
+    torch.optim.SGD(copied.parameters(), 0.01).step()
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert twin(**batch).loss < before == model(**batch).loss and runs_on_the_engine(twin, batch)
+    assert copied(**batch).loss < before == model(**batch).loss and runs_on_the_engine(copied, batch)
 
 
 @every_family

@@ -148,8 +148,8 @@ def test_a_copy_trains_on_alone(device, duplicate):
     parameters = make(device)
     optimizer = FusedAdam(parameters, 0.1, max_grad_norm=1.0)
     train(optimizer, parameters, range(2))
-    twin, twin_parameters = duplicate((optimizer, parameters))
-    assert_close(train(twin, twin_parameters, range(2, 4)), train(optimizer, parameters, range(2, 4)), 0)
+    copied, copied_parameters = duplicate((optimizer, parameters))
+    assert_close(train(copied, copied_parameters, range(2, 4)), train(optimizer, parameters, range(2, 4)), 0)
 
 
 @pytest.mark.parametrize("scale", [1.0, 128.0, 65536.0])
@@ -180,21 +180,21 @@ def test_grad_scaler_and_clipping(device, scale, max_norm, unscale_first):
 def test_a_flat_model_stays_where_it_is_and_two_optimizers_can_share_it(device):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3)).to(device)
-    twin = copy.deepcopy(model)
+    copied = copy.deepcopy(model)
     fused = [FusedAdam(layer.parameters(), 0.1, max_grad_norm=1.0) for layer in model]
-    stock = [torch.optim.Adam(layer.parameters(), 0.1) for layer in twin]
+    stock = [torch.optim.Adam(layer.parameters(), 0.1) for layer in copied]
     for step in range(4):
         give_gradients(model.parameters(), step)
-        give_gradients(twin.parameters(), step)
+        give_gradients(copied.parameters(), step)
         if step > 0:  # flattening moves parameters that the optimizers have already stepped
             flat = flatten(model)
             flat.gather_gradients()
-        for layer in twin:
+        for layer in copied:
             nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
         for optimizer in fused + stock:
             optimizer.step()
     assert flat.intact() and flatten(model) is flat
-    assert_close(list(model.parameters()), list(twin.parameters()))
+    assert_close(list(model.parameters()), list(copied.parameters()))
 
 
 def test_a_closure_and_mixed_types(device):

@@ -184,12 +184,12 @@ def test_convert_refuses_what_it_would_not_run_and_changes_nothing():
 @pytest.mark.parametrize("positions", [None, "learned", "sinusoidal"])
 def test_embedding(device, positions):
     embedding = lsaccel.nn.Embedding(11, 6, padding_idx=0, scale=3.0, positions=positions, max_length=4).to(device)
-    twin, ids = copy.deepcopy(embedding), torch.tensor([[0, 0, 5, 10], [5, 10, 0, 0]], device=device)
-    expected = 3.0 * nn.functional.embedding(ids, twin.weight, 0)
+    copied, ids = copy.deepcopy(embedding), torch.tensor([[0, 0, 5, 10], [5, 10, 0, 0]], device=device)
+    expected = 3.0 * nn.functional.embedding(ids, copied.weight, 0)
     if positions:
-        expected = expected + twin.position_table[torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1]])]
+        expected = expected + copied.position_table[torch.tensor([[0, 0, 0, 1], [0, 1, 1, 1]])]
     assert relative_error(backward(embedding(ids)), backward(expected)) < ROUNDING
-    assert relative_error(gradients(embedding), gradients(twin)) < ROUNDING
+    assert relative_error(gradients(embedding), gradients(copied)) < ROUNDING
 
 
 def test_embedding_refuses_bad_ids_and_lengths():

@@ -61,9 +61,10 @@ def _draw_speeds(axes: Any, sizes: Sizes) -> None:
         if name == "lsaccel":
             gains = [f"{g[name] / g['stock']:.1f}×" if name in g and "stock" in g else "" for g in speeds]
             style = {"color": _COLOURS[name], "fontsize": 11, "fontweight": "bold"}
-            axes.bar_label(
-                handles[-1], gains, padding=2, path_effects=[withStroke(linewidth=4, foreground="w")], **style
-            )
+            outline = [withStroke(linewidth=4, foreground="w")]
+            for label in axes.bar_label(handles[-1], gains, padding=2, path_effects=outline, **style):
+                if "lsaccel-fp8" in bars:  # its taller bar is on the right
+                    label.set(horizontalalignment="right", x=7)
             handles[-1].set_label("lsaccel (× stock)" if any(gains) else name)
     for name, (label, colour) in _LIMITS.items():
         if limited := [place for place, group in enumerate(speeds) if name in group]:
