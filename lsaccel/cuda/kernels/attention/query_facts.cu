@@ -3,7 +3,7 @@
 #include <attention/strips.cuh>
 
 // Without a number of blocks, the compiler for sm_100 saves registers until it spills.
-KERNEL(THREADS, 4)
+KERNEL(THREADS, 1)
 query_facts(const T* __restrict__ d_out, const T* __restrict__ out, const float* __restrict__ log_sum_exp,
             QueryFacts* facts, i64 heads, const u64* seed, i64 site, float rate, i64 queries) {
   // ROW_LANES lanes read each of their heads together.
