@@ -2,8 +2,11 @@
 // log_sum_exp, delta = rowsum(dO * out) and the query's dropout word. A thread writes one head of one query.
 #include <attention/strips.cuh>
 
-// Without a number of blocks, the compiler for sm_100 saves registers until it spills.
+#if __CUDA_ARCH__ / 100 == 10  // without a number of blocks, its compiler saves registers until it spills
 KERNEL(THREADS, 1)
+#else
+KERNEL(THREADS)
+#endif
 query_facts(const T* __restrict__ d_out, const T* __restrict__ out, const float* __restrict__ log_sum_exp,
             QueryFacts* facts, i64 heads, const u64* seed, i64 site, float rate, i64 queries) {
   // ROW_LANES lanes read each of their heads together.
