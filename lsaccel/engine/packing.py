@@ -9,19 +9,30 @@ import torch
 
 from lsaccel.engine.backend import backend_for, is_capturing
 from lsaccel.ops.attention import Spans, are_long
+from lsaccel.ops.contract import ceil_div
 from lsaccel.ops.spans import cross_spans, self_spans
 
 
 def capacity_for(rows: int) -> int:
     """Rounds up by at most 3% (or 31 rows), to a size that graphs can be keyed by."""
     step = max(32, (1 << (max(rows, 1) - 1).bit_length()) // 64)
-    return max(-(-rows // step), 1) * step
+    return max(ceil_div(rows, step), 1) * step
 
 
 def to_device(array: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Sends a host array without waiting for the work that is queued on the device."""
     tensor = torch.as_tensor(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and tensor.is_cpu else tensor
+
+
+def count_runs(real: np.ndarray) -> np.ndarray:
+    """How many unbroken runs of tokens each sentence of a `[batch, length]` mask has."""
+    return real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(axis=1)
+
+
+def token_positions(real: np.ndarray) -> np.ndarray:
+    """Each token's place among its sentence's real ones, and -1 at padding."""
+    return real.cumsum(axis=1) * real - 1
 
 
 class Shape(NamedTuple):
@@ -53,7 +64,7 @@ class Packing:
     def padded(real: np.ndarray) -> Packing | None:
         """Padding keeps its rows, and attends to its sentence. None if padding lies between a sentence's tokens."""
         batch, length = real.shape
-        if not real.size or (real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(axis=1)).max() > 1:
+        if not real.size or count_runs(real).max() > 1:
             return None
         begin = np.arange(batch) * length
         first_key = begin + real.argmax(axis=1)

@@ -33,10 +33,6 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
-
-
 def version(tensor: torch.Tensor) -> int:
     """Counts the changes that were made to a tensor in place."""
     return tensor._version

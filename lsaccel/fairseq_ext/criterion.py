@@ -64,14 +64,6 @@ class FusedCriterion:
         obstacle = self._obstacle if torch.is_grad_enabled() else None
         return obstacle or self._override() or whole.find(self.eps, self._max_tokens)
 
-    def pack(self, model: Any, sample: dict[str, Any]) -> None:
-        """Packs a sample that is still on the host. `forward` then needs none of its tensors on the device."""
-        own_forward = getattr(self.forward, "__func__", None) is FusedCriterion.forward
-        if not own_forward or PACKED_BATCH in sample or self.training_step(model) is None:
-            return
-        if (batch := self.packed(model, sample)) is not None:
-            sample[PACKED_BATCH] = batch
-
     def forward(self, model: Any, sample: dict[str, Any], reduce: bool = True) -> Result:
         step = self.training_step(model) if reduce else None
         batch = None if step is None else sample.get(PACKED_BATCH) or self.packed(model, sample)

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 from lsaccel.engine.batch import Kept, PackedBatch, Tokens
-from lsaccel.engine.packing import Packing, to_device
+from lsaccel.engine.packing import Packing, count_runs, to_device
 from lsaccel.engine.torch_private import version
 from lsaccel.hf_ext.families.family import Family
 
@@ -56,7 +56,7 @@ def read_mask(mask: object, shape: tuple[int, ...]) -> np.ndarray:
     if not isinstance(mask, torch.Tensor) or mask.shape != shape:
         raise NotFusedError("an attention mask does not have the shape of its token ids")
     real = on_host(mask if mask.dtype != torch.bfloat16 else mask.float()) != 0
-    if (real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(axis=1) != 1).any():
+    if (count_runs(real) != 1).any():
         raise NotFusedError("an attention mask has a gap inside a sentence, or a sentence with no token")
     return real
 

@@ -146,6 +146,11 @@ def ceil_div(size: Size, step: int) -> Size:
     return (size + (step - 1)) // step
 
 
+def lanes_for(size: int) -> int:
+    """The lanes of a warp that share a row of `size` elements: a power of two, with a chunk each if they can."""
+    return min(32, 1 << (ceil_div(size, CHUNK) - 1).bit_length())
+
+
 def expect(backend: Backend, name: str, tensor: Tensor | None, shape: Sequence[Size], dtype: str) -> None:
     """Refuses a tensor that a kernel would misread. Symbolic and `None` sizes are not compared."""
     if tensor is None:

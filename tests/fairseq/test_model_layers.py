@@ -446,8 +446,8 @@ def test_a_subclass_of_the_fused_criterion_has_its_loss_run():
 def test_a_packed_sample_needs_no_tensor_on_the_device(device):
     (stock, fused), (stock_criterion, criterion) = pair(device=device), criteria()
     sample, wanted = make_sample(), stock_criterion(stock, make_sample(device=device))[0]
-    criterion.pack(fused, sample)
-    assert "lsaccel_batch" in sample
+    sample["lsaccel_batch"] = criterion.packed(fused, sample)
+    assert criterion.training_step(fused) is not None and sample["lsaccel_batch"] is not None
     assert error(criterion(fused, sample)[0], wanted) < 1e-5
     fused.decoder.layers[0].fc1.register_forward_hook(lambda *_: None)
     assert error(criterion(fused, sample)[0], wanted) < 1e-5

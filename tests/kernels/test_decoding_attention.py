@@ -44,7 +44,7 @@ def test_hypotheses_attend_to_their_own_ancestors():
         histories = [[*histories[parent], row[6:]] for parent, row in zip(parents, qkv, strict=True)]
         entries = torch.arange(4 * step, 4 * step + 4, dtype=torch.int32)
         out = self_step(ReferenceBackend(), qkv, cache, ints([step]), parents, entries, ancestry, heads, bias)
-        by_key = bias.table.value[bias.buckets_of(torch.arange(-step, 1).numpy())].T
+        by_key = bias.table.value[bias.buckets().of(torch.arange(-step, 1).numpy())].T
         wanted = [plain(row[:6], torch.stack(kv), heads, by_key)[0] for row, kv in zip(qkv, histories, strict=True)]
         assert relative_error(out, torch.stack(wanted)) < 1e-12
 

@@ -40,7 +40,7 @@ def test_reference_matches_autograd(causal):
     q, k, v = qkv.view(-1, 3, 3, 5).permute(1, 2, 0, 3)
     row = torch.arange(len(qkv))
     attends = (row >= case.spans.keys[:, :1]) & (row < case.spans.keys[:, 1:])
-    scores = q @ k.mT + table[case.position_bias.buckets_of((row - row[:, None]).numpy())].permute(2, 0, 1)
+    scores = q @ k.mT + table[case.position_bias.buckets().of((row - row[:, None]).numpy())].permute(2, 0, 1)
     wanted = (scores.masked_fill(~attends, -1e30).softmax(2) * attends @ v).transpose(0, 1).flatten(1)
     wanted.backward(case.d_out.nan_to_num())
     out, _, *gradients = forward_and_backward(REFERENCE, case)

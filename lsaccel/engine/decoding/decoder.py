@@ -13,7 +13,7 @@ from lsaccel.blocks.model import Input, Side
 from lsaccel.blocks.sublayer import Context, Tap
 from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.decoding.workspace import Sizes, Workspace
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.packing import Packing, token_positions
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.contract import Parameter, wide
 
@@ -25,7 +25,7 @@ class Sources:
         self.packing = Packing.packed(real)
         lengths = real.sum(axis=1)
         self.spans = np.stack([lengths.cumsum() - lengths, lengths.cumsum()], axis=1).astype(np.int32)
-        self.columns = np.where(real, real.cumsum(axis=1) - 1, -1).astype(np.int32)  # each position's key, or -1
+        self.columns = token_positions(real).astype(np.int32)  # each position's key, or -1
         self.rows, self.longest = int(lengths.sum()), int(lengths.max(initial=0))
 
 

@@ -11,7 +11,9 @@ import torch
 
 from lsaccel.blocks.decoding import StateShape
 from lsaccel.engine.backend import DTYPES, TorchBackend, backend_for
-from lsaccel.engine.graphs import Pool, Recording, capturer_for
+from lsaccel.engine.graphs import Pool, Recording, capturer_for, taking_turns
+from lsaccel.engine.weights import without_autocast
+from lsaccel.ops.contract import ceil_div
 
 Result = TypeVar("Result")
 Layout = Mapping[Hashable, StateShape]
@@ -37,7 +39,7 @@ def row_capacity(rows: int) -> int:
     if rows <= 256:
         return 16 if rows <= 16 else 64 if rows <= 64 else 256
     step = max(256, (1 << (rows - 1).bit_length()) // 4)
-    return -(-rows // step) * step
+    return ceil_div(rows, step) * step
 
 
 class Workspace:
@@ -127,12 +129,11 @@ class Workspace:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """The tensors outlive the caller's modes, so they are made and written outside inference mode and autocast."""
-        capturer = capturer_for(self.device)
         with (
-            contextlib.nullcontext() if capturer is None else capturer.turn(),
+            taking_turns(capturer_for(self.device)),
             torch.inference_mode(False),
             torch.no_grad(),
-            torch.autocast(self.device.type, enabled=False),
+            without_autocast(self.device),
         ):
             yield
 

@@ -14,7 +14,7 @@ from fairseq.modules import LearnedPositionalEmbedding
 
 from lsaccel.engine.batch import Tokens
 from lsaccel.engine.changes import snapshot
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.packing import Packing, token_positions
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.model import masks
@@ -100,7 +100,7 @@ class FusedDecoder(TransformerDecoderBase):
             weights = attention if aligns else weights
             return output
 
-        x = Tokens.pack(packing, ids, real.cumsum(axis=1) * real - 1) if layers.embeds else self._embed(tokens)
+        x = Tokens.pack(packing, ids, token_positions(real)) if layers.embeds else self._embed(tokens)
         align = self.num_layers - 1 if alignment_layer is None else alignment_layer
         extras = _without_extras.get() is not self
         output, states, aligned = layers.run(

@@ -11,7 +11,7 @@ from fairseq.models.speech_to_text.s2t_transformer import S2TTransformerEncoder
 from fairseq.models.transformer import TransformerEncoderBase
 
 from lsaccel.engine.batch import FILLER, Tokens
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.packing import Packing, token_positions
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.model.checks import check_sentences, check_tokens
@@ -80,7 +80,7 @@ class FusedEncoder(TransformerEncoderBase):
 
     def _tokens(self, packing: Packing, ids: np.ndarray) -> Tokens:
         real = ids != self.padding_idx
-        tokens = Tokens.pack(packing, ids, real.cumsum(axis=1) * real - 1)
+        tokens = Tokens.pack(packing, ids, token_positions(real))
         tokens.ids = packing.select(np.where(real, ids, FILLER))
         return tokens
 

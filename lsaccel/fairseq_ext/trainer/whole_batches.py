@@ -12,6 +12,7 @@ from fairseq.data.indexed_dataset import MMapIndexedDataset
 from fairseq.data.multilingual.sampled_multi_dataset import CollateFormat
 
 from lsaccel.errors import UserError
+from lsaccel.ops.contract import ceil_div
 
 Batch = dict[str, Any]
 
@@ -114,7 +115,7 @@ def _padded(
     sizes = np.empty((len(ids), 1), dtype=np.int64)
     for sentences, rows in members:
         sizes[rows] = sentences.sizes[ids[rows], None]
-    width = -(-int(sizes.max()) // first.pad_to_multiple) * first.pad_to_multiple
+    width = ceil_div(int(sizes.max()), first.pad_to_multiple) * first.pad_to_multiple
     places = np.arange(width) + (sizes - width if on_left else np.zeros_like(sizes))
     padded = np.empty_like(places)
     for sentences, rows in members:

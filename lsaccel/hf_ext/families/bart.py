@@ -16,6 +16,7 @@ from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
+from lsaccel.engine.packing import token_positions
 from lsaccel.engine.weights import Bind, linear, norm
 from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
 from lsaccel.ops.attention import Heads
@@ -78,8 +79,7 @@ class M2M100Family(BartFamily):
         return shift_tokens_right(labels, model.config.pad_token_id, model.config.decoder_start_token_id)
 
     def positions(self, stack: PreTrainedModel, ids: np.ndarray) -> np.ndarray:
-        real = ids != stack.embed_positions.padding_idx
-        return real.cumsum(axis=1) * real - 1
+        return token_positions(ids != stack.embed_positions.padding_idx)
 
     def positionless_token(self, stack: PreTrainedModel) -> int | None:
         return stack.embed_positions.padding_idx

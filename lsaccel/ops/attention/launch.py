@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lsaccel.cuda.kernel import Device, Kernel
 from lsaccel.ops.attention.relative_bias import Buckets
-from lsaccel.ops.contract import CHUNK, Backend, Size, ceil_div, kernel
+from lsaccel.ops.contract import CHUNK, Backend, Size, ceil_div, kernel, lanes_for
 
 TENSOR_CORE_HEAD_SIZES = range(16, 129, 16)
 
@@ -93,7 +93,6 @@ class Pipeline(NamedTuple):
     copying_registers: int
     heads_at_once: int = 4
     snake: int = 1
-    persistent: int = 1
 
 
 _FORWARD_PIPELINE = Pipeline(12, 64, 8, 56)
@@ -214,7 +213,7 @@ def _pipeline_launch(backend: Backend, direction: str, problem: Problem, pipelin
     else:
         heads = problem.heads
         blocks = max(blocks // heads, 1) * heads
-    blocks = backend.minimum(tiles * problem.heads, blocks if pipeline.persistent else 1 << 30)
+    blocks = backend.minimum(tiles * problem.heads, blocks)
     choices = pipeline._replace(heads_at_once=heads)._asdict() | {"drops": int(problem.dropout)}
     variant = _variant(f"attention/hopper/{direction}.cu", f"hopper_attention_{direction}", problem, choices)
     # Two kilobytes more hold the barriers, and let the kernel align the windows.
@@ -229,7 +228,7 @@ def _facts_launch(problem: Problem) -> Launch:
 
 
 def _general_launch(entry: str, problem: Problem, *row_counts: Size) -> Launch:
-    lanes = min(32, max(4, 1 << (ceil_div(problem.head_size, CHUNK) - 1).bit_length()))
+    lanes = max(4, lanes_for(problem.head_size))
     rows = _GENERAL_THREADS // (32 if problem.decoding else lanes)
     flags = {"heads_aligned": problem.aligned, "decoding": problem.decoding, "cached": problem.cached}
     choices = {"team": lanes} | {name: int(value) for name, value in flags.items()}

@@ -76,6 +76,3 @@ class RelativeBias(NamedTuple):
 
     def buckets(self) -> Buckets:
         return self.check(int(self.table.value.shape[0]), self.bidirectional, self.max_distance)
-
-    def buckets_of(self, distances: np.ndarray) -> np.ndarray:
-        return self.buckets().of(distances)

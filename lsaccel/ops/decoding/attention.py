@@ -15,7 +15,20 @@ import numpy as np
 from lsaccel.ops.attention import Heads, RelativeBias
 from lsaccel.ops.attention.launch import scoring_defines
 from lsaccel.ops.attention.relative_bias import Buckets
-from lsaccel.ops.contract import CHUNK, Backend, Call, InOut, Int, Out, Tensor, ceil_div, expect, kernel, wide
+from lsaccel.ops.contract import (
+    CHUNK,
+    Backend,
+    Call,
+    InOut,
+    Int,
+    Out,
+    Tensor,
+    ceil_div,
+    expect,
+    kernel,
+    lanes_for,
+    wide,
+)
 
 _THREADS = 256
 _BUSY_THREADS = 1024  # on each multiprocessor; with fewer, several groups of lanes share a query
@@ -81,7 +94,7 @@ def _run(
     reference: Callable[..., None],
 ) -> list[Tensor]:
     rows, dtype = backend.shape(args[0])[0], backend.dtype(args[0])
-    lanes = min(32, 1 << (ceil_div(heads.size, CHUNK) - 1).bit_length())
+    lanes = lanes_for(heads.size)
     splits = _THREADS // lanes
     while splits > 1 and rows * heads.count * splits * lanes > _BUSY_THREADS * backend.device.multiprocessors:
         splits //= 2

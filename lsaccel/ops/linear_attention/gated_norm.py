@@ -8,7 +8,21 @@ import numpy as np
 
 from lsaccel.cuda.kernel import Kernel
 from lsaccel.ops.column_sum import add_partials, write_partials
-from lsaccel.ops.contract import CHUNK, Backend, Call, Int, Out, Parameter, Size, Tensor, ceil_div, expect, kernel, wide
+from lsaccel.ops.contract import (
+    CHUNK,
+    Backend,
+    Call,
+    Int,
+    Out,
+    Parameter,
+    Size,
+    Tensor,
+    ceil_div,
+    expect,
+    kernel,
+    lanes_for,
+    wide,
+)
 from lsaccel.ops.linear_attention import Columns
 
 _THREADS = 256
@@ -55,7 +69,7 @@ def _launch(
         raise ValueError(f"a norm over heads of {size} does not divide a width of {width}")
     if not 0 <= gate.start <= stride - width:
         raise ValueError(f"the gate needs columns {gate.start} to {gate.start + width}, but there are {stride}")
-    team = min(32, 1 << (ceil_div(size, CHUNK) - 1).bit_length())
+    team = lanes_for(size)
     aligned = all(offset % CHUNK == 0 for offset in (size, gate.start, stride))
     variant = kernel(
         "linear_attention/gated_norm.cu", entry, dtype, HEAD_SIZE=size, TEAM=team, HEADS_ALIGNED=int(aligned)
