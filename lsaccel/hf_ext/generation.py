@@ -91,8 +91,9 @@ def _search(
     if not lengths.all():
         raise NotFusedError("the rules leave a sentence too few hypotheses, or its scores are not numbers")
     tokens = found.tokens[:, : config.num_return_sequences, : int(lengths.max())].flatten(0, 1)
-    if (token := runner.family.positionless_token(decoder)) is not None and (tokens == token).any():
-        raise NotFusedError("the model generated its padding token, which has no position")
+    token = runner.family.positionless_token(decoder)
+    if token is not None and ((tokens == token).any() or (prompts == token).any()):
+        raise NotFusedError("a sentence holds the padding token, which has no position")
     # Transformers' beam search fills with the end token where the padding token is 0.
     filler = config.pad_token_id
     if filler is None or (filler == 0 and rules.beam > 1):

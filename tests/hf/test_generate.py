@@ -82,6 +82,12 @@ def test_anything_else_is_stocks_with_one_warning(settings, reason, caplog):
     assert reason in warning
 
 
+def test_a_first_token_that_takes_no_position_is_left_to_stock(caplog):
+    assert_same_tokens(*generators("m2m100"), decoder_start_token_id=PAD)
+    (warning,) = warnings_in(caplog)
+    assert "which has no position" in warning
+
+
 def test_a_models_own_preparation_of_each_step_runs(caplog):
     def always_five(input_ids, **arguments):
         return type(stock).prepare_inputs_for_generation(stock, torch.full_like(input_ids, 5), **arguments)
