@@ -1,4 +1,4 @@
-"""Notices, in microseconds, that a module has gained a hook or has been altered since it was examined."""
+"""Finds the changes to a module that a description would bypass, and notices a new one in microseconds."""
 
 from __future__ import annotations
 
@@ -14,17 +14,20 @@ Result = TypeVar("Result")
 
 # These change in the ordinary course of training. Callers look at the modes of dropout modules themselves.
 _UNWATCHED = ("training", "num_updates")
+# A toolkit's methods may be inherited from these packages, or wrapped by them.
+_TRUSTED = ("torch", "contextlib", "lsaccel", "lsaccel_startup")
 
 
 class Snapshot:
-    """The children, parameters, buffers and public attributes of a module and of all below it.
+    """The classes, children, parameters, buffers and public attributes of a module and of all below it.
 
     Every attribute is watched, so no list of names has to follow what the toolkits' descriptions read.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
-        modules = list(module.modules())
+        self._modules = modules = list(module.modules())
+        self._classes = list({type(part) for part in modules})
         # The module's own hooks run whatever its forward does.
         self._hooks = [hooks for part in modules[1:] for hooks in torch_private.module_hooks(part)]
         self._hooks += torch_private.global_module_hooks()
@@ -52,9 +55,13 @@ class Snapshot:
         except (RuntimeError, ValueError):  # something was replaced, so tensors or arrays were compared
             return False
 
-    def _state(self) -> tuple[list[int], list[Any]]:
-        # The counts show a new attribute, such as a method that was patched on an instance.
-        return list(map(len, self._attributes)), list(map(dict.get, self._owners, self._names))
+    def _state(self) -> list[list[Any]]:
+        return [
+            list(map(type, self._modules)),
+            [kind.forward for kind in self._classes],
+            list(map(len, self._attributes)),  # shows a new attribute, such as a method patched on an instance
+            list(map(dict.get, self._owners, self._names)),
+        ]
 
 
 def snapshot(module: torch.nn.Module) -> Snapshot:
@@ -73,6 +80,24 @@ def transient(module: torch.nn.Module, name: str) -> Transient:
 
 def has_own_hooks(module: torch.nn.Module) -> bool:
     return any(torch_private.module_hooks(module))
+
+
+def is_written_in(method: object, package: str) -> bool:
+    """Whether a method and every wrapper around it are the package's own code, and not a patch on its class."""
+    function = getattr(method, "__func__", method)
+    home = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    inner = getattr(function, "__wrapped__", None)
+    return (home == package or home in _TRUSTED) and (inner is None or is_written_in(inner, package))
+
+
+def alteration(module: torch.nn.Module, package: str) -> str | None:
+    """Why reading the module's weights is not the same as calling it, apart from hooks. Follows the module's name."""
+    if "forward" in vars(module) or not is_written_in(type(module).forward, package):
+        return "has a patched forward method"
+    others = vars(module) | dict(module.named_buffers(recurse=False))
+    if any(isinstance(others.get(name), torch.Tensor) for name in ("weight", "bias")):
+        return "has a weight that is not a Parameter, as under pruning"
+    return None
 
 
 def _is_watched(name: str, value: object) -> bool:

@@ -94,8 +94,8 @@ def _groups(weights: FixedWeights) -> dict[Parameter, Group]:
         handle: tuple(weight for weight in group if isinstance(weight, torch.nn.Parameter))
         for handle, group in weights.groups.items()
     }
-    if any(handle.trainable and not group for handle, group in groups.items()):
-        raise ValueError("flat buffers hold whole parameters, not slices of them")
+    if any(handle.trainable and len(group) < len(weights.groups[handle]) for handle, group in groups.items()):
+        raise ValueError("flat buffers hold whole parameters: neither slices of them, nor constants stacked with them")
     return {handle: group for handle, group in groups.items() if group}
 
 

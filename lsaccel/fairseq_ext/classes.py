@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
+
+from lsaccel.engine.changes import is_written_in
 
 
 def insert_class(instance: Any, fused: type) -> None:
@@ -43,15 +45,15 @@ def overridden(instance: Any, names: Iterable[str], *owners: type) -> str | None
     return None
 
 
-def is_stock(method: Any) -> bool:
-    """Whether a method is fairseq's own, with at most lsaccel's repairs around it, and not a patch on its class."""
-    function = getattr(method, "__func__", method)
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    inner = getattr(function, "__wrapped__", None)
-    # `metrics.aggregate` wraps the trainer's methods through contextlib.
-    return module.startswith(("fairseq.", "lsaccel_startup.", "contextlib")) and (inner is None or is_stock(inner))
+def patched(owner: Any, names: Iterable[str]) -> str | None:
+    """Says which of the functions `names` of a class or a module is no longer what fairseq wrote."""
+    for name in names:
+        function = getattr(owner, name, None)
+        if function is not None and not is_written_in(function, "fairseq"):
+            return f"{owner.__name__}.{name} was patched"
+    return None
 
 
-def has_plain(instance: Any, name: str, owner: type) -> bool:
-    """Whether the method `name` is `owner`'s, and that is still what fairseq wrote."""
-    return overridden(instance, [name], owner) is None and is_stock(getattr(owner, name))
+def altered(instance: Any, names: Collection[str], *owners: type) -> str | None:
+    """Says which of the methods `names` is overridden, or patched on its class."""
+    return overridden(instance, names, *owners) or patched(type(instance), names)

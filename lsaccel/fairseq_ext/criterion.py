@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq import utils
+from fairseq.criterions import label_smoothed_cross_entropy
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.models import BaseFairseqModel
@@ -20,7 +21,7 @@ from lsaccel.engine.batch import FILLER, PackedBatch, check_ids, pack_batch, val
 from lsaccel.engine.step import TrainingStep
 from lsaccel.engine.torch_private import children
 from lsaccel.fairseq_ext import paths
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.classes import altered, patched
 from lsaccel.fairseq_ext.model.decoder import without_extras
 from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
 from lsaccel.fairseq_ext.model.whole_step import WholeStep, hands_on_only_logits
@@ -79,7 +80,8 @@ class FusedCriterion:
         return self._from_logits(model, sample, reduce)
 
     def _override(self) -> str | None:
-        return overridden(self, _LOSS_METHODS, self.stock)
+        reason = altered(self, _LOSS_METHODS, self.stock) or patched(self.stock, ["forward"])
+        return reason or (patched_loss() if self.stock is LabelSmoothedCrossEntropyCriterion else None)
 
     def packed(self, model: Any, sample: dict[str, Any]) -> PackedBatch | None:
         inputs, target = sample["net_input"], sample["target"]
@@ -103,7 +105,7 @@ class FusedCriterion:
 
     def _from_logits(self, model: Any, sample: dict[str, Any], reduce: bool) -> Result:
         # Reading the targets now spares the GPU a wait between the forward and the backward pass.
-        plain = torch.is_tensor(sample.get("target")) and not overridden(model, ["get_targets"], BaseFairseqModel)
+        plain = torch.is_tensor(sample.get("target")) and not altered(model, ["get_targets"], BaseFairseqModel)
         id_range = id_range_of(sample["target"], self.padding_idx) if plain else None
         with without_extras(model.decoder if hands_on_only_logits(model) else None):
             output = model(**sample["net_input"])
@@ -153,6 +155,10 @@ def fuse_criterion(criterion: Any) -> bool:
         if type(criterion) is fused.stock:
             criterion.__class__ = fused
     return isinstance(criterion, FusedCriterion)
+
+
+def patched_loss() -> str | None:
+    return patched(label_smoothed_cross_entropy, ["label_smoothed_nll_loss"])
 
 
 def without_prefix(target: torch.Tensor, prefix: int, pad: int) -> torch.Tensor:

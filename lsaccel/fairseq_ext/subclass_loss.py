@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from fairseq.criterions import label_smoothed_cross_entropy as stock
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 
 from lsaccel.engine.batch import check_ids
+from lsaccel.engine.changes import is_written_in
 from lsaccel.engine.shared_logits import loss_and_nll
-from lsaccel.fairseq_ext.classes import has_plain, insert_class, is_stock
-from lsaccel.fairseq_ext.criterion import id_range_of, without_prefix
+from lsaccel.fairseq_ext.classes import altered, insert_class
+from lsaccel.fairseq_ext.criterion import id_range_of, patched_loss, without_prefix
 from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
 from lsaccel.ops.cross_entropy import Smoothing
 
@@ -36,9 +36,9 @@ class FusedComputeLoss(LabelSmoothedCrossEntropyCriterion):
     def _computes_stocks_loss(self) -> bool:
         return (
             isinstance(self.eps, (int, float))
-            and has_plain(self, "get_lprobs_and_target", LabelSmoothedCrossEntropyCriterion)
-            and is_stock(super().compute_loss)
-            and is_stock(stock.label_smoothed_nll_loss)
+            and not altered(self, ["get_lprobs_and_target"], LabelSmoothedCrossEntropyCriterion)
+            and is_written_in(super().compute_loss, "fairseq")
+            and not patched_loss()
         )
 
 

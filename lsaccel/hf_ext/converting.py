@@ -12,7 +12,7 @@ from lsaccel.engine.layout import Group, parameter_groups
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.generation import generate
 from lsaccel.hf_ext.methods import is_replaced, replace_method
-from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
+from lsaccel.hf_ext.obstacles import model_obstacle, projection_obstacle, warn_of_stock
 from lsaccel.hf_ext.runner import runner_for
 from lsaccel.hf_ext.shortcuts import train, zero_grad
 from lsaccel.hf_ext.stacks import stack_forward
@@ -61,4 +61,4 @@ def is_converted(model: torch.nn.Module) -> bool:
 
 def _parameter_groups(model: torch.nn.Module) -> list[Group]:
     """The order of the flat buffers, for `flatten`."""
-    return [] if model_obstacle(model) else parameter_groups(runner_for(model).describe)
+    return [] if model_obstacle(model) or projection_obstacle(model) else parameter_groups(runner_for(model).describe)

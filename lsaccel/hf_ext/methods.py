@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from lsaccel.engine.changes import is_written_in
+
 
 class _Method(functools.partial):
     """Unlike a bound method it survives a pickle. Its last argument is the module that it is set on."""
@@ -35,6 +37,5 @@ def has_stock_method(module: torch.nn.Module, name: str, stock_class: type) -> b
     if getattr(method, "__globals__", {}).get("__name__", "").startswith("accelerate."):
         method = vars(module).get(f"_original_{name}", method)
     own = method is None or isinstance(method, _Method)
-    return getattr(type(module), name) is stock and (
-        own or getattr(method, "__func__", None) in (stock, inspect.unwrap(stock))
-    )
+    inherited = getattr(type(module), name) is stock and is_written_in(stock, "transformers")
+    return inherited and (own or getattr(method, "__func__", None) in (stock, inspect.unwrap(stock)))

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from types import FunctionType
 
 import torch
 from transformers import PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lsaccel.engine import torch_private
+from lsaccel.engine.changes import alteration, is_written_in
 from lsaccel.hf_ext.families import NAMES, family_of
 from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
 from lsaccel.hf_ext.methods import has_stock_method
@@ -17,7 +20,7 @@ logger = logging.getLogger("lsaccel")
 
 HookTable = Mapping[int, object]  # PyTorch's own, so that it goes on showing the hooks that come and go
 
-_PLAIN_MODULES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.LayerNorm, torch.nn.Dropout, torch.nn.ModuleList)
+_PLAIN_MODULES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.ModuleList)
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 # Transformers leaves these hooks behind. They do nothing for a call that the engine takes.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
@@ -50,13 +53,21 @@ def head_obstacle(model: PreTrainedModel, family: Family) -> str | None:
     """As `model_obstacle`, for what lies around the stacks: the model's own `forward`, and its projection."""
     if not has_stock_method(model, "forward", family.model_class):
         return f"{type(model).__name__} has a forward method of its own"
+    if model.base_model is not model and (reason := _module_obstacle(model.base_model, family)):
+        return f"its {model.base_model_prefix} {reason}"
+    return projection_obstacle(model)
+
+
+def projection_obstacle(model: PreTrainedModel) -> str | None:
     if type(model.lm_head) is not torch.nn.Linear:
         return f"lm_head is a {type(model.lm_head).__name__}"
     if model.lm_head.bias is not None and hasattr(model, "final_logits_bias"):
         return "lm_head has a bias besides final_logits_bias"
-    if "forward" in vars(model.lm_head) or not (model.base_model is model or _is_stock(model.base_model, family)):
-        return "the code around its encoder and decoder was replaced"
-    return None
+    return f"lm_head {reason}" if (reason := alteration(model.lm_head, "torch")) else None
+
+
+def attention_implementation(model: PreTrainedModel) -> str:
+    return model.config._attn_implementation
 
 
 def first_hook(tables: list[HookTable]) -> str | None:
@@ -76,23 +87,34 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
     if not has_stock_method(stack, "forward", type(stack)):
         return "the forward method of its encoder or decoder was replaced, as a device_map does"
     for name, module in stack.named_modules():
-        if module is not stack and not _is_stock(module, family):
-            return f"its {name} is a {type(module).__name__} or was patched, and the engine has only stock's modules"
+        if module is not stack and (reason := _module_obstacle(module, family)):
+            return f"its {name} {reason}"
         if isinstance(module, torch.nn.Embedding) and (module.max_norm or module.scale_grad_by_freq or module.sparse):
             return f"its {name} has max_norm, scale_grad_by_freq or sparse set"
         if getattr(module, "gradient_checkpointing", False) and _offloads(module):
             return "its gradient checkpointing offloads activations"
     if not family.layers(stack):
         return "its encoder or decoder has no layers"
+    if len({module.bias is None for module in stack.modules() if isinstance(module, torch.nn.Linear)}) > 1:
+        return "only some of its projections have a bias"
+    attention = ALL_ATTENTION_FUNCTIONS.get(implementation := attention_implementation(stack))
+    if attention is not None and not is_written_in(attention, "transformers"):
+        return f"its attention, {implementation}, is not one of transformers' own"
     if getattr(stack.config, "is_causal", None) is not None:
         return "its configuration sets is_causal"
     return family.obstacle(stack)
 
 
-def _is_stock(module: torch.nn.Module, family: Family) -> bool:
+def _module_obstacle(module: torch.nn.Module, family: Family) -> str | None:
     kind = type(module)
-    known = kind in _PLAIN_MODULES or kind in ACTIVATIONS or kind.__module__ == family.model_class.__module__
-    return known and "forward" not in vars(module)
+    if kind.__module__ == family.model_class.__module__:
+        for name, member in vars(kind).items():
+            is_method = isinstance(member, (FunctionType, staticmethod)) and not name.startswith("__")
+            if is_method and (name in vars(module) or not is_written_in(member, "transformers")):
+                return f"has a patched {name} method"
+    elif kind not in (*_PLAIN_MODULES, *family.torch_modules, *ACTIVATIONS):
+        return f"is a {kind.__name__}, and the engine has only stock's modules"
+    return alteration(module, "transformers")
 
 
 def _offloads(module: torch.nn.Module) -> bool:

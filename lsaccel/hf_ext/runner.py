@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -55,7 +55,7 @@ class Runner:
 
     def check_stacks(self) -> Snapshot:
         current = snapshot(self.model)
-        findings = current.cached(_examine, self.family)
+        findings = self._findings(current)
         if findings.obstacle is not None:
             raise NotFusedError(findings.obstacle)
         _refuse_hooks(findings.inner_hooks)
@@ -68,13 +68,17 @@ class Runner:
     def check_whole_model(self) -> Snapshot:
         """For work that goes from token ids to the logits without calling any module."""
         current = self.check_stacks()
-        findings = current.cached(_examine, self.family)
+        findings = self._findings(current)
         if findings.head_obstacle is not None:
             raise NotFusedError(findings.head_obstacle)
         _refuse_hooks(findings.outer_hooks)
         if any(modules[0].training != self.model.training for modules in findings.modules):
             raise NotFusedError("only one of its encoder and decoder is in training mode")
         return current
+
+    def _findings(self, current: Snapshot) -> _Findings:
+        # `set_attn_implementation` changes only the configuration, which no snapshot sees.
+        return current.cached(_examine, self.family, obstacles.attention_implementation(self.model))
 
     def stage(self, stack: PreTrainedModel) -> Stage:
         current = self.check_stacks()
@@ -84,19 +88,22 @@ class Runner:
         self._stages[stack].follow(current)
         return self._stages[stack]
 
-    def step(self, label_smoothing: float) -> TrainingStep:
+    def _step(self, label_smoothing: float) -> TrainingStep:
         smoothing = Smoothing.over_all(label_smoothing, len(self.model.lm_head.weight))
         if smoothing not in self._steps:
             self._steps = {smoothing: TrainingStep(self.model, self.describe, smoothing)}
         return self._steps[smoothing]
 
-    def summed_loss(self, inputs: Mapping[str, object], label_smoothing: float) -> tuple[torch.Tensor, int]:
+    def summed_loss(
+        self, inputs: Mapping[str, object], label_smoothing: float, on_gradients_ready: Callable[[int], None] | None
+    ) -> tuple[torch.Tensor, int]:
         """With the number of labels. Its backward pass writes the gradients itself, past autograd's hooks."""
         batch = read_batch(self.model, self.family, inputs)
         packed = pack_batch(self.model, self.family, batch)
-        current, step = self.check_whole_model(), self.step(label_smoothing)
+        current, step = self.check_whole_model(), self._step(label_smoothing)
         _refuse_hooks(current.cached(_gradient_hooks))
         step.follow(current)
+        step.on_gradients_ready = on_gradients_ready
         encoder, decoder = self.family.stacks(self.model)
         kept = draw_kept_layers(self.family, encoder), draw_kept_layers(self.family, decoder)
         drops = self.model.training and current.cached(_has_dropout)
@@ -122,7 +129,7 @@ def runner_for(model: PreTrainedModel) -> Runner:
     return holder.value
 
 
-def _examine(model: PreTrainedModel, family: Family) -> _Findings:
+def _examine(model: PreTrainedModel, family: Family, _attention: str) -> _Findings:
     stacks = family.stacks(model)
     modules = [list(stack.modules()) for stack in stacks]
     return _Findings(

@@ -197,9 +197,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
                 raise NotFusedError("the trainer has a label smoother of its own")
             smoothing = 0.0 if smoother is None else smoother.epsilon
-            runner.step(smoothing).on_gradients_ready = self._early_reduction()
             with self.accelerator.autocast():
-                loss, labels = runner.summed_loss(inputs, smoothing)
+                loss, labels = runner.summed_loss(inputs, smoothing, self._early_reduction())
         except NotFusedError as reason:
             runner.warn_once("the loss", reason)
             return None

@@ -11,7 +11,7 @@ from lsaccel.blocks.linear_attention import Branch, Gate
 from lsaccel.engine.autograd import run_block
 from lsaccel.engine.backend import backend_for
 from lsaccel.engine.binding import Weights
-from lsaccel.engine.changes import snapshot
+from lsaccel.engine.changes import alteration, snapshot
 from lsaccel.engine.packing import Packing
 from lsaccel.engine.weights import Bind, autocast_dtype, compute_dtype, linear
 from lsaccel.nn.masks import hidden_by
@@ -170,8 +170,7 @@ def module_obstacle(layer: GatedLinearAttention) -> str | None:
         return "a gate of its linear attention is not two projections"
     for part in itertools.chain([layer.g_norm_swish_gate], projections, *gates):
         kind = GatedRMSNorm if part is layer.g_norm_swish_gate else torch.nn.Linear
-        # Pruning and weight norm leave a computed `weight` among the plain attributes.
-        if type(part) is not kind or vars(part).keys() & {"forward", "weight", "bias"}:
+        if type(part) is not kind or alteration(part, "torch"):
             return f"a changed {type(part).__name__} stands in for {kind.__name__}"
     return "its linear attention has a bias" if any(part.bias is not None for part in projections) else None
 

@@ -121,13 +121,14 @@ def stock_layer_calls(monkeypatch):
     """The attention modules whose own forward has run, which no fused layer's does."""
     from fairseq.modules import MultiheadAttention
 
-    called, forward = set(), MultiheadAttention.forward
+    called = set()
 
     def recording(module, *args, **kwargs):
         called.add(module)
-        return forward(module, *args, **kwargs)
+        return torch.nn.Module.__call__(module, *args, **kwargs)
 
-    monkeypatch.setattr(MultiheadAttention, "forward", recording)
+    # A hook or a patch of `forward` would itself leave the layers to stock.
+    monkeypatch.setattr(MultiheadAttention, "__call__", recording)
     return lambda model: [name for name, module in model.named_modules() if module in called]
 
 

@@ -283,6 +283,11 @@ class Trainer(cli.Trainer):
 cli.Trainer = Trainer
 """
 
+PATCHED_SAVING = """
+from fairseq.trainer import Trainer
+stock = Trainer.save_checkpoint
+Trainer.save_checkpoint = lambda trainer, filename, extra_state: stock(trainer, filename, {**extra_state, "mine": 1})
+"""
 
 READ_AFTER_SAVING = """
 import functools, torch
@@ -307,6 +312,7 @@ checkpoint_utils.save_checkpoint = save_checkpoint
     ("prelude", "reason"),
     [
         pytest.param(OWN_SAVING, "Trainer overrides save_checkpoint", id="subclass"),
+        pytest.param(PATCHED_SAVING, "__main__ has replaced", id="patched-class"),
         pytest.param(READ_AFTER_SAVING.format(before=""), "__main__ has replaced", id="patched-before"),
         pytest.param(READ_AFTER_SAVING.format(before="activate()"), "not fairseq-train", id="patched-after"),
     ],

@@ -5,8 +5,11 @@ import pickle
 
 import pytest
 import torch
+from fairseq.criterions import label_smoothed_cross_entropy
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
-from fairseq.models.transformer import TransformerDecoderBase
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
+from fairseq.models.transformer import TransformerDecoderBase, TransformerEncoderBase, TransformerModelBase
+from fairseq.modules import MultiheadAttention
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 
 from lsaccel.engine import backend
@@ -31,6 +34,7 @@ from tests.fairseq.models import (
     stock_layer_calls,  # noqa: F401
 )
 from tests.support import stand_in_graphs
+from tests.support.alterations import Squashing, change_class, make_weight_a_buffer, patch, prune_weight
 from tests.support.backends import EmulatedBackend
 
 
@@ -194,11 +198,6 @@ class Tempered(TransformerDecoderBase):
         return super().output_layer(features) / 3
 
 
-class Adapted(torch.nn.Linear):
-    def forward(self, x):
-        return super().forward(x).tanh()
-
-
 def patch_forward(module):
     forward = module.forward
     module.forward = lambda *args, **kwargs: 2 * forward(*args, **kwargs)
@@ -222,7 +221,10 @@ LATE_CHANGES = {
     "patched layer": (lambda m: patch_forward(m.encoder.layers[1]), False),
     "patched product": (lambda m: patch_forward(m.encoder.layers[1].fc2), False),
     "patched targets": (lambda m: setattr(m, "get_targets", lambda sample, _: sample["target"].clamp(max=9)), False),
-    "adapter": (lambda m: replace(m.encoder.layers[0], "fc1", lambda: Adapted(20, 27)), False),
+    "adapter": (lambda m: replace(m.encoder.layers[0], "fc1", lambda: Squashing(20, 27)), False),
+    "another class": (lambda m: change_class(m.decoder.layers[0].fc1), False),
+    "pruned weight": (lambda m: prune_weight(m.decoder.layers[1].encoder_attn.k_proj), False),
+    "constant among parameters": (lambda m: make_weight_a_buffer(m.encoder.layers[1].self_attn.q_proj), False),
     "own activation": (lambda m: setattr(m.decoder.layers[0], "activation_fn", torch.sin), False),
     "encoder in eval mode": (lambda m: m.encoder.eval(), False),
     "attention option": (lambda m: setattr(m.encoder.layers[0].self_attn, "add_zero_attn", True), False),
@@ -245,6 +247,38 @@ def test_a_change_after_the_first_update_is_never_bypassed(name):
     change(stock)
     change(fused)
     assert_same_update(stock, fused, make_sample(), whole)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (MultiheadAttention, "forward"),
+        (torch.nn.LayerNorm, "forward"),
+        (TransformerEncoderLayerBase, "forward"),
+        (TransformerEncoderLayerBase, "residual_connection"),
+        (TransformerEncoderBase, "forward"),
+        (TransformerEncoderBase, "forward_scriptable"),
+        (TransformerEncoderBase, "forward_embedding"),
+        (TransformerDecoderBase, "extract_features_scriptable"),
+        (TransformerDecoderBase, "output_layer"),
+        (TransformerModelBase, "forward"),
+        (TransformerModelBase, "get_normalized_probs"),
+        (LabelSmoothedCrossEntropyCriterion, "forward"),
+        (LabelSmoothedCrossEntropyCriterion, "compute_loss"),
+        (label_smoothed_cross_entropy, "label_smoothed_nll_loss"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_a_patch_of_one_of_stocks_classes_runs(owner, name, monkeypatch):
+    patch(monkeypatch, owner, name)
+    assert_same_update(*pair(), make_sample(), False)
+
+
+def test_a_class_that_is_patched_after_the_first_update_runs(monkeypatch):
+    stock, fused = pair()
+    assert_same_update(stock, fused, make_sample(), True)
+    patch(monkeypatch, MultiheadAttention, "forward")
+    assert_same_update(stock, fused, make_sample(), False)
 
 
 def test_removing_a_hook_brings_the_whole_step_back():

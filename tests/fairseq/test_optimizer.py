@@ -121,6 +121,12 @@ def test_flags_that_need_stocks_optimizer_get_it_and_the_log_says_why(corpus, tm
     assert column(train(corpus, tmp_path, *flags, "--max-update", 2), "num_updates") == [2]
 
 
+def test_a_patch_of_stocks_adam_runs(corpus, tmp_path):
+    prelude = "from fairseq.optim.adam import Adam; Adam.step = lambda *_: print('my step')"
+    run = train(corpus, tmp_path, *LSACCEL, "--max-update", 2, prelude=prelude)
+    assert run.stdout.count("my step") == 2 and "Adam.step was patched" in run.output
+
+
 def test_block_momentum_keeps_stocks_optimizer_and_resumes(corpus, tmp_path):
     flags = (*LSACCEL, "--use-bmuf", "--global-sync-iter", 2, "--warmup-iterations", 1)
     assert "--use-bmuf needs stock's optimizer" in train(corpus, tmp_path, *flags, "--max-update", 2, ranks=2).output

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from fairseq.models.transformer_lm import TransformerLanguageModelConfig
-from fairseq.search import Sampling
+from fairseq.search import BeamSearch, Sampling
 from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
 
 from lsaccel.engine.decoding.workspace import Workspace
@@ -20,6 +20,7 @@ from lsaccel.fairseq_ext.model.decoding import Decoding
 from tests.fairseq.models import EOS, FUSED, PAD, PRE_NORM, SIZES, VOCABULARY, build, fused_copy, make_sample, make_task
 from tests.fairseq.trainer_runs import STAND_IN_GRAPHS, script
 from tests.support import stand_in_graphs
+from tests.support.alterations import patch
 from tests.support.backends import EmulatedBackend
 from tests.support.fairseq_runs import load_checkpoint, train
 from tests.support.stand_in_graphs import graph_device, stand_in_capturer  # noqa: F401
@@ -198,9 +199,11 @@ def test_ties_go_to_the_lower_id_and_nan_is_named(graph_device):  # noqa: F811
         generator.generate(None, sample)
 
 
-@pytest.mark.parametrize("cause", ["sampling", "hook", "probabilities"])
-def test_fairseqs_loop_serves_what_the_engine_would_bypass(cause, loops, stand_in_capturer):  # noqa: F811
+@pytest.mark.parametrize("cause", ["sampling", "hook", "probabilities", "patched search"])
+def test_fairseqs_loop_serves_what_the_engine_would_bypass(cause, loops, stand_in_capturer, monkeypatch):  # noqa: F811
     stock, results = model(), []
+    if cause == "patched search":
+        patch(monkeypatch, BeamSearch, "step")
     for each in (copy.deepcopy(stock), fused_copy(stock)):
         if cause == "hook":
             each.decoder.output_projection.register_forward_hook(lambda module, inputs, logits: 2 * logits)

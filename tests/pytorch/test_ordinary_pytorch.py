@@ -11,6 +11,7 @@ from torch import nn
 import lsaccel.nn
 from lsaccel.optim import FusedAdam
 from tests.pytorch.test_modules import ROUNDING, WIDTH, backward, outputs, pair
+from tests.support.alterations import change_class, patch
 from tests.support.backends import assert_close, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -59,6 +60,33 @@ def test_an_overridden_method_is_refused_by_name(method):
     outputs(fused)
     setattr(fused.decoder.layers[1], method, print)
     with pytest.raises(ValueError, match=f"never calls its {method}"):
+        outputs(fused)
+
+
+@pytest.mark.parametrize(
+    ("owner", "message"),
+    [(nn.MultiheadAttention, "its self_attn"), (nn.TransformerEncoderLayer, "TransformerEncoderLayer.forward")],
+)
+def test_a_patch_of_a_class_that_a_layer_would_skip_is_refused_by_name(owner, message, monkeypatch):
+    _, fused = pair("cpu")
+    outputs(fused)
+    patch(monkeypatch, owner, "forward")
+    with pytest.raises(ValueError, match=f"never calls {message}"):
+        outputs(pair("cpu")[1] if owner is nn.TransformerEncoderLayer else fused)
+
+
+def test_a_patch_of_torchs_stack_runs(monkeypatch):
+    patch(monkeypatch, nn.TransformerDecoder, "forward")
+    stock, fused = pair("cpu")
+    x = torch.randn(4, 2, WIDTH)
+    assert relative_error(fused(x, x), stock(x, x)) < ROUNDING
+
+
+def test_a_class_that_is_changed_in_mid_run_is_refused():
+    _, fused = pair("cpu")
+    outputs(fused)
+    change_class(fused.encoder.layers[0].linear1)
+    with pytest.raises(ValueError, match="its linear1"):
         outputs(fused)
 
 

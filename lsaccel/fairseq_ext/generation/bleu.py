@@ -13,7 +13,7 @@ from fairseq.sequence_generator import SequenceGenerator
 from fairseq.tasks import FairseqTask
 from sacrebleu.metrics import BLEU
 
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.generation.search import search
 
 logger = logging.getLogger("fairseq.tasks.translation")
@@ -32,11 +32,11 @@ def wrap_string(stock_string: Callable[..., str]) -> Callable[..., str]:
 
 def wrap_inference_with_bleu(stock_inference: Callable[..., Any]) -> Callable[..., Any]:
     def _inference_with_bleu(task: Any, generator: Any, sample: dict[str, Any], model: Any) -> Any:
-        altered = overridden(task, ["inference_step"], FairseqTask) or overridden(
+        obstacle = altered(task, ["inference_step"], FairseqTask) or altered(
             generator, ["generate", "_generate"], SequenceGenerator
         )
         with torch.no_grad():
-            found = None if altered else search(generator, sample, attention=False)
+            found = None if obstacle else search(generator, sample, attention=False)
         if found is None:
             return stock_inference(task, generator, sample, model)
         tokens, lengths = found.packed_tokens.cpu().numpy(), found.host_lengths

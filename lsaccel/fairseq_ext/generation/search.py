@@ -16,7 +16,7 @@ from fairseq.sequence_generator import EnsembleModel, SequenceGenerator
 
 from lsaccel.engine.decoding import Found, Rules
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.classes import altered, overridden, patched
 from lsaccel.fairseq_ext.length_cap import PerSentenceCap
 from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 from lsaccel.fairseq_ext.model.decoding import Decoding
@@ -29,9 +29,12 @@ Hypotheses = list[list[dict[str, torch.Tensor]]]
 
 _SOURCE_KEYS = ("src_tokens", "source", "features")
 _DECODER_METHODS = ("forward", "extract_features", "extract_features_scriptable", "output_layer")
+_ENSEMBLE_METHODS = ("forward_decoder", "reorder_encoder_out", "reorder_incremental_state")
 
 
 def wrap_generate(stock_generate: Callable[..., Hypotheses]) -> Callable[..., Hypotheses]:
+    patch = patched(SequenceGenerator, ["_generate"])  # one that comes later wraps this function, and so runs
+
     def _generate(
         generator: Any,
         sample: dict[str, Any],
@@ -39,7 +42,9 @@ def wrap_generate(stock_generate: Callable[..., Hypotheses]) -> Callable[..., Hy
         constraints: torch.Tensor | None = None,
         bos_token: int | None = None,
     ) -> Hypotheses:
-        found = None if constraints is not None else search(generator, sample, prefix_tokens, bos_token)
+        if patch:
+            _leave_to_fairseq(patch)
+        found = None if patch or constraints is not None else search(generator, sample, prefix_tokens, bos_token)
         if found is None:
             return stock_generate(generator, sample, prefix_tokens, constraints, bos_token)
         return _hypotheses(found, generator, prefix_tokens)
@@ -152,7 +157,7 @@ def _hypotheses(found: Found, generator: Any, prefix_tokens: torch.Tensor | None
 
 def _generator_obstacle(generator: Any) -> str | None:
     blocker = generator.repeat_ngram_blocker
-    if type(generator.search) not in (BeamSearch, PerSentenceCap) or "step" in vars(generator.search):
+    if type(generator.search) not in (BeamSearch, PerSentenceCap):
         return f"the search is {type(generator.search).__name__}"
     if generator.lm_model is not None or generator.match_source_len:
         return "--lm-path or --match-source-len is given"
@@ -161,8 +166,11 @@ def _generator_obstacle(generator: Any) -> str | None:
     # With too few tokens that do not end a sentence, fairseq goes on with hypotheses that have ended.
     if generator.beam_size > MOST_BEAM or (generator.beam_size >= generator.vocab_size - 1 and not generator.min_len):
         return f"the beam is {generator.beam_size}"
-    return overridden(generator, ["_prefix_tokens", "finalize_hypos", "is_finished"], SequenceGenerator) or overridden(
-        generator.model, ["forward_decoder", "reorder_encoder_out", "reorder_incremental_state"], EnsembleModel
+    return (
+        overridden(generator.search, ["step"], BeamSearch, PerSentenceCap)
+        or patched(BeamSearch, ["step"])
+        or altered(generator, ["_prefix_tokens", "finalize_hypos", "is_finished"], SequenceGenerator)
+        or altered(generator.model, _ENSEMBLE_METHODS, EnsembleModel)
     )
 
 
@@ -171,7 +179,7 @@ def _model_obstacle(model: Any) -> str | None:
     return (
         decoder.decoding_obstacle()
         or projection_obstacle(decoder)
-        or overridden(decoder, _DECODER_METHODS, FusedDecoder, TransformerDecoderScriptable)
+        or altered(decoder, _DECODER_METHODS, FusedDecoder, TransformerDecoderScriptable)
         or softmax_obstacle(model)
     )
 

@@ -11,8 +11,8 @@ from fairseq.models.transformer import TransformerDecoderBase, TransformerEncode
 from fairseq.modules.checkpoint_activations import checkpoint_wrapper
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase, TransformerEncoderLayerBase
 
-from lsaccel.fairseq_ext import options
-from lsaccel.fairseq_ext.classes import insert_class
+from lsaccel.fairseq_ext import options, paths
+from lsaccel.fairseq_ext.classes import insert_class, patched
 from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 from lsaccel.fairseq_ext.model.describing import offloads
 from lsaccel.fairseq_ext.model.encoder import FusedEncoder, FusedSpeechEncoder
@@ -47,7 +47,11 @@ def fuse_modules(root: torch.nn.Module) -> None:
     for module in root.modules():
         for stock, fused in _FUSED.items():
             if isinstance(module, stock) and not isinstance(module, fused):
-                _convert(module, fused)
+                # The fused class would hide a patch of any method that it defines again.
+                if reason := patched(stock, [name for name, member in vars(fused).items() if callable(member)]):
+                    paths.outside_graphs(type(module).__name__, reason)
+                else:
+                    _convert(module, fused)
 
 
 def prepare_for_trainer(root: torch.nn.Module, max_tokens: int | None, alone: bool) -> None:

@@ -16,7 +16,7 @@ from lsaccel.engine.batch import Tokens
 from lsaccel.engine.changes import snapshot
 from lsaccel.engine.packing import Packing, token_positions
 from lsaccel.fairseq_ext import paths
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.model import masks
 from lsaccel.fairseq_ext.model.checks import check_length, check_sentences, check_tokens
 from lsaccel.fairseq_ext.model.decoding import Decoding, DecodingCache
@@ -121,7 +121,7 @@ class FusedDecoder(TransformerDecoderBase):
         self, ids: np.ndarray, memory: torch.Tensor | None, memory_padding: torch.Tensor | None, causal: bool
     ) -> tuple[Packing, Source | None] | str:
         """How the target and the source lie as rows, or why stages cannot take them."""
-        if causal and (overridden(self, ["buffered_future_mask"], FusedDecoder) or not has_causal_mask(self)):
+        if causal and (altered(self, ["buffered_future_mask"], FusedDecoder) or not has_causal_mask(self)):
             return "it has an attention mask of its own"
         packing = Packing.padded(ids != self.padding_idx) if ids.ndim == 2 else None
         if packing is None:
@@ -214,4 +214,4 @@ def has_causal_mask(decoder: Any) -> bool:
 def _decoding_obstacle(decoder: Any) -> str | None:
     # An override would not know of the fused cache.
     reordering = ["reorder_incremental_state", "reorder_incremental_state_scripting"]
-    return overridden(decoder, reordering, FusedDecoder) or stack_obstacle(decoder)
+    return altered(decoder, reordering, FusedDecoder) or stack_obstacle(decoder)

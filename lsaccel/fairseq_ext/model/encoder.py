@@ -13,7 +13,7 @@ from fairseq.models.transformer import TransformerEncoderBase
 from lsaccel.engine.batch import FILLER, Tokens
 from lsaccel.engine.packing import Packing, token_positions
 from lsaccel.fairseq_ext import paths
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.model.checks import check_sentences, check_tokens
 from lsaccel.fairseq_ext.model.masks import packing_of
 from lsaccel.fairseq_ext.model.stages import Layers
@@ -47,7 +47,7 @@ class FusedEncoder(TransformerEncoderBase):
         x: torch.Tensor | Tokens
         # Stock zeroes the padded positions after the embedding's norm, and a filler row is zeros before it.
         plain = layers.embeds and token_embeddings is None and self.layernorm_embedding is None
-        if plain and not overridden(self, ["forward_embedding"], FusedEncoder):
+        if plain and not altered(self, ["forward_embedding"], FusedEncoder):
             self._check(ids, looks_up=True)
             x, embedding = self._tokens(packing, ids), self.embed_scale * self.embed_tokens(src_tokens)
         else:

@@ -17,7 +17,8 @@ from fairseq.modules import (
 )
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase
 
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.engine.changes import alteration
+from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.model.describing import activation_name
 from lsaccel.fairseq_ext.model.linear_attention import LinearAttention
 from lsaccel.nn.linear_attention import module_obstacle
@@ -47,7 +48,7 @@ def layer_obstacle(layer: Any) -> str | None:
     stock = next(cls for cls in type(layer).__mro__ if cls.__module__ == TransformerDecoderLayerBase.__module__)
     cross = getattr(layer, "encoder_attn", None)
     return (
-        overridden(layer, ["residual_connection"], stock)
+        altered(layer, ["residual_connection"], stock)
         or _foreign(torch.nn.Linear, layer.fc1, layer.fc2)
         or _foreign(FairseqDropout, layer.dropout_module, layer.activation_dropout_module)
         or norm_obstacle(layer.self_attn_layer_norm, layer.final_layer_norm)
@@ -81,7 +82,7 @@ def softmax_obstacle(model: Any) -> str | None:
         return f"{type(model).__name__} has no decoder"
     if getattr(decoder, "adaptive_softmax", None) is not None:
         return "the decoder has an adaptive softmax"
-    return overridden(decoder, PROBABILITY_METHODS, FairseqDecoder) or overridden(
+    return altered(decoder, PROBABILITY_METHODS, FairseqDecoder) or altered(
         model, PROBABILITY_METHODS, BaseFairseqModel, TransformerModelBase, S2TTransformerModel
     )
 
@@ -126,9 +127,6 @@ def _foreign(stock: type | tuple[type, ...], *modules: Any) -> str | None:
     for module in modules:
         if type(module) not in kinds:
             return f"{type(module).__name__} stands in for {kinds[0].__name__}"
-        weights = [vars(module).get(name) for name in ("weight", "bias")]  # a Parameter is not among these
-        if any(isinstance(weight, torch.Tensor) and weight.requires_grad for weight in weights):
-            return f"a {type(module).__name__} has a weight that is computed, not a Parameter"
-        if "forward" in vars(module):
-            return f"a {type(module).__name__} has a forward of its own"
+        if reason := alteration(module, "fairseq"):
+            return f"a {type(module).__name__} {reason}"
     return None

@@ -20,7 +20,7 @@ from lsaccel.engine.step import TrainingStep
 from lsaccel.engine.torch_private import children, global_module_hooks, gradient_hooks
 from lsaccel.engine.weights import Bind, linear
 from lsaccel.fairseq_ext import paths
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.model.checks import check_length
 from lsaccel.fairseq_ext.model.decoder import FusedDecoder, has_causal_mask
 from lsaccel.fairseq_ext.model.describing import choose_layers, describe_side, layers_of, offloads, training_rate
@@ -167,9 +167,9 @@ def _override_obstacle(model: Any) -> str | None:
     if not isinstance(decoder, FusedDecoder) or not isinstance(encoder, FusedEncoder | None):
         return None
     return (
-        overridden(model, ("forward", "get_targets", *PROBABILITY_METHODS), *_MODELS)
-        or overridden(encoder, _ENCODER_METHODS, FusedEncoder)
-        or overridden(decoder, (*_DECODER_METHODS, *PROBABILITY_METHODS), FusedDecoder)
+        altered(model, ("forward", "get_targets", *PROBABILITY_METHODS), *_MODELS)
+        or altered(encoder, _ENCODER_METHODS, FusedEncoder)
+        or altered(decoder, (*_DECODER_METHODS, *PROBABILITY_METHODS), FusedDecoder)
     )
 
 
@@ -178,8 +178,8 @@ def hands_on_only_logits(model: Any) -> bool:
     decoder = children(model).get("decoder")
     return (
         isinstance(decoder, FusedDecoder)
-        and not overridden(model, ("forward", "get_targets"), FairseqEncoderDecoderModel, *_MODELS)
-        and not overridden(decoder, _DECODER_METHODS, FusedDecoder)
+        and not altered(model, ("forward", "get_targets"), FairseqEncoderDecoderModel, *_MODELS)
+        and not altered(decoder, _DECODER_METHODS, FusedDecoder)
         and not (has_own_hooks(model) or has_own_hooks(decoder) or any(global_module_hooks()))
     )
 

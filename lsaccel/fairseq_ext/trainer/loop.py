@@ -14,7 +14,7 @@ from lsaccel.engine import graphs
 from lsaccel.engine.changes import has_own_hooks
 from lsaccel.engine.step import TrainingStep
 from lsaccel.fairseq_ext import fp8, options, paths
-from lsaccel.fairseq_ext.classes import has_plain, is_stock, overridden
+from lsaccel.fairseq_ext.classes import altered, overridden, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
 from lsaccel.fairseq_ext.trainer.distributed import DataParallel
@@ -80,11 +80,11 @@ class FusedTrainer(Trainer):
                 paths.stages(self.device, step)
             return None
         paths.whole_step(self.device)
-        plain = has_plain(self.task, "train_step", FairseqTask) and self._prepares_plainly()
+        plain = not altered(self.task, ["train_step"], FairseqTask) and self._prepares_plainly()
         return step if plain and self.has_fused_forward() else None
 
     def _prepares_plainly(self) -> bool:
-        return not overridden(self, ["_prepare_sample"], FusedTrainer) and is_stock(Trainer._prepare_sample)
+        return not (overridden(self, ["_prepare_sample"], FusedTrainer) or patched(Trainer, ["_prepare_sample"]))
 
     def has_fused_forward(self) -> bool:
         criterion = self._criterion

@@ -5,12 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from fairseq.optim import FairseqOptimizer
+from fairseq.optim.adam import Adam
 from fairseq.optim.fused_adam import get_fused_adam_class
 from fairseq.optim.lr_scheduler import build_lr_scheduler
 from fairseq.trainer import Trainer
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options
+from lsaccel.fairseq_ext.classes import patched
 from lsaccel.fairseq_ext.trainer.amp_optimizer import FusedAMPOptimizer
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
 
@@ -36,6 +39,8 @@ def _reason_to_keep_stock(trainer: Any) -> str | None:
         return f"--optimizer {name} has no fused version"
     if name == "adam" and not options.wanted(cfg, "optimizer"):
         return "it is not among the chosen parts"
+    if reason := patched(Adam, ["step"]) or patched(FairseqOptimizer, ["step", "clip_grad_norm"]):
+        return reason
     half_statistics = getattr(cfg.optimizer, "fp16_adam_stats", False)
     if half_statistics and get_fused_adam_class() is None:
         raise UserError("--fp16-adam-stats needs NVIDIA's apex, as in stock fairseq. Install apex or drop the flag.")

@@ -22,7 +22,7 @@ from fairseq.trainer import Trainer
 
 from lsaccel.engine.backend import nvtx_range
 from lsaccel.engine.step import TrainingStep
-from lsaccel.fairseq_ext.classes import has_plain, is_stock
+from lsaccel.fairseq_ext.classes import altered, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
@@ -39,7 +39,7 @@ _RECHECK_BATCHES = 64  # how long batches may go on being prepared for a path th
 
 def covers(trainer: FusedTrainer) -> bool:
     """False for TPUs, sharding, ranks that stock's wrapper or `--use-bmuf` joins, and a patched `train_step`."""
-    if not is_stock(Trainer.train_step):
+    if patched(Trainer, ["train_step"]):
         return False
     joined = trainer.ranks is not None or trainer.data_parallel_world_size == 1
     return joined and not trainer.tpu and not trainer.is_fsdp and not trainer.cfg.optimization.use_bmuf
@@ -135,7 +135,7 @@ class Updater:
         trainer, criterion = self._trainer, self._trainer.get_criterion()
         if self._step is not None and PACKED_BATCH in sample:
             trainer.ranks.overlap_with_step(self._step)
-        elif has_plain(trainer.task, "train_step", FairseqTask) and not (
+        elif not altered(trainer.task, ["train_step"], FairseqTask) and not (
             # A criterion may run the whole step any number of times, unseen by autograd's hooks.
             isinstance(criterion, FusedCriterion) and criterion.training_step(trainer.model) is not None
         ):
@@ -144,7 +144,7 @@ class Updater:
     def _forward_and_backward(self, sample: Any, is_dummy: bool) -> tuple[Any, Log]:
         trainer = self._trainer
         task, model, optimizer, number = trainer.task, trainer.model, trainer.optimizer, trainer.get_num_updates()
-        if not has_plain(task, "train_step", FairseqTask):
+        if altered(task, ["train_step"], FairseqTask):
             uses_ema = trainer.cfg.ema.store_ema and getattr(task, "uses_ema", False)
             _, size, log = task.train_step(
                 sample=sample,
@@ -187,8 +187,8 @@ class Updater:
         limit, ranks = trainer.cfg.optimization.clip_norm, trainer.data_parallel_world_size
         queued = (
             isinstance(optimizer, FusedOptimizer)
-            and has_plain(trainer.task, "optimizer_step", FairseqTask)
-            and has_plain(trainer, "clip_grad_norm", Trainer)
+            and not altered(trainer.task, ["optimizer_step"], FairseqTask)
+            and not altered(trainer, ["clip_grad_norm"], Trainer)
         )
         # The ranks' gradients were averaged, and the sample size is their sum.
         optimizer.multiply_grads(ranks / totals.divisor(on_device=queued))

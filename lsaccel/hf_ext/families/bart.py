@@ -23,6 +23,8 @@ from lsaccel.ops.attention import Heads
 
 
 class BartFamily(Family):
+    torch_modules = (torch.nn.LayerNorm,)
+
     def __init__(self, class_name: str, pre_norm: bool) -> None:
         super().__init__(class_name)
         self._pre_norm = pre_norm

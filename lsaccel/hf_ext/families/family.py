@@ -40,6 +40,7 @@ class Family(abc.ABC):
     """A `stack` is the model's encoder or its decoder."""
 
     fits_fp16 = True  # whether the residual stream stays in its range
+    torch_modules: tuple[type, ...] = ()  # those that its layers have besides products, tables and activations
 
     def __init__(self, class_name: str) -> None:
         self._class_name = class_name

@@ -22,6 +22,7 @@ from lsaccel.ops.layer_norm import Norm
 
 class T5Family(Family):
     fits_fp16 = False  # it passes 100,000 in flan-t5-small; stock keeps it in fp32, and the engine does not
+    torch_modules = (torch.nn.Dropout,)
 
     def stacks(self, model: PreTrainedModel) -> tuple[PreTrainedModel, PreTrainedModel]:
         return model.encoder, model.decoder

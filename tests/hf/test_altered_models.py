@@ -1,0 +1,92 @@
+"""What a user changes in a model, or in transformers' classes, runs as it does in stock."""
+
+import pytest
+import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.bart import modeling_bart
+from transformers.models.t5 import modeling_t5
+
+from lsaccel import hf_ext
+from tests.hf.models import assert_same_gradients, build, collate, pair, sentences, warnings_in
+from tests.hf.runs import assert_same_run, make_trainer
+from tests.support.alterations import change_class, make_weight_a_buffer, patch, prune_weight
+
+KEYS = "model.decoder.layers.1.encoder_attn.k_proj"
+CHANGES = {
+    "pruned product": ("bart", lambda m: prune_weight(m.get_submodule(KEYS)), "k_proj has a weight that is not"),
+    "pruned head": ("flan-t5", lambda m: prune_weight(m.lm_head), "lm_head has a weight that is not"),
+    "constant": ("bart", lambda m: make_weight_a_buffer(m.get_submodule(KEYS)), "k_proj has a weight that is not"),
+    "no bias": ("bart", lambda m: setattr(m.get_submodule(KEYS), "bias", None), "some of its projections have a bias"),
+    "another class": ("bart", lambda m: change_class(m.get_submodule(KEYS)), "k_proj is a Squashing"),
+    "wrapped head": ("t5", lambda m: setattr(m, "lm_head", torch.nn.Sequential(m.lm_head)), "lm_head is a Sequential"),
+    "another norm": ("t5", lambda m: setattr(m.decoder, "final_layer_norm", torch.nn.LayerNorm(18)), "is a LayerNorm"),
+}
+
+
+def assert_same_gradients_with_a_warning(model, stock, reason, caplog):
+    losses = []
+    for each in (model, stock):
+        each.zero_grad()
+        losses.append(each(**collate(sentences(3))).loss)
+        losses[-1].backward()
+    torch.testing.assert_close(*losses)
+    assert_same_gradients(model, stock)
+    (warning,) = warnings_in(caplog)
+    assert reason in warning
+
+
+def converted_and_stock(family):
+    """The first has already run on the engine."""
+    model, stock = pair(family)
+    hf_ext.convert(model)(**collate(sentences(3))).loss.backward()
+    return model, stock
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_trainer_gives_stocks_run(name, tmp_path, caplog):
+    (family, change, reason), trainers = CHANGES[name], []
+    for trainer_class in (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer):
+        change(model := build(family))
+        trainers.append(make_trainer(trainer_class, model, tmp_path))
+        trainers[-1].train()
+    assert_same_run(*trainers)
+    (warning,) = warnings_in(caplog)
+    assert reason in warning
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_after_the_first_update_runs(name, caplog):
+    family, change, reason = CHANGES[name]
+    model, stock = converted_and_stock(family)
+    change(model)
+    change(stock)
+    assert_same_gradients_with_a_warning(model, stock, reason, caplog)
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "name", "reason"),
+    [
+        ("bart", modeling_bart.BartAttention, "forward", "self_attn has a patched forward"),
+        ("bart", modeling_bart.BartEncoder, "forward", "the forward method of its encoder or decoder was replaced"),
+        ("bart", modeling_bart.BartForConditionalGeneration, "forward", "has a forward method of its own"),
+        ("bart", torch.nn.LayerNorm, "forward", "has a patched forward"),
+        ("t5", modeling_t5.T5Attention, "compute_bias", "SelfAttention has a patched compute_bias"),
+    ],
+)
+def test_a_patch_of_one_of_stocks_classes_runs(family, owner, name, reason, monkeypatch, caplog):
+    patch(monkeypatch, owner, name)
+    model, stock = pair(family)
+    assert_same_gradients_with_a_warning(hf_ext.convert(model), stock, reason, caplog)
+
+
+def test_an_attention_function_of_the_users_own_runs(monkeypatch, caplog):
+    def sharper(module, query, *args, **kwargs):
+        return sdpa_attention_forward(module, 3 * query, *args, **kwargs)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sharper", sharper)
+    model, stock = converted_and_stock("bart")
+    for each in (model, stock):
+        each.set_attn_implementation("sharper")
+    assert_same_gradients_with_a_warning(model, stock, "its attention, sharper, is not", caplog)
