@@ -57,6 +57,7 @@ class FlatModel:
         self._parameters = [parameter for group in groups.values() for parameter in group]
         views = dict(zip(map(id, flat.parameters), flat.gradient_views, strict=True))
         self._gradients = [(p, views[id(p)]) for p in self._parameters if p.requires_grad]
+        self._frozen = [p for p in self._parameters if not p.requires_grad]
         self.end = max(flat.offset(parameter) + parameter.numel() for parameter in self._parameters)
         starts = [(done, flat.offset(groups[handle][0])) for handle, done in _done_after(model, groups).items()]
         self._final_after = {
@@ -72,6 +73,13 @@ class FlatModel:
 
     def holds_gradients(self) -> bool:
         return any(map(operator.is_not, map(_GRAD, self._parameters), itertools.repeat(None)))
+
+    def gather_gradients(self) -> None:
+        """Brings earlier gradients into the flat buffer, for a backward pass that adds to them."""
+        self.flat.gather_gradients()
+        for parameter in self._frozen:  # the pass also writes the part of one that is stacked with trainable ones
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
 
     def expect_gradients(self, side: int, accumulate: bool) -> None:
         """Tells the handles whether the side's backward pass adds to their gradients or overwrites them."""

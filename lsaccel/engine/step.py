@@ -200,7 +200,7 @@ class _Run:
         bound, holds = self.bound, self.bound.holds_gradients()
         accumulates = self.graphs_accumulate if self.capturer else holds and bound.writes_in_place
         if holds or accumulates:
-            bound.flat.gather_gradients()
+            bound.gather_gradients()
         earlier = None
         if holds and bound.writes_in_place and not accumulates:  # they arrived after graphs that overwrite were chosen
             earlier = bound.flat.gradients.clone()

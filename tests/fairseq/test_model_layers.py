@@ -179,6 +179,16 @@ def test_frozen_parameters_get_no_gradient(whole):
     assert_same_update(stock, fused, make_sample(), whole)
 
 
+def test_a_parameter_that_is_frozen_between_two_backward_passes_keeps_its_gradient():
+    stock, fused = pair()
+    for model, criterion in zip((stock, fused), criteria(), strict=True):
+        criterion(model, make_sample())[0].backward()
+        model.encoder.layers[0].self_attn.v_proj.requires_grad_(False)
+        criterion(model, make_sample(seed=1))[0].backward()
+    assert criterion.training_step(fused) is not None
+    assert_same_gradients(fused, stock)
+
+
 def doubled(module, inputs, output):
     return 2 * output
 
