@@ -45,7 +45,7 @@ CASES = {
     "attention dropout": ("--attention-dropout 1 --encoder-embed-path VECTORS", WHOLE),
     "activation dropout": ("--activation-dropout 1 --decoder-embed-path VECTORS", WHOLE),
     "dropout": ("--dropout 1 --layernorm-embedding", WHOLE),
-    "LayerDrop": ("--encoder-layerdrop 0.4 --decoder-layerdrop 0.4 --max-update 8", WHOLE),
+    "LayerDrop": ("--encoder-layerdrop 0.4 --decoder-layerdrop 0.4 --max-update 8 --update-freq 2", WHOLE),
     "projections": ("--decoder-output-dim 14", "--decoder-output-dim"),
     "offloading": ("--offload-activations --encoder-normalize-before", "--offload-activations"),
     "no cross-attention": ("--no-cross-attention", "cross-attention"),

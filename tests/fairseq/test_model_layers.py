@@ -385,6 +385,12 @@ def test_dropout_repeats_with_the_seed_and_under_recomputation(whole):
     assert_same_gradients(models[1], models[0], 1e-6)
 
 
+def test_two_batches_under_layer_drop_get_masks_of_their_own():
+    model, criterion = pair(dropout=0.3, decoder_layerdrop=1e-9)[1], criteria()[1]
+    assert criterion(model, make_sample())[0] != criterion(model, make_sample())[0]
+    assert criterion.training_step(model) is not None
+
+
 def test_checkpoint_activations_keeps_less_under_autograd():
     kept = []
     for recompute in (False, True):

@@ -96,7 +96,12 @@ class WholeStep:
         elif batch.target.longest > self._target_positions:
             self._target_positions = max(batch.target.longest, decoder.max_positions()) + _SPARE_POSITIONS
             step.reset()
-        return step(batch, (None if encoder is None else choose_layers(encoder), choose_layers(decoder)))
+        kept = None if encoder is None else choose_layers(encoder), choose_layers(decoder)
+        if kept == (None, None):
+            return step(batch)
+        # The next batch's LayerDrop must get stock's numbers. Its draws alone make each batch's seed a new one.
+        with torch.random.fork_rng(devices=[]):
+            return step(batch, kept)
 
     def _describe(self, bind: Bind) -> Model:
         def side(owner: Any, length: int) -> Any:
