@@ -92,7 +92,6 @@ class Pipeline(NamedTuple):
     stages: int
     copying_registers: int
     heads_at_once: int = 4
-    snake: int = 1
 
 
 _FORWARD_PIPELINE = Pipeline(12, 64, 8, 56)

@@ -132,11 +132,12 @@ struct Ring {
 
 // Calls `visit(tile, head)` for this block's share of the work. Blocks that run together take neighbouring tiles of
 // HEADS_AT_ONCE heads, so that the rows they read stay in the L2 cache. With a position bias that is all heads, and
-// the grid is a multiple of them, so that a block keeps its head.
+// the grid is a multiple of them, so that a block keeps its head. Otherwise odd rounds go backwards, which evens out
+// the work of causal tiles.
 template <class Visit>
 DEVICE void for_each_tile(u32 tiles, u32 heads, Visit visit) {
   for (u32 round = 0; round * gridDim.x < tiles * heads; ++round) {
-    const u32 item = round * gridDim.x + (SNAKE && !BIASED && round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const u32 item = round * gridDim.x + (!BIASED && round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     const u32 position = item / HEADS_AT_ONCE;
     if (item < tiles * heads) visit(position % tiles, position / tiles * HEADS_AT_ONCE + item % HEADS_AT_ONCE);
     sync_warp();
