@@ -13,15 +13,20 @@ import argparse
 import contextlib
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from lsaccel.errors import UserError
+from lsaccel.text.locating import DATA_FILES, find_checkpoint, find_data_folder
 
 if TYPE_CHECKING:
     from lsaccel.fairseq_ext.checkpoint.format import State
+
+# What fairseq calls the checkpoints of a run: checkpoint3.pt, checkpoint_2_900.pt, checkpoint.best_bleu_31.25.pt.
+_SAVED_BY_TRAINING = re.compile(r"checkpoint(_last|_best|\d+|_\d+_\d+|\.best_.+)\.pt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lsaccel.text.locating import find_checkpoint
     from lsaccel.text.writing import new_folder, replacing
 
     # Mistakes in the paths are reported before the slow imports.
@@ -94,11 +98,14 @@ def _check_options(args: argparse.Namespace, sources: list[Path]) -> None:
         raise UserError(f"{destination} is a folder. Name the file to write, or add --folder.")
     if averages:  # after a pattern such as checkpoint*.pt with no OUT, this is the last of the inputs
         raise UserError(f"{destination} exists. The last name is the file to write: give the average a new one.")
+    in_the_same_run = _SAVED_BY_TRAINING.fullmatch(destination.name) and destination.parent.samefile(sources[0].parent)
+    if in_the_same_run or any(map(destination.resolve().match, DATA_FILES)):
+        kind = "another checkpoint of the same run" if in_the_same_run else "prepared data"
+        raise UserError(f"{destination} is {kind}. The last name is the file to write: choose a new one.")
 
 
 def _fill_folder(folder: Path, checkpoint: "State", source: Path, args: argparse.Namespace) -> None:
     from lsaccel.fairseq_ext.checkpoint import model_folder
-    from lsaccel.text.locating import find_data_folder
 
     recorded = Path(str(model_folder.task_settings(checkpoint).get("data")).split(os.pathsep)[0])
     one_language = (place for place in (source.parent, recorded) if (place / "dict.txt").is_file())

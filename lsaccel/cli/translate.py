@@ -21,6 +21,7 @@ from typing import IO, TYPE_CHECKING
 
 from lsaccel.cli.values import add_encoding, positive_integer
 from lsaccel.errors import UserError
+from lsaccel.text.locating import DATA_FILES, find_checkpoints
 from lsaccel.text.parallel import align
 from lsaccel.text.reading import read_lines, stream_lines
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 # Lines are sorted by length within a buffer, so a larger one wastes less on padding.
 _FILE_BUFFER, _PIPE_BUFFER = 10_000, 2000
-_MODEL_FILES = ("*.pt", "*.bin", "*.idx", "*.model", "*.safetensors", "dict.*.txt")
+_MODEL_FILES = ("*.pt", "*.bin", "*.model", "*.safetensors", *DATA_FILES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +82,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lsaccel.text.locating import find_checkpoints
     from lsaccel.text.scoring import Scorer
 
     _check_options(args)

@@ -7,6 +7,7 @@ from lsaccel.errors import UserError
 from lsaccel.text.progress import remark
 
 _CHECKPOINT_NAMES = ("checkpoint_best.pt", "checkpoint_last.pt", "model.pt")
+DATA_FILES = ("train*.bin", "valid*.bin", "test*.bin", "*.idx", "sentencepiece*.model", "dict.txt", "dict.*.txt")
 
 
 def find_checkpoints(path: Path) -> list[Path]:

@@ -146,6 +146,8 @@ SMALL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000
         ("tensors.pt out.pt", "not a fairseq checkpoint"),
         ("tensors.pt link.pt", "is the input"),
         (". checkpoint_last.pt", "is the input"),
+        ("wider.pt checkpoint_last.pt", "is another checkpoint of the same run"),
+        ("wider.pt dict.en.txt", "is prepared data"),
         ("tensors.pt .", "is a folder"),
         ("checkpoint_last.pt . --folder", "not an empty folder"),
         ("checkpoint_last.pt wider.pt cut.pt", "cut.pt exists"),
@@ -160,6 +162,7 @@ def test_mistakes_get_one_line_and_leave_the_files_alone(tmp_path, arguments, me
     torch.save({"weight": torch.ones(99)}, tmp_path / "tensors.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "tensors.pt").read_bytes()[:500])
     (tmp_path / "link.pt").symlink_to("tensors.pt")
+    (tmp_path / "dict.en.txt").write_text("dog 1\n")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     result = run("lsaccel", "export", *arguments.split(), cwd=tmp_path, prelude=SMALL_DISK, check=False)
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr

@@ -76,6 +76,12 @@ def test_another_dictionary_is_refused_unless_it_is_meant(data, other, model, co
     assert "was trained with the dictionary" in COMMANDS[command](other, model, FLAG).output
 
 
+@pytest.mark.parametrize("command", ["resume", "fine-tune"])
+def test_a_folder_in_place_of_a_checkpoint_does_not_train_from_scratch(data, model, command):
+    result = COMMANDS[command](data, model.parent, check=False)
+    assert result.returncode == 1 and f"{model.parent} is a folder" in result.stderr
+
+
 def test_another_sentencepiece_model_is_refused(data, other, model):
     flags = (*LSACCEL, "--bpe", "sentencepiece", "--sentencepiece-model")
     assert interactive(data, model, *flags, data / "sentencepiece.model").hypotheses

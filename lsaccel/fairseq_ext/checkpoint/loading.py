@@ -52,6 +52,9 @@ def wrap_load_checkpoint(stock_load: Callable[..., Any]) -> Callable[..., Any]:
     def load_checkpoint(
         trainer: Trainer, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
+        if Path(filename).is_dir():  # fairseq would find no checkpoint there, and train from scratch
+            example = next(iter(sorted(Path(filename).glob("*.pt"))), Path(filename, "model.pt"))
+            raise UserError(f"{filename} is a folder. Name the checkpoint to load, such as {example}.")
         _vocabulary_of(trainer)  # now, because the files may be replaced during the run
 
         def examine(path: str, checkpoint: State) -> None:
