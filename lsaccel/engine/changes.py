@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -85,9 +87,13 @@ def has_own_hooks(module: torch.nn.Module) -> bool:
 def is_written_in(method: object, package: str) -> bool:
     """Whether a method and every wrapper around it are the package's own code, and not a patch on its class."""
     function = getattr(method, "__func__", method)
-    home = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
-    inner = getattr(function, "__wrapped__", None)
-    return (home == package or home in _TRUSTED) and (inner is None or is_written_in(inner, package))
+    return isinstance(function, FunctionType) and _is_written_in(function, package)
+
+
+@functools.cache  # it is asked about some twenty methods at every update
+def _is_written_in(function: FunctionType, package: str) -> bool:
+    home, inner = function.__globals__.get("__name__", ""), getattr(function, "__wrapped__", None)
+    return home.partition(".")[0] in (package, *_TRUSTED) and (inner is None or is_written_in(inner, package))
 
 
 def alteration(module: torch.nn.Module, package: str) -> str | None:

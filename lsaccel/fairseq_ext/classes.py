@@ -37,10 +37,8 @@ def _blank(own: type, fused: type) -> Any:
 def overridden(instance: Any, names: Iterable[str], *owners: type) -> str | None:
     """Says which of the methods `names` is not that of any of `owners`, or None if they all are."""
     for name in names:
-        method = getattr(instance, name, None)
-        if method is not None and not any(
-            getattr(method, "__func__", None) is getattr(owner, name, False) for owner in owners
-        ):
+        method, stock = getattr(instance, name, None), [getattr(owner, name, False) for owner in owners]
+        if method is not None and getattr(method, "__func__", None) not in stock:
             return f"{type(instance).__name__} overrides {name}"
     return None
 
