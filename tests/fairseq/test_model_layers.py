@@ -263,6 +263,7 @@ def test_a_change_after_the_first_update_is_never_bypassed(name):
     ("owner", "name"),
     [
         (MultiheadAttention, "forward"),
+        (MultiheadAttention, "apply_sparse_mask"),
         (torch.nn.LayerNorm, "forward"),
         (TransformerEncoderLayerBase, "forward"),
         (TransformerEncoderLayerBase, "residual_connection"),

@@ -18,7 +18,7 @@ from fairseq.modules import (
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase
 
 from lsaccel.engine.changes import alteration
-from lsaccel.fairseq_ext.classes import altered
+from lsaccel.fairseq_ext.classes import altered, patched
 from lsaccel.fairseq_ext.model.describing import activation_name
 from lsaccel.fairseq_ext.model.linear_attention import LinearAttention
 from lsaccel.nn.linear_attention import module_obstacle
@@ -105,7 +105,7 @@ def norm_obstacle(*modules: Any) -> str | None:
 def _attention_obstacle(attention: Any) -> str | None:
     if isinstance(attention, LinearAttention):
         return _foreign(LinearAttention, attention) or module_obstacle(attention)
-    if reason := _foreign(MultiheadAttention, attention):
+    if reason := _foreign(MultiheadAttention, attention) or patched(MultiheadAttention, ["apply_sparse_mask"]):
         return reason
     if getattr(attention, "use_xformers", False):
         return "--*-xformers-att-config has no fused form"
