@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from fairseq.data import Dictionary, LanguagePairDataset, indexed_dataset
+from fairseq.data import Dictionary, LanguagePairDataset, indexed_dataset, language_pair_dataset
 from fairseq.data.iterators import EpochBatchIterator
 from fairseq.dataclass.configs import FairseqConfig
 from fairseq.models import BaseFairseqModel
@@ -71,6 +71,16 @@ def test_batches_are_stocks(tmp_path, options, whole, workers):
     # fairseq 0.12.2 keeps its workers, and each takes five seconds to stop if left to the garbage collector.
     if ours.dataloader.persistent_workers:
         ours.dataloader._iterator._shutdown_workers()
+
+
+@pytest.mark.parametrize("place", ["the data set", "its class", "its module"])
+def test_a_users_own_collating_runs(tmp_path, place, monkeypatch):
+    dataset = pairs(tmp_path)
+    owner = {"the data set": dataset, "its class": LanguagePairDataset, "its module": language_pair_dataset}[place]
+    name = "collate" if owner is language_pair_dataset else "collater"
+    stock = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: stock(*args, **kwargs) | {"mine": 1})
+    assert next(speed_up(epochs(dataset)).next_epoch_itr())["mine"] == 1
 
 
 def test_a_truncated_data_file_is_an_error(tmp_path):

@@ -86,6 +86,9 @@ class FusedTrainer(Trainer):
     def _prepares_plainly(self) -> bool:
         return not (overridden(self, ["_prepare_sample"], FusedTrainer) or patched(Trainer, ["_prepare_sample"]))
 
+    def _validates_plainly(self) -> bool:
+        return self.task.valid_step.__module__ in _PLAIN_VALIDATION and not patched(type(self.task), ["valid_step"])
+
     def has_fused_forward(self) -> bool:
         criterion = self._criterion
         fused = isinstance(criterion, FusedCriterion) and not overridden(criterion, ["forward"], FusedCriterion)
@@ -124,7 +127,7 @@ class FusedTrainer(Trainer):
             self.ranks.heartbeat(None)
         # Packing reads the ids, so it comes before they move to the GPU.
         packs = self._packs
-        if not torch.is_grad_enabled() and self.task.valid_step.__module__ in _PLAIN_VALIDATION:
+        if not torch.is_grad_enabled() and self._validates_plainly():
             packs = self.has_fused_forward() and self._criterion.training_step(self.model) is not None
         if packs and self._prepares_plainly():
             sample = self.packed(sample)

@@ -7,11 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from fairseq.data import LanguagePairDataset, PrependTokenDataset, SampledMultiDataset
+from fairseq.data import (
+    LanguagePairDataset,
+    PrependTokenDataset,
+    SampledMultiDataset,
+    data_utils,
+    language_pair_dataset,
+)
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 from fairseq.data.multilingual.sampled_multi_dataset import CollateFormat
 
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.classes import altered, patched
 from lsaccel.ops.contract import ceil_div
 
 Batch = dict[str, Any]
@@ -44,7 +51,7 @@ def with_whole_batches(dataset: Any) -> WholeBatches | None:
     if sampled and not (dataset.shared_collater and dataset.collate_format is CollateFormat.single):
         return None
     corpora = dataset.datasets if sampled else [dataset]
-    if not all(map(_holds_plain_pairs, corpora)):
+    if not all(map(_holds_plain_pairs, corpora)) or any(map(_has_own_reading, (dataset, *corpora))):
         return None
     for pairs in corpora:
         _check_whole(_file_of(pairs.src).mapped)
@@ -71,6 +78,12 @@ def _holds_plain_pairs(dataset: Any) -> bool:
     extras = (dataset.align_dataset, dataset.constraints, dataset.src_lang_id, dataset.tgt_lang_id)
     mapped = all(type(_file_of(side).mapped) is MMapIndexedDataset for side in (dataset.src, dataset.tgt))
     return mapped and dataset.input_feeding and not any(edits) and all(extra is None for extra in extras)
+
+
+def _has_own_reading(dataset: Any) -> bool:
+    """Whether the user has replaced any of the code that makes a batch."""
+    methods = altered(dataset, ["__getitem__", "collater"], type(dataset))
+    return bool(methods or patched(language_pair_dataset, ["collate"]) or patched(data_utils, ["collate_tokens"]))
 
 
 def _check_whole(sentences: Any) -> None:
