@@ -21,15 +21,11 @@ from fairseq.tasks.translation import TranslationTask
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 
-from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options, replacing
 from lsaccel.fairseq_ext.checkpoint import appended, loading, optimizer_state
 from lsaccel.fairseq_ext.checkpoint.saving import background
 from lsaccel.fairseq_ext.generation import bleu, search
 from lsaccel.fairseq_ext.trainer import setup, shortcuts
-
-# The fused trainer follows these releases' `Trainer` step by step.
-VERSIONS = ("0.12.2", "0.12.3")
 
 
 class Patch(NamedTuple):
@@ -161,14 +157,6 @@ PATCHES = (
         "The training loop reads dozens of settings an update, and OmegaConf validates each read.",
     ),
 )
-
-
-def check_version() -> None:
-    if fairseq.__version__.partition("+")[0] not in VERSIONS:
-        raise UserError(
-            f"lsaccel works with fairseq {' and '.join(VERSIONS)}, but this is {fairseq.__version__}. "
-            f"Install one of those: pip install fairseq=={VERSIONS[0]}"
-        )
 
 
 def apply() -> None:

@@ -12,7 +12,7 @@ import torch
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 
-from lsaccel.fairseq_ext import options, paths
+from lsaccel.fairseq_ext import options, paths, releases
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.criterion import FusedCriterion, fuse_criterion
 from lsaccel.fairseq_ext.model.convert import fuse_model, fuse_modules, fused_layers, prepare_for_trainer, report_model
@@ -51,6 +51,7 @@ def wrap_prepare_for_inference(stock_prepare: Callable[..., None]) -> Callable[.
         if device.type == "cpu" and not fused_layers(model) and not options.were_chosen(cfg):
             options.report("model", False, "on a CPU stock's layers decode faster")
         elif _replace_model(cfg, model):
+            releases.warn_of_edits()
             paths.report_device(device)
         stock_prepare(model, cfg)
 
