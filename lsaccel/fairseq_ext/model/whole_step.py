@@ -98,7 +98,7 @@ class WholeStep:
             step.reset()
         kept = None if encoder is None else choose_layers(encoder), choose_layers(decoder)
         if kept == (None, None):
-            return step(batch)
+            return step(batch, kept)
         # The next batch's LayerDrop must get stock's numbers. Its draws alone make each batch's seed a new one.
         with torch.random.fork_rng(devices=[]):
             return step(batch, kept)
