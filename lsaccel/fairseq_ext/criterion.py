@@ -18,6 +18,7 @@ from fairseq.models import BaseFairseqModel
 
 from lsaccel.engine.autograd import cross_entropy
 from lsaccel.engine.batch import FILLER, PackedBatch, check_ids, pack_batch, value_range
+from lsaccel.engine.host_copies import on_host
 from lsaccel.engine.step import TrainingStep
 from lsaccel.engine.torch_private import children
 from lsaccel.fairseq_ext import paths
@@ -170,7 +171,7 @@ def without_prefix(target: torch.Tensor, prefix: int, pad: int) -> torch.Tensor:
 
 
 def id_range_of(target: torch.Tensor, pad: int) -> tuple[int, int]:
-    ids = target.cpu().numpy()
+    ids = on_host(target)
     return value_range(ids[ids != pad])
 
 

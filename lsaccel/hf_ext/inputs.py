@@ -7,34 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 from lsaccel.engine.batch import Kept, PackedBatch, Tokens
-from lsaccel.engine.packing import Packing, count_runs, to_device
-from lsaccel.engine.torch_private import version
+from lsaccel.engine.host_copies import on_host
+from lsaccel.engine.packing import Packing, count_runs
 from lsaccel.hf_ext.families.family import Family
 
 IGNORED = -100  # the label of a position that the loss leaves out
 _BATCH_KEYS = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask", "labels")
-_HOST_COPIES = WeakIdKeyDictionary()  # of what `send` has sent, each with the version of the device's tensor
 
 
 class NotFusedError(Exception):
     """This call is for stock's code. The message completes "because ..."."""
-
-
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Moves a host tensor without waiting for the device, and so that `on_host` need not wait either."""
-    sent = to_device(tensor, device)
-    if sent is not tensor and not sent.is_inference():
-        _HOST_COPIES[sent] = tensor, version(sent)
-    return sent
-
-
-def on_host(tensor: torch.Tensor) -> np.ndarray:
-    copy, sent_version = _HOST_COPIES.get(tensor, (None, None))
-    return (tensor.detach().cpu() if copy is None or sent_version != version(tensor) else copy).numpy()
 
 
 def refuse_other_arguments(arguments: Mapping[str, object], known: Collection[str]) -> None:

@@ -15,9 +15,10 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 from lsaccel.engine.flat import flatten
 from lsaccel.engine.fp8 import enabled as fp8_enabled
+from lsaccel.engine.host_copies import send
 from lsaccel.errors import UserError
 from lsaccel.hf_ext.converting import convert, is_converted
-from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, send
+from lsaccel.hf_ext.inputs import IGNORED, NotFusedError
 from lsaccel.hf_ext.loading import keep_batches_on_host
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.optimizer import TrainerAdamW

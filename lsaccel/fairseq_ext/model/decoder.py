@@ -14,6 +14,7 @@ from fairseq.modules import LearnedPositionalEmbedding
 
 from lsaccel.engine.batch import Tokens
 from lsaccel.engine.changes import snapshot
+from lsaccel.engine.host_copies import on_host
 from lsaccel.engine.packing import Packing, token_positions
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import altered
@@ -54,7 +55,7 @@ class FusedDecoder(TransformerDecoderBase):
     ) -> Features:
         result = None
         if incremental_state is None:
-            ids = prev_output_tokens.cpu().numpy()
+            ids = on_host(prev_output_tokens)
             self._check(ids)
             arguments = (encoder_out, not full_context_alignment, alignment_layer, alignment_heads)
             result = self._run_stages(prev_output_tokens, ids, *arguments)

@@ -11,6 +11,7 @@ from fairseq.models.speech_to_text.s2t_transformer import S2TTransformerEncoder
 from fairseq.models.transformer import TransformerEncoderBase
 
 from lsaccel.engine.batch import FILLER, Tokens
+from lsaccel.engine.host_copies import on_host, remember
 from lsaccel.engine.packing import Packing, token_positions
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import altered
@@ -24,7 +25,7 @@ EncoderOutput = dict[str, list[Any]]
 class FusedEncoder(TransformerEncoderBase):
     def forward_embedding(self, src_tokens: torch.Tensor, token_embedding: torch.Tensor | None = None) -> Any:
         if src_tokens.dim() == 2 and not src_tokens.is_floating_point():
-            self._check(src_tokens.cpu().numpy(), looks_up=token_embedding is None)
+            self._check(on_host(src_tokens), looks_up=token_embedding is None)
         return super().forward_embedding(src_tokens, token_embedding)
 
     def forward_scriptable(
@@ -36,14 +37,14 @@ class FusedEncoder(TransformerEncoderBase):
     ) -> EncoderOutput:
         layers, packing = Layers(self, "source"), None
         if layers.any_fused and src_tokens.dim() == 2 and not src_tokens.is_floating_point():
-            ids = src_tokens.cpu().numpy()
+            ids = on_host(src_tokens)
             packing = Packing.padded(ids != self.padding_idx)
         if packing is None:
             if layers.any_fused:
                 paths.outside_graphs(type(self).__name__, "its input is not ids with padding at the ends of sentences")
             return super().forward_scriptable(src_tokens, src_lengths, return_all_hiddens, token_embeddings)
 
-        padding = src_tokens.eq(self.padding_idx)
+        padding = remember(src_tokens.eq(self.padding_idx), ids == self.padding_idx)
         x: torch.Tensor | Tokens
         # Stock zeroes the padded positions after the embedding's norm, and a filler row is zeros before it.
         plain = layers.embeds and token_embeddings is None and self.layernorm_embedding is None

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lsaccel.engine.host_copies import on_host
 from lsaccel.engine.packing import Packing
 from lsaccel.engine.torch_private import version
 from lsaccel.ops.attention import Spans
@@ -36,7 +37,7 @@ def spans_for(padding: torch.Tensor | None, x: torch.Tensor, keys: torch.Tensor,
 
 def packing_of(padding: torch.Tensor | None, batch: int, length: int) -> Packing | None:
     """For a `[batch, length]` padding mask, which this reads. None if padding lies between tokens."""
-    return Packing.padded(np.ones((batch, length), dtype=bool) if padding is None else padding.cpu().numpy() == 0)
+    return Packing.padded(np.ones((batch, length), dtype=bool) if padding is None else on_host(padding) == 0)
 
 
 def mark_causal(mask: torch.Tensor) -> torch.Tensor:

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from fairseq import utils
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
 from lsaccel.engine import graphs
 from lsaccel.engine.changes import has_own_hooks
+from lsaccel.engine.host_copies import send
 from lsaccel.engine.step import TrainingStep
 from lsaccel.fairseq_ext import fp8, options, paths
 from lsaccel.fairseq_ext.classes import altered, overridden, patched
@@ -131,7 +133,14 @@ class FusedTrainer(Trainer):
             packs = self.has_fused_forward() and self._criterion.training_step(self.model) is not None
         if packs and self._prepares_plainly():
             sample = self.packed(sample)
+        if self.cuda and isinstance(sample, dict) and not self.pipeline_model_parallel and self._prepares_plainly():
+            sample = utils.apply_to_sample(self._send_ids, sample)
         return super()._prepare_sample(sample, is_dummy)
+
+    def _send_ids(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Stages read their ids on the host, and would otherwise wait for the GPU at every call of the model."""
+        holds_ids = tensor.is_cpu and tensor.dim() == 2 and not tensor.is_floating_point()
+        return send(tensor, self.device) if holds_ids else tensor
 
     def _aggregate_logging_outputs(self, logging_outputs: list[Log], *extras: Any, ignore: bool = False) -> Any:
         if self.ranks is not None and self._in_stock_update:  # its last backward pass is over
