@@ -54,4 +54,4 @@ def patched(owner: Any, names: Iterable[str]) -> str | None:
 
 def altered(instance: Any, names: Collection[str], *owners: type) -> str | None:
     """Says which of the methods `names` is overridden, or patched on its class."""
-    return overridden(instance, names, *owners) or patched(type(instance), names)
+    return overridden(instance, names, *owners) or patched(instance.__class__, names)  # also through a weak proxy
