@@ -6,6 +6,7 @@ replayed from CUDA graphs; without graphs the same launches give the same bits.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from lsaccel.engine.packing import Shape
 from lsaccel.engine.passes import StepBuffers, decoder_pass, encoder_pass
 from lsaccel.engine.slots import Slots
 from lsaccel.engine.weights import autocast_dtype, without_autocast
+from lsaccel.errors import UserError
 from lsaccel.ops.cross_entropy import LOSS, Smoothing
 
 _HOST = torch.device("cpu")
@@ -68,11 +70,33 @@ class TrainingStep:
         self._plans: dict[torch.dtype | None, _Plan] = {}
         self._device = next(module.parameters()).device
         self._snapshot: Snapshot | None = None
-        self._just_changed = False
+        self._just_changed = self._may_start_ahead = False
+        self._ahead: tuple[tuple[object, ...], _Run] | None = None
 
     def reset(self) -> None:
         """Forgets the description and the graphs."""
         self._plans = {}
+
+    def start_ahead(self, batch: PackedBatch) -> None:
+        """Starts the forward pass of an update's first batch, so that the GPU works while the caller gets ready.
+
+        A call for that batch takes the pass over, if it would have replayed the same. Until then, or until
+        `forget_ahead`, the caller must keep the weights' values as they are. PyTorch's generator stays as it is.
+        """
+        plan, kept = self._plans.get(autocast_dtype(self._device)), (None, None)
+        if plan is not None and self._may_start_ahead and self.on_gradients_ready is None:
+            state = torch.get_rng_state()
+            seed = int(draw_seed(_HOST))
+            torch.set_rng_state(state)
+            with contextlib.suppress(UserError, torch.cuda.OutOfMemoryError):  # the call itself meets these again
+                self._ahead = self._key(plan, batch, kept, seed), self._forward(plan, batch, kept, seed, first=True)
+
+    def forget_ahead(self) -> None:
+        if self._ahead is not None:  # so that passes are not wasted at every update
+            self._ahead, self._may_start_ahead = None, False
+
+    def _key(self, plan: _Plan, batch: PackedBatch, kept: tuple[Kept, Kept], seed: int | None) -> tuple[object, ...]:
+        return plan.slots, batch, kept, seed, torch.is_grad_enabled(), self.on_gradients_ready
 
     def follow(self, snapshot: Snapshot) -> None:
         """Keeps the graphs through a change of the module that leaves its description as it was."""
@@ -94,8 +118,13 @@ class TrainingStep:
         elif seed is None:
             seed = int(draw_seed(_HOST))
         plan = self._plans.get(autocast_dtype(self._device))
-        # The GPU is waiting, so a replay goes first and is checked afterwards. A stale one harms nothing.
-        run = self._forward(plan, batch, kept, seed) if plan is not None and self.replays else None
+        run = None
+        if plan is not None and self._ahead is not None and self._ahead[0] == self._key(plan, batch, kept, seed):
+            (_, run), self._ahead = self._ahead, None
+        elif plan is not None and self.replays:
+            # The GPU is waiting, so a replay goes first and is checked afterwards. A stale one harms nothing.
+            self._ahead = None
+            run = self._forward(plan, batch, kept, seed)
         if plan is not None and not plan.bound.weights.is_current():
             self.reset()
             plan = run = None
@@ -110,7 +139,10 @@ class TrainingStep:
             self._plans[dtype] = _Plan(FlatModel(self._describe, flat, dtype), Slots("the model", self._max_tokens))
         return self._plans[dtype]
 
-    def _forward(self, plan: _Plan, batch: PackedBatch, kept: tuple[Kept, Kept], seed: int | None) -> _Run:
+    def _forward(
+        self, plan: _Plan, batch: PackedBatch, kept: tuple[Kept, Kept], seed: int | None, first: bool = False
+    ) -> _Run:
+        """With `first`, the gradients that the parameters hold will be gone by the backward pass."""
         bound, slots = plan
         contents, shapes = _contents(bound, batch, kept), _shapes(batch, kept)
         if fp8.take_request():
@@ -130,7 +162,9 @@ class TrainingStep:
                 run.passes = {side: self._pass(backend, run, side, shape) for side, shape in shapes.items()}
             else:
                 # An earlier forward pass that still waits may well have left gradients by this one's backward pass.
-                accumulates = keep and bound.writes_in_place and (bound.holds_gradients() or slots.any_busy())
+                accumulates = (
+                    keep and not first and bound.writes_in_place and (bound.holds_gradients() or slots.any_busy())
+                )
                 variant = _Variant(accumulates, keep and run.on_ready is not None)
                 for side, shape in shapes.items():
                     work = functools.partial(self._pass_to_record, slot.capturer.backend, run, side, variant)
@@ -138,6 +172,7 @@ class TrainingStep:
                 run.graphs_accumulate, run.capturer = accumulates, capturer
                 slot.hold_for(run)
                 self.replays += 1
+            self._may_start_ahead = slot is not None and keep and drops and kept == (None, None)
             run.forward(contents, seed or 0)
         return run
 

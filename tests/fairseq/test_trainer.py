@@ -239,3 +239,36 @@ def test_gb_free_counts_the_graphs_pools(tmp_path):
         used.append(notes(run, "total")[0] - min(update["gb_free"] for update in run.updates[8:]))
     assert used[1] > 0.4
     assert used[1] - 0.15 < used[0] < 2 * used[1]
+
+
+@pytest.mark.parametrize("owner", [None, "Trainer.zero_grad", "FairseqTask.train_step"])
+def test_the_forward_pass_starts_ahead_unless_other_code_may_change_the_weights(corpus, tmp_path, owner):
+    shrinks = f"""
+        if {owner is not None}:
+            @around({str(owner).split(".")[0]}, "{str(owner).split(".")[-1]}")
+            def _(method, owner, *args, **kwargs):
+                (kwargs.get("model") or owner.model).decoder.layers[0].fc1.weight.data *= 0.5
+                return method(owner, *args, **kwargs)
+    """
+    watches = """
+        from lsaccel.engine.step import TrainingStep
+        @around(TrainingStep, "__call__")
+        def _(call, step, *args):
+            note("ahead", step._ahead is not None)
+            return call(step, *args)
+    """
+    flags = ("--max-update", 6, "--log-interval", 1)
+    ours = train(corpus, tmp_path / "ours", *LSACCEL, *flags, prelude=script(STAND_IN_GRAPHS, shrinks, watches))
+    assert any(notes(ours, "ahead")) == (owner is None)
+    assert_same_logs(ours, train(corpus, tmp_path / "stock", *flags, prelude=script(shrinks)))
+
+
+def test_clipping_that_is_patched_on_the_trainers_class_runs(corpus, tmp_path):
+    prelude = script("""
+        @around(Trainer, "clip_grad_norm")
+        def _(clip, trainer, limit):
+            return clip(trainer, limit) * 2
+    """)
+    flags = ("--max-update", 2, "--log-interval", 1)
+    ours = train(corpus, tmp_path / "ours", *LSACCEL, *flags, prelude=prelude)
+    assert_same_logs(ours, train(corpus, tmp_path / "stock", *flags, prelude=prelude))
