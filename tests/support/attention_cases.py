@@ -12,7 +12,12 @@ from tests.support.backends import TOLERANCES, assert_close, to_backend
 TENSOR_CORES = {"attention/forward.cu", "attention/backward.cu"}
 GENERAL = {"attention/general.cu"}
 LONG = {"attention/long_forward.cu", "attention/long_backward.cu", "attention/query_facts.cu"}
-HOPPER = {"attention/hopper/forward.cu", "attention/hopper/backward.cu", "attention/query_facts.cu"}
+HOPPER = {
+    "attention/hopper/forward.cu",
+    "attention/hopper/backward.cu",
+    "attention/hopper/queue.cu",
+    "attention/query_facts.cu",
+}
 
 
 def sentence_spans(query_lengths, key_lengths=None, causal=False, gap=0, filler=0):

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from lsaccel.cuda.kernel import Kernel
 from lsaccel.ops.attention import reference
 from lsaccel.ops.attention.launch import Launch, Problem, backward_launch, forward_launch
 from lsaccel.ops.attention.relative_bias import RelativeBias
@@ -96,7 +98,7 @@ def attention_forward(
         None if position_bias is None else position_bias.table.value,
     )
     forward = functools.partial(reference.forward, reference.Scoring(heads.score_scale, problem.buckets, cached))
-    out, log_sum_exp = backend.run(Call(launch.kernel, launch.grid, launch.block, args, forward, launch.shared_memory))
+    out, log_sum_exp = _run(backend, launch, args, forward)
     return out, log_sum_exp
 
 
@@ -164,7 +166,7 @@ def attention_backward(
     if launch.preparation is not None:
         args.append(_query_facts(backend, launch.preparation, d_out, out, log_sum_exp, dropout))
     backward = functools.partial(reference.backward, reference.Scoring(heads.score_scale, problem.buckets))
-    d_q, *others = backend.run(Call(launch.kernel, launch.grid, launch.block, args, backward, launch.shared_memory))
+    d_q, *others = _run(backend, launch, args, backward)
     if bias_sums is not None:
         add_partials(backend, others.pop(), [table])
     if summed:
@@ -174,12 +176,22 @@ def attention_backward(
     return d_q, None if packed else others[0]
 
 
+def _run(backend: Backend, launch: Launch, args: Sequence[Any], function: Callable[..., None]) -> list[Tensor]:
+    call = Call(launch.kernel, launch.grid, launch.block, args, function, launch.shared_memory)
+    if not launch.queued:
+        return backend.run(call)
+    start = Call(
+        Kernel("attention/hopper/queue.cu", "start_queue"), (1,), 1, [Out((1,), "int32")], reference.start_queue
+    )
+    return backend.run(call._replace(args=(*args, InOut(*backend.run(start)))))[:-1]
+
+
 def _query_facts(
     backend: Backend, launch: Launch, d_out: Tensor, out: Tensor, log_sum_exp: Tensor, dropout: Dropout
 ) -> Tensor:
     heads, queries = backend.shape(log_sum_exp)
     args = (d_out, out, log_sum_exp, Out((queries, heads, 4), "float32"), Int(heads), *dropout.args(), Int(queries))
-    return backend.run(Call(launch.kernel, launch.grid, launch.block, args, reference.query_facts))[0]
+    return _run(backend, launch, args, reference.query_facts)[0]
 
 
 def _checked_keys(

@@ -39,8 +39,9 @@ class Launch(NamedTuple):
     block: int
     shared_memory: int = 0
     query_tiles: Size | None = None  # rows of partial column sums, where the kernel offers them
-    preparation: Launch | None = None  # of the queries' facts, where the kernel takes those as its last argument
+    preparation: Launch | None = None  # of the queries' facts, where the kernel takes those as a further argument
     bias_tiles: Size | None = None  # rows of partial sums of the position bias's gradient
+    queued: bool = False  # the kernel's very last argument counts the tiles that were handed out
 
 
 class Tiling(NamedTuple):
@@ -217,7 +218,8 @@ def _pipeline_launch(backend: Backend, direction: str, problem: Problem, pipelin
     variant = _variant(f"attention/hopper/{direction}.cu", f"hopper_attention_{direction}", problem, choices)
     # Two kilobytes more hold the barriers, and let the kernel align the windows.
     shared_memory = pipeline.stages * pipeline.window * (4 * problem.head_size + _FACTS_BYTES) + 2048
-    return Launch(variant, (blocks,), 32 * (pipeline.tile_warps + 4), shared_memory, bias_tiles=blocks // heads)
+    threads = 32 * (pipeline.tile_warps + 4)
+    return Launch(variant, (blocks,), threads, shared_memory, bias_tiles=blocks // heads, queued=True)
 
 
 def _facts_launch(problem: Problem) -> Launch:

@@ -128,6 +128,7 @@ def forward(
     _q_stride: int,
     _kv_stride: int,
     bias_table: np.ndarray | None,
+    *_queue: np.ndarray,
 ) -> None:
     width = out.shape[1]
     size = width // heads
@@ -170,7 +171,7 @@ def backward(
     _packed: int,
     bias_table: np.ndarray | None,
     bias_sums: np.ndarray | None,
-    *_facts: np.ndarray,
+    *_facts_and_queue: np.ndarray,
 ) -> None:
     width = out.shape[1]
     size = width // heads
@@ -204,6 +205,10 @@ def backward(
 
 
 @np.errstate(invalid="ignore", over="ignore")
+def start_queue(handed_out: np.ndarray) -> None:
+    handed_out[...] = 0
+
+
 def query_facts(
     d_out: np.ndarray,
     out: np.ndarray,

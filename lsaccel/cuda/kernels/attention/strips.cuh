@@ -27,13 +27,7 @@ using Result = Accumulator<2 * STEPS>;
 DEVICE int row_in_strip(int row) { return lane_index() / 4 + 8 * row; }
 DEVICE int column_in_piece(int column) { return lane_index() % 4 * 2 + column / 2 * 8 + column % 2; }
 
-DEVICE u32 pack(float x, float y) {
-  Pair<T> pair;
-  pair.set(x, y);
-  u32 word;
-  memcpy(&word, &pair, sizeof(word));
-  return word;
-}
+DEVICE u32 pack(float x, float y) { return pack<T>(x, y); }
 
 struct Range {
   int begin = NO_ROW, end = 0;

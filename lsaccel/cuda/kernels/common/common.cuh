@@ -18,6 +18,9 @@ constexpr int CHUNK = 8;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float LOWEST = -3.402823466e38f;
 
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+
 DEVICE float float_from_bits(u32 bits) {
   float value;
   memcpy(&value, &bits, sizeof(value));
@@ -49,6 +52,23 @@ template <> struct Pair<__nv_bfloat16> {
   __nv_bfloat162 both;
   DEVICE void set(float x, float y) { both = __floats2bfloat162_rn(x, y); }
 };
+
+// Two 16-bit neighbours as one word, and one of them back.
+template <class E>
+DEVICE u32 pack(float x, float y) {
+  Pair<E> pair;
+  pair.set(x, y);
+  u32 word;
+  memcpy(&word, &pair, sizeof(word));
+  return word;
+}
+
+template <class E>
+DEVICE float unpack(u32 word, int index) {
+  E elements[2];
+  memcpy(elements, &word, sizeof(word));
+  return to_float(elements[index]);
+}
 
 // Eight elements, widened for arithmetic.
 struct Chunk {

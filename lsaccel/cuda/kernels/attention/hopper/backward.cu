@@ -99,7 +99,7 @@ hopper_attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, 
                           const float*, const int2* __restrict__ key_spans, const int2* __restrict__ query_spans,
                           T* d_q, T* d_kv, float*, i64 kv_start, i64 heads, const u64* seed, i64 site, float rate,
                           i64 queries, i64 keys, i64 q_stride, i64 kv_stride, i64 packed, const T* bias_table,
-                          float* bias_sums, const QueryFacts* __restrict__ facts) {
+                          float* bias_sums, const QueryFacts* __restrict__ facts, int* handed_out) {
   const u32 width = heads * HEAD_SIZE;
   const int key_tiles = (u32(keys) + TILE - 1) / TILE, tiles = key_tiles + (u32(queries) + TILE - 1) / TILE;
   const PositionBias bias(bias_table, heads, blockIdx.x % HEADS_AT_ONCE);
@@ -148,9 +148,10 @@ hopper_attention_backward(const T* __restrict__ d_out, const T* __restrict__ q, 
     }
   };
 
-  split_roles([&] { for_each_tile(tiles, heads, copy); }, [&] {
+  TileQueue& queue = ring.shared.queue;
+  split_roles([&] { queue.for_each<true>(handed_out, tiles, heads, copy); }, [&] {
     const BiasGradient<TILE_WARPS> d_bias;
-    for_each_tile(tiles, heads, [&](int index, u32 head) { compute(index, head, d_bias); });
+    queue.for_each<false>(handed_out, tiles, heads, [&](int index, u32 head) { compute(index, head, d_bias); });
     if (!BIASED || !bias_sums) return;
     ring.finish();
     float* partials = bias_sums + blockIdx.x / HEADS_AT_ONCE * HEADS_AT_ONCE * BUCKETS;

@@ -61,7 +61,7 @@ KERNEL(BLOCK_THREADS, 1)
 hopper_attention_forward(const T* __restrict__ q, const T* __restrict__ kv, const int2* __restrict__ key_spans,
                          T* __restrict__ out, float* __restrict__ log_sum_exp, i64 kv_start, i64 heads,
                          const u64* seed, i64 site, float rate, i64 queries, i64 q_stride, i64 kv_stride,
-                         const T* bias_table) {
+                         const T* bias_table, int* handed_out) {
   const u32 width = heads * HEAD_SIZE, tiles = (u32(queries) + TILE - 1) / TILE;
   const PositionBias bias(bias_table, heads, blockIdx.x % HEADS_AT_ONCE);
   Ring ring;
@@ -91,5 +91,7 @@ hopper_attention_forward(const T* __restrict__ q, const T* __restrict__ kv, cons
     Rounded(pass.sum.result, scales[0], scales[1]).store({out + head * HEAD_SIZE, width}, tile.rows, own.start);
   };
 
-  split_roles([&] { for_each_tile(tiles, heads, copy); }, [&] { for_each_tile(tiles, heads, compute); });
+  TileQueue& queue = ring.shared.queue;
+  split_roles([&] { queue.for_each<true>(handed_out, tiles, heads, copy); },
+              [&] { queue.for_each<false>(handed_out, tiles, heads, compute); });
 }

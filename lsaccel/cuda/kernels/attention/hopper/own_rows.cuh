@@ -2,15 +2,12 @@
 #pragma once
 
 #include <attention/strips.cuh>
-#include <common/warpgroup.cuh>
+#include <common/swizzling.cuh>
 
 constexpr int GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP, GROUPS = TILE_WARPS / GROUP_WARPS;
 constexpr int TILE = TILE_WARPS * STRIP, GROUP_ROWS = GROUP_WARPS * STRIP, BLOCK_THREADS = THREADS + GROUP_THREADS;
 constexpr int PANEL = 64, PANELS = WINDOW / PANEL;  // one product takes a panel of a window's rows
 static_assert(HEAD_SIZE == 64 && WINDOW % PANEL == 0 && WINDOW <= GROUP_THREADS);
-
-// The compiler knows that a shuffle's result is the same in all lanes, and keeps it in a scalar register.
-DEVICE int warp_index() { return shuffle(int(threadIdx.x / WARP), 0); }
 
 // The range that holds the spans of COUNT rows of a tile, from `first` on.
 template <int COUNT>

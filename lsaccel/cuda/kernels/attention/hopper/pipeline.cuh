@@ -6,7 +6,7 @@
 // into weights, the tensor cores sum the window before, and then serve the other warpgroups.
 #pragma once
 
-#include <attention/hopper/own_rows.cuh>
+#include <attention/hopper/queue.cuh>
 
 struct Window {
   T first[WINDOW * HEAD_SIZE], second[WINDOW * HEAD_SIZE];  // K and V, or Q and dO, each a SwizzledMatrix
@@ -23,17 +23,18 @@ struct Ring {
     Window windows[STAGES];
     PhaseBarrier filled[STAGES], freed[STAGES];
     PhaseBarrier finished;
+    TileQueue queue;
   };
   Shared& shared;
   u32 count = 0;
 
   // The whole block must call this.
-  DEVICE Ring() : shared(*reinterpret_cast<Shared*>(dynamic_shared() + (-shared_address(dynamic_shared()) & 1023))) {
+  DEVICE Ring() : shared(aligned_shared<Shared>()) {
     if (threadIdx.x < STAGES) {
       shared.filled[threadIdx.x].initialize(GROUP_THREADS + DROPS * GROUP_WARPS);
       shared.freed[threadIdx.x].initialize(TILE_WARPS);
     }
-    if (threadIdx.x == 0) shared.finished.initialize(TILE_WARPS);
+    if (threadIdx.x == 0) shared.finished.initialize(TILE_WARPS), shared.queue.initialize();
     __syncthreads();
   }
 
@@ -129,20 +130,6 @@ struct Ring {
     shared.finished.wait(0);
   }
 };
-
-// Calls `visit(tile, head)` for this block's share of the work. Blocks that run together take neighbouring tiles of
-// HEADS_AT_ONCE heads, so that the rows they read stay in the L2 cache. With a position bias that is all heads, and
-// the grid is a multiple of them, so that a block keeps its head. Otherwise odd rounds go backwards, which evens out
-// the work of causal tiles.
-template <class Visit>
-DEVICE void for_each_tile(u32 tiles, u32 heads, Visit visit) {
-  for (u32 round = 0; round * gridDim.x < tiles * heads; ++round) {
-    const u32 item = round * gridDim.x + (!BIASED && round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    const u32 position = item / HEADS_AT_ONCE;
-    if (item < tiles * heads) visit(position % tiles, position / tiles * HEADS_AT_ONCE + item % HEADS_AT_ONCE);
-    sync_warp();
-  }
-}
 
 // Runs `copy` in the copying warpgroup, which needs few registers, and `compute` in the others, which get the rest.
 template <class Copy, class Compute>
