@@ -7,13 +7,15 @@ sublayer that follows, and under post-norm `hidden` and `stream` are the same te
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.sublayer import Context, Place, Saved, Sublayer
-from lsaccel.ops.contract import Backend, Tensor
+from lsaccel.ops.contract import Backend, Parameter, Tensor
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
+from lsaccel.ops.product.weight_gradients import batching
 
 _SITES_PER_LAYER = 8  # two dropout masks for each of up to four sublayers
 
@@ -80,6 +82,7 @@ class Stack(NamedTuple):
         """`backward`, yielding each layer once it is done. It empties the tape to free memory early."""
         norm, d_stream = self._lone_norm(), None
         total, statistics = tape.lone_norm or (None, None)
+        uses = Counter(weight for layer in self.layers for weight in _weights_in(layer))
         if not self.pre_norm and norm is not None:
             d_hidden, _ = layer_norm_backward(backend, d_hidden, total, statistics, norm)
         for index in reversed(range(len(self.layers))):
@@ -88,7 +91,10 @@ class Stack(NamedTuple):
                 inputs = records if self.offload is None else tuple(map(self.offload.fetch, records))
                 records = self._layer_forward(backend, index, inputs[0], inputs[-1], context)[2]
                 del inputs
-            d_hidden, d_stream = self._layer_backward(backend, index, d_hidden, d_stream, records, context)
+            # A shared weight's other gradients may be under way on another stream.
+            alone = (weight for weight in _weights_in(self.layers[index]) if uses[weight] == 1)
+            with batching(backend, alone):
+                d_hidden, d_stream = self._layer_backward(backend, index, d_hidden, d_stream, records, context)
             del records
             yield self.layers[index]
         if self.pre_norm and norm is not None:
@@ -154,6 +160,11 @@ class Stack(NamedTuple):
         layer = self.first_layer + index
         # The sites below _SITES_PER_LAYER are left for the embedding.
         return Place(layer, (layer + 1) * _SITES_PER_LAYER + 2 * position)
+
+
+def _weights_in(layer: Sequence[Any]) -> list[Parameter]:
+    """Those of the layer's products in 16 bits."""
+    return [part.weight for sublayer in layer for part in sublayer if isinstance(part, Linear) and not part.fp8]
 
 
 def add_gradients(backend: Backend, first: Tensor, second: Tensor | None) -> Tensor:

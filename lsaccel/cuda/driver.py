@@ -1,4 +1,4 @@
-"""The few driver calls that CuPy does not bind: finding cards and sharing a framework's context."""
+"""The few driver calls that CuPy does not bind: finding cards, sharing a framework's context, and tensor maps."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import ctypes
 from collections.abc import Iterator
 from typing import Any
 
-from lsaccel.cuda.kernel import Device
+from lsaccel.cuda.kernel import Device, TensorMap
 from lsaccel.errors import UserError
 
 # Values of CUdevice_attribute and CUstreamCaptureMode.
@@ -16,6 +16,9 @@ _COMPUTE_CAPABILITY_MAJOR = 75
 _COMPUTE_CAPABILITY_MINOR = 76
 _MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97
 _CAPTURE_MODE_RELAXED = 2
+# Values of CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion.
+_UINT16, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 1, 3, 2
+_TENSOR_MAP_BYTES, _BOX_COLUMNS = 128, 64
 
 
 class DriverError(UserError):
@@ -78,6 +81,18 @@ class Driver:
             yield
         finally:
             self._call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+    def encode(self, matrix: TensorMap) -> ctypes.Array[ctypes.c_char]:
+        """The bytes that a kernel takes for a tensor map."""
+        room = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+        encoded = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _TENSOR_MAP_BYTES)
+        if matrix.rows:
+            address, rows, columns, box_rows = matrix
+            sizes, row_bytes = (ctypes.c_uint64 * 2)(columns, rows), (ctypes.c_uint64 * 1)(2 * columns)
+            box, steps = (ctypes.c_uint32 * 2)(_BOX_COLUMNS, box_rows), (ctypes.c_uint32 * 2)(1, 1)
+            layout = (_UINT16, 2, ctypes.c_void_p(address), sizes, row_bytes, box, steps)
+            self._call("cuTensorMapEncodeTiled", encoded, *layout, 0, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, 0)
+        return encoded
 
     def _get(self, function: str, *args: Any, kind: Any = ctypes.c_int) -> int:
         result = kind()

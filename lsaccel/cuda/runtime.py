@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lsaccel.cuda.compiler import Compiler, describe
 from lsaccel.cuda.driver import Driver
-from lsaccel.cuda.kernel import Kernel
+from lsaccel.cuda.kernel import Kernel, TensorMap
 from lsaccel.cuda.toolchain import install_command
 from lsaccel.errors import UserError
 
 _MAX_ARGUMENTS = 512  # a kernel's parameters are limited to 4 KB
+_MOST_TENSOR_MAPS = 4096  # kept, because a step meets the same addresses again
 
 
 @dataclass(slots=True)
@@ -36,6 +38,15 @@ class _Arguments(threading.local):
         self.table = (ctypes.c_void_p * _MAX_ARGUMENTS)(*range(start, start + ctypes.sizeof(slots), 8))
         self.slots_and_table = (slots, ctypes.addressof(self.table))
 
+    def table_with(
+        self, larger: Mapping[int, ctypes.Array[ctypes.c_char]], count: int
+    ) -> ctypes.Array[ctypes.c_void_p]:
+        """A copy of the table, for a launch of which some arguments do not fit a slot."""
+        table = (ctypes.c_void_p * count).from_buffer_copy(self.table)
+        for index, memory in larger.items():
+            table[index] = ctypes.addressof(memory)
+        return table
+
 
 class Gpu:
     """One card. Any thread may launch on it, whichever card is current there."""
@@ -47,10 +58,12 @@ class Gpu:
         self._api = api
         self._driver = Driver()
         check_driver(self._driver.version(), self._compiler.toolchain.nvrtc_version)
-        self.device = self._driver.device(index)
+        device = self._driver.device(index)
+        self.device = device._replace(tensor_maps=device.arch == 90)
         self._compiler.target(self.device.arch)
         self._context = self._driver.primary_context(index)
         self._arguments = _Arguments()
+        self._encode = functools.lru_cache(_MOST_TENSOR_MAPS)(self._driver.encode)
         self._modules: dict[Kernel, int] = {}
         self._functions: dict[Kernel, _Function] = {}
         self._loading = threading.Lock()
@@ -63,15 +76,23 @@ class Gpu:
         shared_memory: int,
         words: Sequence[int | float],
         stream: int,
+        maps: Mapping[int, TensorMap] | None = None,
     ) -> None:
-        """Queues the kernel on the raw `stream`. In `words` an int is a pointer or `i64`, a float a `float`."""
+        """Queues the kernel on the raw `stream`. In `words` an int is a pointer or `i64`, a float a `float`.
+
+        `maps` take the places of some of the words.
+        """
         api = self._api
         if api.ctxGetCurrent() != self._context:
             with self._driver.using(self._context):
-                return self.launch(kernel, grid, block, shared_memory, words, stream)
+                return self.launch(kernel, grid, block, shared_memory, words, stream, maps)
         function = self._functions.get(kernel) or self._load(kernel, words)
         slots, table = self._arguments.slots_and_table
         function.pack_into(slots, 0, *words)
+        if maps:
+            encoded = {index: self._encode(each) for index, each in maps.items()}
+            own_table = self._arguments.table_with(encoded, len(words))
+            table = ctypes.addressof(own_table)
         x, y, z = (*grid, 1, 1)[:3]
         try:
             if shared_memory > function.shared_memory_limit:

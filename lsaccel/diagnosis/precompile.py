@@ -16,7 +16,7 @@ USUAL_SIZES = (Sizes(512, 1024, 4), Sizes(512, 2048, 8), Sizes(768, 3072, 12), S
 
 # The shared memory that one block may have, in KiB, by architecture.
 _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
-KNOWN_DEVICES = {arch: Device(arch, multiprocessors=1, shared_memory=kib * 1024) for arch, kib in _SHARED_KIB.items()}
+KNOWN_DEVICES = {arch: Device(arch, 1, kib * 1024, tensor_maps=arch == 90) for arch, kib in _SHARED_KIB.items()}
 
 _MOST_THREADS = 16  # each compilation takes a few hundred megabytes
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lsaccel.blocks.stack import Offload
-from lsaccel.cuda.kernel import CPU, Device
+from lsaccel.cuda.kernel import CPU, Device, TensorMap
 from lsaccel.engine.torch_private import raw_stream, scaled_mm
 from lsaccel.ops.contract import Call, InOut, Int, Out
 from lsaccel.ops.fp8.cast import Scaled
@@ -152,8 +152,16 @@ class CudaBackend(TorchBackend):
         if ("T", "double") in call.kernel.defines:
             raise TypeError("the fused kernels take float32, float16 or bfloat16, not float64")
         words = [arg.data_ptr() if isinstance(arg, torch.Tensor) else 0 if arg is None else arg for arg in args]
+        maps = {index: tensor_map(args[index], rows) for index, rows in call.boxes.items()} if call.boxes else None
         stream = raw_stream(self.torch_device.index)
-        self._gpu.launch(call.kernel, call.grid, call.block, call.shared_memory, words, stream)
+        self._gpu.launch(call.kernel, call.grid, call.block, call.shared_memory, words, stream, maps)
+
+
+def tensor_map(matrix: torch.Tensor | None, box_rows: int) -> TensorMap:
+    if matrix is None:
+        return TensorMap(0, 0, 0, box_rows)
+    rows, columns = matrix.shape
+    return TensorMap(matrix.data_ptr(), rows, columns * matrix.element_size() // 2, box_rows)
 
 
 @functools.cache

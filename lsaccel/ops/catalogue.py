@@ -43,6 +43,7 @@ from lsaccel.ops.linear_attention import (
 from lsaccel.ops.linear_attention.gated_norm import HeadNorm, gated_norm_backward, gated_norm_forward
 from lsaccel.ops.linear_attention.step import Lineage, linear_attention_step
 from lsaccel.ops.padded_rows import narrow_ids, padded_bounds, padded_positions
+from lsaccel.ops.product.samples import products
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
 from lsaccel.ops.spans import self_spans
 from lsaccel.ops.table_gradient import add_table_gradient
@@ -256,7 +257,8 @@ SAMPLES: dict[str, Sample] = {
 
 
 def samples_for(device: Device) -> dict[str, Sample]:
-    return SAMPLES | ({"FP8 casts": fp8_casts} if device.arch >= FIRST_ARCH else {})
+    in_fp8 = {"FP8 casts": fp8_casts} if device.arch >= FIRST_ARCH else {}
+    return SAMPLES | in_fp8 | ({"products": products} if device.tensor_maps else {})
 
 
 def list_calls(device: Device, dtype: str, sizes: Sizes) -> list[Call]:

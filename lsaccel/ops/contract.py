@@ -7,7 +7,7 @@ apply only `+ - * //` and `Backend.minimum` to them. Widths are always Python in
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -48,6 +48,8 @@ class Call(NamedTuple):
     `Int`, or a Python float (`float` in the kernel). Tensors reach the kernel dense and aligned to
     16 bytes. `reference` takes the same arguments, with NumPy arrays for tensors (16-bit floats
     widened to float32) and ints for `Int`, and writes its outputs in place. An empty grid runs nothing.
+
+    `boxes` names the matrices that the kernel takes as tensor maps: for each one's place in `args`, a box's rows.
     """
 
     kernel: Kernel
@@ -56,6 +58,7 @@ class Call(NamedTuple):
     args: Sequence[Any]
     reference: Callable[..., None]
     shared_memory: int = 0
+    boxes: Mapping[int, int] = {}
 
 
 class Backend(Protocol):

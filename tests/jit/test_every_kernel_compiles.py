@@ -19,6 +19,8 @@ SPILL_BUDGETS = {
     "long_attention_forward": 24,
     "long_attention_backward": 80,
     "hopper_attention_backward": 16,
+    "fp8_product_with_relu": 48,
+    "fp8_product_with_relu_gradient": 16,
     "sum_rows": 8,
     "key_gradients": 64,
 }

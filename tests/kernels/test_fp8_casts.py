@@ -14,10 +14,8 @@ from lsaccel.ops.fp8.cast import cast_gradient, cast_input
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.formats import E4M3, E5M2
 from tests.support.backends import compare_with_reference, relative_error, to_backend
+from tests.support.fp8 import TYPES, assert_holds, values
 
-TYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
-# Rounding to nearest is off by at most half a unit in the last place.
-ROUNDING = {E4M3: 2**-4, E5M2: 2**-3}
 CPU = ReferenceBackend()
 
 
@@ -25,26 +23,12 @@ def normal(*shape, dtype=torch.float16, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape))).to(dtype)
 
 
-def values(scaled, format_):
-    return scaled.data.cpu().view(TYPES[format_]).double() * scaled.scale.cpu().double()
-
-
-def assert_holds(factors, matrix, weight, format_, slack=0.0):
-    """Each element is right to its last place, or to a thousandth of the largest. Both layouts agree."""
-    for scaled, wanted, kind in ((factors.by_rows, matrix, format_), (factors.weight, weight, E4M3)):
-        wanted = wanted.double()
-        allowed = wanted.abs() * (ROUNDING[kind] + slack) + wanted.abs().max() * 2**-10
-        assert ((values(scaled, kind) - wanted).abs() <= allowed).all()
-    by_columns = factors.by_columns.data.cpu()
-    assert torch.equal(by_columns[:, : len(matrix)], factors.by_rows.data.cpu().t())
-    assert not by_columns[:, len(matrix) :].any()
-
-
 @pytest.mark.parametrize("format_", TYPES, ids=["e4m3", "e5m2"])
 def test_the_reference_rounds_as_pytorch_does(format_):
     every_half = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).float()
     numbers = every_half[every_half.abs() <= format_.largest]
     assert np.array_equal(format_.encode(numbers.numpy(), 0), numbers.to(TYPES[format_]).view(torch.uint8))
+    assert np.array_equal(format_.decode(format_.encode(numbers.numpy(), 0)), numbers.to(TYPES[format_]).float())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

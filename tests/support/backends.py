@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lsaccel.engine.backend import CudaBackend, ReferenceBackend, TorchBackend
+from lsaccel.engine.backend import CudaBackend, ReferenceBackend, TorchBackend, tensor_map
 from lsaccel.ops.contract import InOut, Out, Parameter
 from tests.support import emulator
 
@@ -42,7 +42,9 @@ class EmulatedBackend(_Checked):
             else arg
             for declared, arg in zip(call.args, args, strict=True)
         ]
-        emulator.launch(call.kernel, call.grid, call.block, call.shared_memory, words, self.device, self.both_orders)
+        maps = {index: tensor_map(args[index], rows)[1:] for index, rows in call.boxes.items()}
+        geometry = call.grid, call.block, call.shared_memory
+        emulator.launch(call.kernel, *geometry, words, self.device, self.both_orders, maps)
         self.launched.append(call.kernel)
 
 

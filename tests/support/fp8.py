@@ -1,10 +1,31 @@
-"""FP8 at sizes far below those at which it gains."""
+"""Checks of FP8 factors, and FP8 at sizes far below those at which it gains."""
 
 import pytest
+import torch
 
 from lsaccel.engine import fp8
 from lsaccel.engine.backend import TorchBackend
 from lsaccel.ops.fp8.cast import MULTIPLE
+from lsaccel.ops.fp8.formats import E4M3, E5M2
+
+TYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
+# Rounding to nearest is off by at most half a unit in the last place.
+ROUNDING = {E4M3: 2**-4, E5M2: 2**-3}
+
+
+def values(scaled, format_):
+    return scaled.data.cpu().view(TYPES[format_]).double() * scaled.scale.cpu().double()
+
+
+def assert_holds(factors, matrix, weight, format_, slack=0.0):
+    """Each element is right to its last place, or to a thousandth of the largest. Both layouts agree."""
+    for scaled, wanted, kind in ((factors.by_rows, matrix, format_), (factors.weight, weight, E4M3)):
+        wanted = wanted.double()
+        allowed = wanted.abs() * (ROUNDING[kind] + slack) + wanted.abs().max() * 2**-10
+        assert ((values(scaled, kind) - wanted).abs() <= allowed).all()
+    by_columns = factors.by_columns.data.cpu()
+    assert torch.equal(by_columns[:, : len(matrix)], factors.by_rows.data.cpu().t())
+    assert not by_columns[:, len(matrix) :].any()
 
 
 def force(set_attribute=setattr):

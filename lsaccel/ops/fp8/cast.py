@@ -22,6 +22,7 @@ TILE = 128
 _THREADS = 256
 _UNITS = 2  # of work for each multiprocessor, at most
 _SAMPLE_CHUNKS = 32
+_NO_WEIGHT = (None, None, None, Int(0), Int(0), Int(0))
 
 
 class Scaled(NamedTuple):
@@ -61,6 +62,15 @@ def cast_gradient(backend: Backend, d_y: Tensor, weight: Tensor, bias: Parameter
     return cast(backend, source, weight, gradient=True, bias=bias)[0]
 
 
+def cast_with_next_weight(
+    backend: Backend, x: Tensor, weight: Tensor, next_weight: Tensor, *, gradient: bool
+) -> tuple[Factors, Scaled]:
+    """For a product that writes the next one's input itself, which leaves no other launch to cast `next_weight`."""
+    source = Source(cast_kernel("plain", "cast_gradient" if gradient else "cast_input", backend.dtype(x)), x)
+    factors, (scaled,) = cast(backend, source, weight, next_weight, gradient=gradient)
+    return factors, scaled
+
+
 def cast_kernel(name: str, entry: str, dtype: str, **defines: int) -> Kernel:
     if dtype not in ("float16", "bfloat16"):
         raise TypeError(f"FP8 products take float16 or bfloat16, not {dtype}")
@@ -72,41 +82,54 @@ def pitch_for(rows: int) -> int:
 
 
 def cast(
-    backend: Backend, source: Source, weight: Tensor, *, gradient: bool, bias: Parameter | None = None
-) -> tuple[Factors, list[Tensor]]:
-    """Returns the factors, and the outputs among the source's own arguments. `weight` is `[outputs, inputs]`."""
-    (rows, width), (outputs, inputs) = backend.shape(source.x), backend.shape(weight)
+    backend: Backend, source: Source, *weights: Tensor, gradient: bool, bias: Parameter | None = None
+) -> tuple[Factors, list[Any]]:
+    """Takes one or two weights, `[outputs, inputs]`. The factors have the first.
+
+    The list has the outputs among the source's own arguments, and then the second weight.
+    """
+    (rows, width), dtype, shapes = backend.shape(source.x), backend.dtype(source.x), list(map(backend.shape, weights))
     width = source.width or width
-    expect(backend, "the weight", weight, (width, None) if gradient else (None, width), backend.dtype(source.x))
-    if outputs % MULTIPLE or inputs % MULTIPLE or not rows:
+    expect(backend, "the weight", weights[0], (width, None) if gradient else (None, width), dtype)
+    expect(backend, "the next weight", weights[-1], (None, None), dtype)
+    if not rows or any(size % MULTIPLE for shape in shapes for size in shape):
         raise ValueError(f"an FP8 product needs rows, and a weight whose sizes are multiples of {MULTIPLE}")
-    (units, down), (weight_units, weight_down) = _units(backend, rows, width), _units(backend, outputs, inputs)
-    sizes, weight_sizes = (rows, width, pitch_for(rows), down), (outputs, inputs, weight_down)
+    units, (down, *downs) = zip(*(_units(backend, *shape) for shape in ((rows, width), *shapes)), strict=True)
     reference = functools.partial(_reference, source.reference, source.guess, len(source.args), gradient, units)
 
-    def launch(blocks: int, own: Sequence[Any], matrix: Sequence[Any], weights: Sequence[Any]) -> list[Tensor]:
-        args = (source.x, *own, *matrix, *map(Int, sizes), weight, *weights, *map(Int, weight_sizes))
-        return backend.run(Call(source.kernel, (blocks,), _THREADS, args, reference))
+    def launch(
+        blocks: int, own: Sequence[Any], matrix: Sequence[Any], results: Sequence[Sequence[Any]]
+    ) -> list[Tensor]:
+        args = [source.x, *own, *matrix, *map(Int, (rows, width, pitch_for(rows), down))]
+        for weight, result, shape, weight_down in zip(weights, results, shapes, downs, strict=True):
+            args += [weight, *result, *map(Int, (*shape, weight_down))]
+        return backend.run(
+            Call(source.kernel, (blocks,), _THREADS, [*args, *_NO_WEIGHT * (2 - len(weights))], reference)
+        )
 
+    sums, scale_out = (
+        Out((down, width), "float32") if bias is not None and bias.trainable else None,
+        Out((1,), "float32"),
+    )
     layouts = Out((rows, width), "uint8"), Out((width, pitch_for(rows)), "uint8")
-    sums = Out((down, width), "float32") if bias is not None and bias.trainable else None
-    *made, notes, weight_data = launch(
-        units + weight_units,
-        source.args,
-        (*layouts, sums, Out((2 + units + weight_units,), "float32"), None),
-        (Out((inputs, outputs) if gradient else (outputs, inputs), "uint8"), None),
+    guessed = iter(
+        launch(
+            sum(units),
+            source.args,
+            (*layouts, sums, Out((len(units) + sum(units),), "float32"), None),
+            [(Out(shape[::-1] if gradient else shape, "uint8"), None) for shape in shapes],
+        )
     )
-    partials, earlier, scale_out = None if sums is None else made.pop(), iter(made), Out((1,), "float32")
-    own = [InOut(next(earlier)) if isinstance(arg, Out) else arg for arg in source.args]
-    *made, by_rows, by_columns, scale, weight_data, weight_scale = launch(
-        backend.device.multiprocessors,
-        own,
-        (*map(InOut, earlier), None, notes, scale_out),
-        (InOut(weight_data), scale_out),
-    )
+    own = [InOut(next(guessed)) if isinstance(arg, Out) else arg for arg in source.args]
+    by_rows, by_columns, partials = next(guessed), next(guessed), None if sums is None else next(guessed)
+    matrix = InOut(by_rows), InOut(by_columns), None, next(guessed), scale_out
+    settled = iter(launch(backend.device.multiprocessors, own, matrix, [(InOut(data), scale_out) for data in guessed]))
+    made = [next(settled) for arg in own if isinstance(arg, InOut)]
+    by_rows, by_columns, scale = next(settled), next(settled), next(settled)
+    weight, *others = (Scaled(data, next(settled)) for data in settled)
     if partials is not None:
         add_partials(backend, partials, [bias])
-    return Factors(Scaled(by_rows, scale), Scaled(by_columns, scale), Scaled(weight_data, weight_scale)), made
+    return Factors(Scaled(by_rows, scale), Scaled(by_columns, scale), weight), [*made, *others]
 
 
 def _units(backend: Backend, rows: int, width: int) -> tuple[int, int]:
@@ -122,32 +145,32 @@ def _reference(
     guess: Callable[..., int] | None,
     count: int,
     gradient: bool,
-    units: int,
+    units: Sequence[int],
     x: Any,
     *args: Any,
 ) -> None:
-    own, (by_rows, by_columns, partials, notes, scale), weights = args[:count], args[count : count + 5], args[-6:-3]
-    (weight, weight_data, weight_scale), format_ = weights, E5M2 if gradient else E4M3
-    values = functools.partial(compute, x, *own)
+    own, (by_rows, by_columns, partials, all_notes, scale) = args[:count], args[count : count + 5]
+    notes, *weight_notes = np.split(all_notes, np.cumsum(np.add(units, 1))[:-1])
+    format_, values = E5M2 if gradient else E4M3, functools.partial(compute, x, *own)
     if scale is None:
-        notes[...] = 0
+        all_notes[...] = 0
         notes[0] = _sampled_exponent(format_, x) if guess is None else guess(x, *own)
-        notes[1 + units] = _sampled_exponent(E4M3, weight)
-    if (matrix := _cast_factor(format_, values, by_rows, notes[: 1 + units], scale)) is not None:
+    if (matrix := _cast_factor(format_, values, by_rows, notes, scale)) is not None:
         by_columns[:, : len(x)], by_columns[:, len(x) :] = by_rows.T, 0
         if partials is not None:
             write_partials(partials, matrix)
-    _cast_factor(E4M3, lambda: weight, weight_data.T if gradient else weight_data, notes[1 + units :], weight_scale)
+    for index, notes in enumerate(weight_notes):
+        weight, data, weight_scale = args[(index - 2) * len(_NO_WEIGHT) :][:3]
+        if scale is None:
+            notes[0] = _sampled_exponent(E4M3, weight)
+        _cast_factor(E4M3, weight.view, data.T if gradient else data, notes, weight_scale)
 
 
 def _cast_factor(format_: Format, values: Callable[[], Any], data: Any, notes: Any, scale: Any) -> Any:
     """Returns the matrix, or None where the second launch finds nothing to do."""
-    exponent = guessed = int(notes[0])
-    if scale is not None:
-        exponent = format_.settle(guessed, largest := float(notes[1:].max()))
-        scale[0] = 2.0**exponent if np.isfinite(largest) else np.nan
-        if exponent == guessed:
-            return None
+    exponent = int(notes[0]) if scale is None else format_.settle_into(scale, notes)
+    if scale is not None and exponent == notes[0]:
+        return None
     matrix = np.asarray(values(), np.float32)
     data[...] = format_.encode(matrix, exponent)
     if scale is None:

@@ -27,6 +27,18 @@ class Format(NamedTuple):
         codes = (((exponents - self.lowest) << self.mantissa) + steps) | np.signbit(values) << 7
         return np.where(np.isnan(values), _NAN, codes).astype(np.uint8)
 
+    def decode(self, codes: np.ndarray) -> np.ndarray:
+        exponents, steps = np.divmod(codes.astype(np.int32) & _NAN, 1 << self.mantissa)
+        steps += (exponents > 0) << self.mantissa
+        size = np.ldexp(steps.astype(np.float32), np.maximum(exponents, 1) - 1 + self.lowest - self.mantissa)
+        return np.where(codes & _NAN == _NAN, np.float32(np.nan), np.where(codes > _NAN, -size, size))
+
+    def settle_into(self, scale: np.ndarray, notes: np.ndarray) -> int:
+        """Writes the scale that follows from a first launch's `notes`, and returns its exponent."""
+        exponent = self.settle(int(notes[0]), largest := float(notes[1:].max()))
+        scale[0] = 2.0**exponent if math.isfinite(largest) else np.nan
+        return exponent
+
     def settle(self, guessed: int, largest: float) -> int:
         """The exponent of the scale, once the tensor's largest magnitude is known."""
         stands = 1 <= largest * 2.0**-guessed <= self.largest or largest == 0 or not math.isfinite(largest)

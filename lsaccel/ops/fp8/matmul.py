@@ -31,6 +31,12 @@ def fp8_matmul_backward(
     backend: Backend, x_by_columns: Scaled, d_y: Factors, weight: Parameter, into: Tensor | None, accumulate: bool
 ) -> Tensor:
     """Returns the gradient of `x`, plus `into` with `accumulate`, and adds to that of the weight."""
+    add_fp8_weight_gradient(backend, x_by_columns, d_y, weight)
+    multiply, dtype = cast(Fp8Backend, backend).fp8_matmul, backend.dtype(weight.value)
+    return multiply(d_y.by_rows, d_y.weight, dtype, gradient=True, into=into, accumulate=accumulate)
+
+
+def add_fp8_weight_gradient(backend: Backend, x_by_columns: Scaled, d_y: Factors, weight: Parameter) -> None:
     multiply, dtype = cast(Fp8Backend, backend).fp8_matmul, backend.dtype(weight.value)
     if weight.trainable:
         with backend.aside(*x_by_columns, *d_y.by_columns):
@@ -38,4 +44,3 @@ def fp8_matmul_backward(
                 d_y.by_columns, x_by_columns, dtype, gradient=True, into=weight.gradient, accumulate=weight.filled
             )
         weight.filled = True
-    return multiply(d_y.by_rows, d_y.weight, dtype, gradient=True, into=into, accumulate=accumulate)

@@ -5,11 +5,14 @@
 
 extern "C" char __bss_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
 
+struct TensorMap;
+
 namespace emulator {
 
 // One letter a parameter, for launch.py to check the arguments against.
 template <class Type_> constexpr char kind_ = sizeof(Type_) == 8 && Type_(0.5) == 0 ? 'i' : '?';
 template <> constexpr char kind_<float> = 'f';
+template <> constexpr char kind_<TensorMap> = 'm';
 template <class Type_> constexpr char kind_<Type_*> = 'p';
 
 template <class Type_>

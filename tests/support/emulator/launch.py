@@ -18,6 +18,7 @@ _POISON = 0xFF  # NaN in every float type, -1 in every integer type
 _GUARD_BYTES = 256 * mmap.PAGESIZE
 _ALIGNMENT = 16
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_KINDS = {float: "f", int: "i"}
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -105,11 +106,13 @@ class _Region:
         return guarded
 
 
-def launch(kernel, grid, block, shared_memory, args, device=EMULATED_H100, both_orders=True):
+def launch(kernel, grid, block, shared_memory, args, device=EMULATED_H100, both_orders=True, tensor_maps=None):
     """Runs a kernel whose `args` are `Buffer`s, `None`, ints and floats.
 
     With `both_orders` it runs again with blocks, warps and lanes reversed, and must give the same bits.
+    `tensor_maps` has the rows, the columns and a box's rows of each argument that is passed as one.
     """
+    maps = tensor_maps or {}
     grid = (*map(int, grid), 1, 1)[:3]
     if not (0 < block <= 1024 and all(0 < size <= limit for size, limit in zip(grid, _GRID_LIMITS, strict=True))):
         raise KernelFault(f"{kernel.entry}: a GPU refuses a grid of {grid} with {block} threads a block")
@@ -117,14 +120,14 @@ def launch(kernel, grid, block, shared_memory, args, device=EMULATED_H100, both_
         raise KernelFault(f"{kernel.entry}: {shared_memory} bytes of shared memory do not fit {device}")
     library = build.kernel_library(kernel, device.arch)
     expected = library.emulator_signature().decode()
-    given = "".join("f" if isinstance(arg, float) else "i" if isinstance(arg, int) else "p" for arg in args)
+    given = "".join("m" if index in maps else _KINDS.get(type(arg), "p") for index, arg in enumerate(args))
     if given != expected:
-        raise KernelFault(f"{kernel.entry} takes {expected} (pointer, i64, float, ? unsupported) but got {given}")
+        raise KernelFault(f"{kernel.entry} takes {expected} (pointer, map, i64, float, ? unsupported) but got {given}")
 
     regions = _regions(args)
     try:
-        results = _run(library, grid, block, shared_memory, args, regions, reverse=False)
-        again = _run(library, grid, block, shared_memory, args, regions, reverse=True) if both_orders else results
+        results = _run(library, grid, block, shared_memory, args, maps, regions, reverse=False)
+        again = _run(library, grid, block, shared_memory, args, maps, regions, reverse=True) if both_orders else results
     except KernelFault as fault:
         raise KernelFault(f"{kernel.entry} {dict(kernel.defines)}: {fault}") from None
     for region, first, second in zip(regions, results, again, strict=True):
@@ -145,13 +148,16 @@ def _regions(args):
     return [_Region(group) for group in groups]
 
 
-def _run(library, grid, block, shared_memory, args, regions, reverse):
+def _run(library, grid, block, shared_memory, args, maps, regions, reverse):
     copies = [region.copy() for region in regions]
     shared = _Guarded("dynamic shared memory", shared_memory)
     values = [arg if isinstance(arg, int | float) else 0 for arg in args]
     for region, copy in zip(regions, copies, strict=True):
         for index, buffer in region.buffers.items():
             values[index] = copy.address + buffer.address - region.start
+    layouts = {index: (ctypes.c_int64 * 4)(values[index], *sizes) for index, sizes in maps.items()}
+    for index, layout in layouts.items():
+        values[index] = ctypes.addressof(layout)
     request = _Launch(
         ctypes.cast(library.emulator_run, ctypes.c_void_p),
         ctypes.cast(library.emulator_poison, ctypes.c_void_p),

@@ -15,6 +15,8 @@ struct SwizzledMatrix {
 
   // The other fields say that groups of eight rows are 1,024 bytes apart, and how they are swizzled.
   DEVICE u64 descriptor() const { return u64(0x40000040u) << 32 | units; }
+  // For a matrix whose further 64 columns each follow after 64 rows. In a cluster, an address also names its block.
+  DEVICE u64 wide_descriptor() const { return SwizzledMatrix{units % 0x4000 | 0x02000000u}.descriptor(); }
 };
 
 // Starts c [64, 64] = a [64, 16] times b, plus c if `accumulate`. Each warp holds 16 rows of c and a, laid out as
@@ -41,6 +43,36 @@ DEFINE_START_PRODUCT(__half, "f16", false, "1")
 DEFINE_START_PRODUCT(__nv_bfloat16, "bf16", true, "0")
 DEFINE_START_PRODUCT(__nv_bfloat16, "bf16", false, "1")
 
+// The same for c [64, 256], with both factors in shared memory. Each has its 16 terms of the sum side by side in a
+// row, or with TERMS_DOWN one below the other. With a in FP8, b is in E4M3, and each has 32 terms side by side.
+#define FOUR_TILES(i) TILE_OPERANDS(i), TILE_OPERANDS(i + 1), TILE_OPERANDS(i + 2), TILE_OPERANDS(i + 3)
+#define START_WIDE_PRODUCT(types, layouts) \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256" types \
+                 " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, " \
+                 "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+                 "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, " \
+                 "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+                 "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}," \
+                 " %128, %129, p, 1, 1" layouts "; }" \
+                 : FOUR_TILES(0), FOUR_TILES(4), FOUR_TILES(8), FOUR_TILES(12), FOUR_TILES(16), FOUR_TILES(20), \
+                   FOUR_TILES(24), FOUR_TILES(28) \
+                 : "l"(a.wide_descriptor()), "l"(b.wide_descriptor()), "r"(int(accumulate)), \
+                   "n"(int(A_TERMS_DOWN)), "n"(int(B_TERMS_DOWN)))
+
+struct E4M3;
+struct E5M2;
+
+template <class A, bool A_TERMS_DOWN, bool B_TERMS_DOWN>
+DEVICE void start_wide_product(float (&c)[32][4], SwizzledMatrix a, SwizzledMatrix b, bool accumulate) {
+  if constexpr (IS_SAME<A, __half>) START_WIDE_PRODUCT("k16.f32.f16.f16", ", %131, %132");
+  if constexpr (IS_SAME<A, __nv_bfloat16>) START_WIDE_PRODUCT("k16.f32.bf16.bf16", ", %131, %132");
+  if constexpr (IS_SAME<A, E4M3>) START_WIDE_PRODUCT("k32.f32.e4m3.e4m3", "");
+  if constexpr (IS_SAME<A, E5M2>) START_WIDE_PRODUCT("k32.f32.e5m2.e4m3", "");
+}
+
 // Products start in batches. Their registers and b must be left alone until their batch has been waited for.
 DEVICE void begin_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -51,7 +83,35 @@ DEVICE void wait_for_batches() { asm volatile("wgmma.wait_group.sync.aligned %0;
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// Lets products read what threads have written to shared memory.
+// `pack` after a ReLU, which keeps a NaN.
+template <class E>
+DEVICE u32 pack_relu(float x, float y) {
+  u32 word;
+  if constexpr (IS_SAME<E, __half>) asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(x), "f"(y));
+  if constexpr (!IS_SAME<E, __half>) asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(x), "f"(y));
+  return word;
+}
+
+// Each half becomes 1 if it is above zero, and else 0.
+DEVICE u32 positive_halves(u32 word) {
+  asm("min.relu.s16x2 %0, %0, %1;" : "+r"(word) : "r"(0x10001));
+  return word;
+}
+
+// Each half becomes 1 if it is below that of `limits`, and else 0. Both are unsigned.
+DEVICE u32 halves_below(u32 word, u32 limits) {
+  asm("min.u16x2 %0, %0, %1; sub.u32 %0, %1, %0; min.u16x2 %0, %0, %2;" : "+r"(word) : "r"(limits), "r"(0x10001));
+  return word;
+}
+
+// The reverse of `load_matrices`.
+DEVICE void store_matrices(void* row, const Fragment& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::
+               "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3]), "r"(shared_address(row))
+               : "memory");
+}
+
+// Lets products, and the copy engine, read what threads have written to shared memory.
 DEVICE void show_writes_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A warpgroup gives up registers, or waits to take those that others gave up.

@@ -1,5 +1,5 @@
 // Writes the two factors of a product in FP8: a matrix [rows, width] that a Source computes, and a weight.
-// bytes = round(value / scale), with one scale for each factor.
+// The next product's weight may come along. bytes = round(value / scale), with one scale for each factor.
 //
 // A cast is two launches of one kernel. The first guesses the scale from a sample, casts, and notes each block's
 // largest magnitude. The second compares the guess with the true maximum, and casts again if it did not fit.
@@ -10,8 +10,6 @@
 #pragma once
 
 #include <fp8/scales.cuh>
-
-using u8 = unsigned char;
 
 constexpr int THREADS = 256, RESIDENT = 2, TILE = 128, SQUARE = CHUNK;
 
@@ -133,9 +131,7 @@ template <class Format, bool SUMS, class Source>
 DEVICE void cast_factor(const Source& source, const Target& target, int block, int guessed, float largest) {
   const int units = units_of(source, target);
   int exponent = settle<Format>(guessed, largest);
-  if (target.scale && block == 0 && threadIdx.x == 0) {
-    *target.scale = is_finite(largest) ? power_of_two(exponent) : not_a_number();  // the product then is all NaN
-  }
+  if (target.scale && block == 0 && threadIdx.x == 0) *target.scale = scale_for(exponent, largest);
   if ((target.scale && exponent == guessed) || block < 0 || block >= units) return;
   float met[1];
   for (int unit = block; unit < units; unit += gridDim.x) met[0] = cast_unit<Format, SUMS>(source, target, unit, exponent);
@@ -146,28 +142,40 @@ DEVICE void cast_factor(const Source& source, const Target& target, int block, i
   if (threadIdx.x == 0 && block == 0) target.notes[0] = exponent;
 }
 
-// What follows a Source's own arguments in every kernel.
+// What follows a Source's own arguments in every kernel. An absent weight has no inputs.
+#define WEIGHT_PARAMETERS(w) const T *w, u8 *w##_bytes, float *w##_scale, i64 w##_outputs, i64 w##_inputs, i64 w##_down
+#define WEIGHT_ARGUMENTS(w) w, w##_bytes, w##_scale, w##_outputs, w##_inputs, w##_down
 #define CAST_PARAMETERS                                                                                               \
   u8 *by_rows, u8 *by_columns, float *partials, float *notes, float *scale, i64 rows, i64 width, i64 pitch, i64 down, \
-      const T *weight, u8 *weight_bytes, float *weight_scale, i64 outputs, i64 inputs, i64 weight_down
-#define CAST_ARGUMENTS                                                                                                \
-  by_rows, by_columns, partials, notes, scale, rows, width, pitch, down, weight, weight_bytes, weight_scale, outputs, \
-      inputs, weight_down
+      WEIGHT_PARAMETERS(weight), WEIGHT_PARAMETERS(next)
+#define CAST_ARGUMENTS \
+  by_rows, by_columns, partials, notes, scale, rows, width, pitch, down, WEIGHT_ARGUMENTS(weight), WEIGHT_ARGUMENTS(next)
 
-// An input is written in E4M3 beside the weight, and a gradient in E5M2 beside the weight's transpose.
+template <bool TRANSPOSED>
+struct Weight {
+  Plain source;
+  Target target;
+
+  DEVICE Weight(WEIGHT_PARAMETERS(w), float* notes)
+      : source{w, int(w_outputs), int(w_inputs), int(w_inputs)},
+        target{TRANSPOSED ? nullptr : w_bytes, TRANSPOSED ? w_bytes : nullptr, nullptr, notes, w_scale, int(w_outputs), int(w_down)} {}
+};
+
+// An input is written in E4M3 beside the weights, and a gradient in E5M2 beside their transposes.
 template <bool GRADIENT, class Source>
 DEVICE void cast(const Source& source, CAST_PARAMETERS) {
   const Target target = {by_rows, by_columns, partials, notes, scale, int(pitch), int(down)};
   const int units = units_of(source, target), block = blockIdx.x;
-  const Plain weights = {weight, int(outputs), int(inputs), int(inputs)};
-  const Target weight_target = {GRADIENT ? nullptr : weight_bytes, GRADIENT ? weight_bytes : nullptr, nullptr,
-                                notes + 1 + units, weight_scale, int(outputs), int(weight_down)};
-  int guessed[2] = {};
-  float largest[2] = {};
+  const Weight<GRADIENT> first(WEIGHT_ARGUMENTS(weight), notes + 1 + units);
+  const int first_units = units_of(first.source, first.target);
+  const Weight<GRADIENT> second(WEIGHT_ARGUMENTS(next), first.target.notes + 1 + first_units);
+  int guessed[3] = {};
+  float largest[3] = {};
   if (scale) {
-    __shared__ float scratch[2 * THREADS / WARP];
+    __shared__ float scratch[3 * THREADS / WARP];
     read_notes(source, target, guessed[0], largest[0]);
-    read_notes(weights, weight_target, guessed[1], largest[1]);
+    read_notes(first.source, first.target, guessed[1], largest[1]);
+    if (next) read_notes(second.source, second.target, guessed[2], largest[2]);
     group_reduce<THREADS>(largest, MaxOrNan(), scratch);
   }
   if constexpr (GRADIENT) {
@@ -175,5 +183,6 @@ DEVICE void cast(const Source& source, CAST_PARAMETERS) {
   } else {
     cast_factor<E4M3, false>(source, target, block, guessed[0], largest[0]);
   }
-  cast_factor<E4M3, false>(weights, weight_target, scale ? block : block - units, guessed[1], largest[1]);
+  cast_factor<E4M3, false>(first.source, first.target, scale ? block : block - units, guessed[1], largest[1]);
+  cast_factor<E4M3, false>(second.source, second.target, scale ? block : block - units - first_units, guessed[2], largest[2]);
 }

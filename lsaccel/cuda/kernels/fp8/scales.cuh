@@ -3,6 +3,8 @@
 
 #include <common/fp8.cuh>
 
+using u8 = unsigned char;
+
 // GUESSED and MEASURED are the exponents to which a sample's and a whole tensor's largest magnitude are scaled.
 struct E4M3 {
   static constexpr float LARGEST = 448.f;
@@ -35,3 +37,6 @@ DEVICE int settle(int guessed, float largest) {
   const bool stands = (scaled >= 1.f && scaled <= Format::LARGEST) || largest == 0.f || !is_finite(largest);
   return stands ? guessed : exponent_for(largest, Format::MEASURED);
 }
+
+// After an element that is not finite, the whole product is to be NaN.
+DEVICE float scale_for(int exponent, float largest) { return is_finite(largest) ? power_of_two(exponent) : not_a_number(); }

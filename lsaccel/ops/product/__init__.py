@@ -1,0 +1,1 @@
+"""Matrix products that lsaccel runs itself on Hopper, where that beats cuBLAS and a kernel after it."""

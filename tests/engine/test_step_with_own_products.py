@@ -1,0 +1,76 @@
+"""A whole step in which ReLU runs inside the products and small weights' gradients are batched, as on Hopper."""
+
+import copy
+
+import pytest
+import torch
+
+from lsaccel.cuda.kernel import Device
+from lsaccel.engine import fp8
+from lsaccel.engine.backend import TorchBackend, backend_for
+from lsaccel.engine.batch import pack_batch
+from lsaccel.engine.graphs import capturer_for
+from lsaccel.ops.product import relu, weight_gradients
+from tests.support.backends import relative_error
+from tests.support.plain_model import PAD, PlainModel, gradients, sentences
+
+BATCHES = [sentences([9, 30, 4][:count], [12, 3, 25][:count], 48, count) for count in (3, 2)]
+
+
+@pytest.fixture
+def launched(graph_device, monkeypatch):
+    """The entries of the kernels that run. The products are taken at any size."""
+    backends = backend_for(torch.empty(0, device=graph_device)), capturer_for(graph_device).backend
+    for backend in backends if graph_device.type == "cpu" else ():
+        monkeypatch.setattr(backend, "device", Device(0, 132, 0, tensor_maps=True))
+    if not backends[0].device.tensor_maps:
+        pytest.skip("needs an H100 or an H200")
+    for module, name in ((relu, "_LEAST_BUSY"), (relu, "_LEAST_DEPTH"), (weight_gradients, "_LEAST_BUSY")):
+        monkeypatch.setattr(module, name, 0)
+    entries, run = [], TorchBackend.run
+    monkeypatch.setattr(TorchBackend, "run", lambda self, call: entries.append(call.kernel.entry) or run(self, call))
+    return entries
+
+
+def accumulate(model, step, in_fp8=False):
+    model.zero_grad()
+    for batch in BATCHES:
+        with fp8.enabled(in_fp8):
+            step(pack_batch(*batch, PAD), seed=1)[0].backward()
+    return gradients(model)
+
+
+@pytest.mark.parametrize("shape", [{}, {"pre_norm": False, "recompute": True}], ids=str)
+@pytest.mark.parametrize(("in_fp8", "tolerance"), [(False, 0.05), (True, 0.35)], ids=["16 bits", "FP8"])
+def test_gradients_are_the_exact_ones_and_graphs_change_no_bit(
+    shape, in_fp8, tolerance, graph_device, launched, fp8_products
+):
+    """A sum that rounds to the other side of zero changes its whole gradient, so ReLU needs more room than GELU."""
+    model = PlainModel(width=256, heads=4, depth=1, vocabulary=48, **shape).to(graph_device, torch.float16)
+    model.decoder.layers[0].cross.out.weight.requires_grad_(shape == {})
+    exact = copy.deepcopy(model).cpu().double()
+    sum(exact(*batch) for batch in BATCHES).backward()
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+
+    def results(step):
+        model.zero_grad()
+        for batch in BATCHES:
+            with fp8.enabled(in_fp8):
+                step(pack_batch(*batch, PAD), seed=1)[0].backward()
+        return {name: model.get_parameter(name).grad.clone() for name in trainable if not name.endswith("k.bias")}
+
+    plain, replayed = results(model.step(graphs=False)), results(model.step())
+    for name, gradient in plain.items():
+        assert relative_error(gradient, exact.get_parameter(name).grad) < tolerance, name
+        assert torch.equal(gradient, replayed[name]), name
+    own = {"fp8_" * in_fp8 + "product_with_relu", "fp8_" * in_fp8 + "product_with_relu_gradient"}
+    assert own <= set(launched) and ("weight_gradients" in launched) != in_fp8
+    assert not any("activation" in entry for entry in launched)
+
+
+def test_dropout_has_the_same_masks_inside_a_product(graph_device, launched, monkeypatch):
+    model = PlainModel(width=256, heads=4, depth=1, vocabulary=48, dropout=0.3).to(graph_device, torch.float16)
+    inside = accumulate(model, model.step())
+    monkeypatch.setattr(relu, "_LEAST_BUSY", 2)
+    assert relative_error(inside, accumulate(model, model.step())) < 0.05
+    assert {"product_with_relu", "activation_forward"} <= set(launched)
