@@ -23,6 +23,10 @@ class SelfAttention(NamedTuple):
     attention_dropout: float = 0.0
     position_bias: RelativeBias | None = None
 
+    @property
+    def input(self) -> Linear:
+        return self.qkv
+
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         assert context.spans is not None
         qkv, x = self.qkv.forward_saving(backend, x)
@@ -70,6 +74,10 @@ class CrossAttention(NamedTuple):
     dropout: float = 0.0
     attention_dropout: float = 0.0
     kv_start: int = 0  # the first column of its keys in `Context.memory_kv`
+
+    @property
+    def input(self) -> Linear:
+        return self.query
 
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         assert context.cross_spans is not None and context.memory_kv is not None

@@ -55,6 +55,7 @@ class _Replaced(NamedTuple):
     output: Linear
     branch: Branch
     dropout: float = 0.0
+    input: None = None
 
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         return self.branch(backend, x, context, place), ()

@@ -9,7 +9,7 @@ from lsaccel.blocks.sublayer import Context, Place, Saved
 from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.contract import Backend, Dropout, Tensor
 from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
-from lsaccel.ops.fp8.cast import cast_with_next_weight
+from lsaccel.ops.fp8.cast import Source, cast_with_next_weight
 from lsaccel.ops.fp8.matmul import add_fp8_weight_gradient
 from lsaccel.ops.fp8.relu_product import fp8_product_with_relu, fp8_product_with_relu_gradient
 from lsaccel.ops.layer_norm import Norm
@@ -26,6 +26,10 @@ class FeedForward(NamedTuple):
     activation_dropout: float = 0.0
     gated: bool = False  # the second half of `expand`'s outputs multiplies the activated first half
 
+    @property
+    def input(self) -> Linear:
+        return self.expand
+
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         activate = self._forward_fused if self._fuses_relu(backend, x) else self._forward_apart
         x, hidden, kept = activate(backend, x, context.dropout(self.activation_dropout, place.site))
@@ -39,7 +43,7 @@ class FeedForward(NamedTuple):
         return self.expand.without_bias().backward(backend, x, d_expanded)
 
     def _fuses_relu(self, backend: Backend, x: Tensor) -> bool:
-        expand, output = self.expand, self.output
+        expand, output, x = self.expand, self.output, x.x if isinstance(x, Source) else x
         alike = expand.fp8 == output.fp8 and not (expand.inputs_first or output.inputs_first)
         return alike and self.activation == "relu" and not self.gated and gains_by_fusing(backend, x, expand.outputs)
 
@@ -61,7 +65,7 @@ class FeedForward(NamedTuple):
             return x, *product_with_relu(backend, x, weight, bias, dropout)
         factors, next_weight = cast_with_next_weight(backend, x, weight, self.output.weight.value, gradient=False)
         return factors.by_columns, *fp8_product_with_relu(
-            backend, factors, backend.dtype(x), bias, dropout, next_weight
+            backend, factors, backend.dtype(weight), bias, dropout, next_weight
         )
 
     # Each backward half returns the gradient of the activation's input.
@@ -86,4 +90,4 @@ class FeedForward(NamedTuple):
             backend, d_branch, weight.value, self.expand.weight.value, gradient=True
         )
         add_fp8_weight_gradient(backend, hidden, factors, weight)
-        return fp8_product_with_relu_gradient(backend, factors, backend.dtype(d_branch), *options, next_weight)
+        return fp8_product_with_relu_gradient(backend, factors, backend.dtype(weight.value), *options, next_weight)

@@ -11,7 +11,7 @@ from lsaccel.ops.matmul import matmul_backward, matmul_forward
 
 
 class Linear(NamedTuple):
-    """With `fp8`, `x` and `d_y` may also come as the `Factors` that the kernel before has written."""
+    """With `fp8`, `x` and `d_y` may also come as a `Source`, or as the `Factors` that a kernel has written."""
 
     weight: Parameter  # [outputs, inputs], or [inputs, outputs] with `inputs_first`
     bias: Parameter | None = None

@@ -92,6 +92,10 @@ class LinearSelfAttention(NamedTuple):
     dropout: float = 0.0
 
     @property
+    def input(self) -> None:
+        return None
+
+    @property
     def output(self) -> Linear:
         return self.branch.output
 

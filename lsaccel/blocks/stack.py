@@ -3,6 +3,9 @@
 Two tensors flow between sublayers: `hidden`, the next branch's input, and `stream`, its residual.
 One kernel makes both from the previous branch. Under pre-norm that kernel applies the norm of the
 sublayer that follows, and under post-norm `hidden` and `stream` are the same tensor.
+
+Before a product in FP8, that kernel leaves its last step to the product's cast. `hidden` then holds
+only the norm's statistics.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from typing import Any, NamedTuple
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.sublayer import Context, Place, Saved, Sublayer
 from lsaccel.ops.contract import Backend, Parameter, Tensor
+from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from lsaccel.ops.product.weight_gradients import batching
 
@@ -56,7 +60,8 @@ class Stack(NamedTuple):
         hidden = stream = x
         lone_norm: tuple[Tensor, ...] = ()
         if self.pre_norm and (norm := self._lone_norm()) is not None:
-            hidden, _, statistics = layer_norm_forward(backend, x, norm)
+            deferred = bool(self.layers) and self._defers_norm(self.layers[0][0])
+            hidden, _, statistics = layer_norm_forward(backend, x, norm, deferred=deferred)
             lone_norm = (x, statistics)
         layers: list[Any] = []
         for index in range(len(self.layers)):
@@ -104,13 +109,18 @@ class Stack(NamedTuple):
     def _lone_norm(self) -> Norm | None:
         return self.layers[0][0].norm if self.pre_norm and self.layers else self.final_norm
 
+    def _following(self, index: int, position: int) -> Sublayer | None:
+        if position + 1 < len(self.layers[index]):
+            return self.layers[index][position + 1]
+        return self.layers[index + 1][0] if index + 1 < len(self.layers) else None
+
     def _norm_after(self, index: int, position: int) -> Norm | None:
-        layer = self.layers[index]
-        if not self.pre_norm:
-            return layer[position].norm
-        if position + 1 < len(layer):
-            return layer[position + 1].norm
-        return self.layers[index + 1][0].norm if index + 1 < len(self.layers) else self.final_norm
+        normed = self._following(index, position) if self.pre_norm else self.layers[index][position]
+        return self.final_norm if normed is None else normed.norm
+
+    def _defers_norm(self, sublayer: Sublayer | None) -> bool:
+        """Whether nothing but a product in FP8 reads the output of the sublayer's norm."""
+        return self.pre_norm and sublayer is not None and sublayer.input is not None and sublayer.input.fp8
 
     def _layer_forward(
         self, backend: Backend, index: int, hidden: Tensor, stream: Tensor, context: Context
@@ -118,10 +128,13 @@ class Stack(NamedTuple):
         records = []
         for position, sublayer in enumerate(self.layers[index]):
             place, norm = self._place(index, position), self._norm_after(index, position)
+            if self._defers_norm(sublayer):
+                hidden = normed_source(backend, stream, hidden, sublayer.norm)
             branch, saved = sublayer.forward(backend, hidden, context, place)
             dropout = context.dropout(sublayer.dropout, place.site + 1)
+            deferred = self._defers_norm(self._following(index, position))
             hidden, total, statistics = layer_norm_forward(
-                backend, branch, norm, bias=sublayer.output.bias, residual=stream, dropout=dropout
+                backend, branch, norm, bias=sublayer.output.bias, residual=stream, dropout=dropout, deferred=deferred
             )
             stream = total if self.pre_norm else hidden
             if (place.layer, position) in context.taps:
@@ -142,6 +155,7 @@ class Stack(NamedTuple):
             place, (saved, total, statistics) = self._place(index, position), records[position]
             if (d_tap := context.d_taps.get((place.layer, position))) is not None:
                 d_stream = add_gradients(backend, d_tap, d_stream)
+            dropout = context.dropout(sublayer.dropout, place.site + 1)
             d_branch, d_stream = layer_norm_backward(
                 backend,
                 d_hidden,
@@ -151,8 +165,11 @@ class Stack(NamedTuple):
                 bias=sublayer.output.bias,
                 d_stream=d_stream,
                 stream_is_normed=not self.pre_norm,
-                dropout=context.dropout(sublayer.dropout, place.site + 1),
+                dropout=dropout,
+                deferred=sublayer.output.fp8,
             )
+            if sublayer.output.fp8:
+                d_branch = dropped_source(backend, d_stream, dropout)
             d_hidden = sublayer.backward(backend, d_branch, saved, context, place)
         return d_hidden, d_stream
 

@@ -1,6 +1,7 @@
 """What a stack asks of the branches of its layers, which work on `[rows, width]` tensors.
 
 A branch stops before the bias of its `output` product: the stack fuses that with dropout, the residual and the norm.
+Where `input` or `output` runs in FP8, `x` or `d_branch` may come as a `Source`, which that product casts.
 """
 
 from __future__ import annotations
@@ -48,6 +49,10 @@ class Sublayer(Protocol):
     @property
     def norm(self) -> Norm:
         """Applied before the branch under pre-norm, and after its residual otherwise."""
+
+    @property
+    def input(self) -> Linear | None:
+        """The branch's first product, unless more than that reads `x`."""
 
     @property
     def output(self) -> Linear:

@@ -61,8 +61,12 @@ def layer_norm_forward(
     bias: Parameter | None = None,
     residual: Tensor | None = None,
     dropout: Dropout = NO_DROPOUT,
+    deferred: bool = False,
 ) -> Normed:
-    """All tensors are `[rows, width]`. With a residual, `total` may overwrite `x`."""
+    """All tensors are `[rows, width]`. With a residual, `total` may overwrite `x`.
+
+    With `deferred`, a later kernel applies the norm from `total` and `statistics`, and `output` is `statistics`.
+    """
     (rows, width), dtype = backend.shape(x), backend.dtype(x)
     gamma, beta = (None, None) if norm is None else (value_of(norm.weight), value_of(norm.bias))
     expect(backend, "the residual", residual, (rows, width), dtype)
@@ -79,7 +83,7 @@ def layer_norm_forward(
             (
                 *(x, value_of(bias), residual, gamma, beta),
                 Out((rows, width), dtype, None if residual is None else x) if changed else None,
-                None if norm is None else Out((rows, width), dtype),
+                None if norm is None or deferred else Out((rows, width), dtype),
                 None if norm is None else Out((rows, 2), wide(dtype)),
                 Int(rows),
                 0.0 if norm is None else float(norm.epsilon),
@@ -89,7 +93,7 @@ def layer_norm_forward(
         )
     )
     total = outputs[0] if changed else x
-    return Normed(total, total, None) if norm is None else Normed(outputs[-2], total, outputs[-1])
+    return Normed(total, total, None) if norm is None else Normed(outputs[-1 if deferred else -2], total, outputs[-1])
 
 
 def layer_norm_backward(
@@ -103,10 +107,12 @@ def layer_norm_backward(
     d_stream: Tensor | None = None,
     stream_is_normed: bool = False,
     dropout: Dropout = NO_DROPOUT,
+    deferred: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradients of `x` and of `residual`, one tensor without dropout, and adds to the parameters'.
 
     `d_stream` comes down the residual stream, which left from `total` (pre-norm) or from `normed` (post-norm).
+    With `deferred`, a later kernel applies dropout's mask, and both results are the gradient of `residual`.
     """
     (rows, width), dtype = backend.shape(d_output), backend.dtype(d_output)
     total = None if norm is None else total
@@ -124,7 +130,7 @@ def layer_norm_backward(
             geometry.backward_threads,
             (
                 *(d_output, d_stream, total, statistics, None if norm is None else value_of(norm.weight)),
-                Out((rows, width), dtype) if dropout.rate > 0 else None,
+                Out((rows, width), dtype) if dropout.rate > 0 and not deferred else None,
                 Out((rows, width), dtype),
                 Out((blocks, 3 * width), wide(dtype)),
                 Int(rows),
@@ -193,11 +199,13 @@ def _forward_reference(
         if residual is not None:
             x += residual
         total[...] = x
-    if normed is None:
+    if statistics is None:
         return
     statistics[:, 0] = 0 if rms else x.mean(axis=1)
-    np.subtract(x, statistics[:, :1], out=normed)
-    statistics[:, 1] = 1 / np.sqrt(np.einsum("rc,rc->r", normed, normed) / x.shape[1] + epsilon)
+    centred = np.subtract(x, statistics[:, :1], out=normed)
+    statistics[:, 1] = 1 / np.sqrt(np.einsum("rc,rc->r", centred, centred) / x.shape[1] + epsilon)
+    if normed is None:
+        return
     normed *= statistics[:, 1:]
     if gamma is not None:
         normed *= gamma
@@ -233,6 +241,5 @@ def _backward_reference(
         centred = scaled if rms else scaled - scaled.mean(axis=1, keepdims=True)
         gradient = (centred - standard) * statistics[:, 1:]
     d_total[...] = gradient if d_stream is None else gradient + d_stream
-    if d_x is not None:
-        np.multiply(d_total, dropout_factors(d_total, seed, site, rate), out=d_x)
-    write_partials(partials, gamma_terms, None if total is None else d_output, d_total if d_x is None else d_x)
+    dropped = d_total if seed is None else np.multiply(d_total, dropout_factors(d_total, seed, site, rate), out=d_x)
+    write_partials(partials, gamma_terms, None if total is None else d_output, dropped)

@@ -13,6 +13,8 @@ from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
 from lsaccel.ops.fp8.cast import cast_gradient, cast_input
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.formats import E4M3, E5M2
+from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
+from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from tests.support.backends import compare_with_reference, relative_error, to_backend
 from tests.support.fp8 import TYPES, assert_holds, values
 
@@ -85,6 +87,35 @@ def test_activations_match_the_16_bit_op(kernel_backend, activation, outlier):
         factors = cast_activation_gradient(backend, given[1], saved, *options, given[2].t().contiguous())
         assert_holds(factors, d_x, weight, E5M2, slack=2**-10)
         assert relative_error(given[3].gradient, bias.gradient) < 2**-10
+
+
+def norm_with_deferred_steps(backend, x, d_y, weight, norm, bias, dropout):
+    _, total, statistics = layer_norm_forward(backend, x, norm, bias=bias, dropout=dropout, deferred=True)
+    _, d_total = layer_norm_backward(backend, d_y, total, statistics, norm, bias=bias, dropout=dropout, deferred=True)
+    return (
+        cast_input(backend, normed_source(backend, total, statistics, norm), weight),
+        cast_gradient(backend, dropped_source(backend, d_total, dropout), weight),
+    )
+
+
+@pytest.mark.parametrize("outlier", [1, 2000], ids=["guessed", "cast again"])
+@pytest.mark.parametrize("kind", ["affine", "rms", "bare"])
+def test_a_norms_deferred_steps_match_the_16_bit_op(kernel_backend, kind, outlier):
+    x, d_y, weight, gamma = normal(139, 272) * 50, normal(139, 272, seed=1), normal(272, 272), normal(272)
+    gamma[-1] *= outlier
+    d_y[138, :8] *= outlier
+    norms = {"affine": Norm(Parameter(gamma), Parameter(gamma.flip(0))), "rms": Norm(Parameter(gamma), None, rms=True)}
+    norm, dropout = norms.get(kind, Norm(None, None)), Dropout(0.25, torch.tensor([7]), 3)
+    case = x, d_y, weight, norm, Parameter(normal(272, seed=2)), dropout
+    *_, norm, bias, _ = to_backend(CPU, case)
+    y, total, statistics = layer_norm_forward(CPU, x, norm, bias=bias, dropout=dropout)
+    d_x, _ = layer_norm_backward(CPU, d_y, total, statistics, norm, bias=bias, dropout=dropout)
+    for backend in (kernel_backend, CPU):
+        given = to_backend(backend, case)
+        forward, backward = norm_with_deferred_steps(backend, *given)
+        assert_holds(forward, y, weight, E4M3, slack=2**-9)
+        assert_holds(backward, d_x, weight.t(), E5M2, slack=2**-9)
+        assert relative_error(given[4].gradient, bias.gradient) < 2**-10
 
 
 @pytest.mark.parametrize(("loss_scale", "first"), [(2.0**-10, 0), (1.0, 128), (3000.0, 16)])

@@ -37,6 +37,7 @@ class TorchAttention(NamedTuple):
     length: int
     kernels: str
     dropout: float = 0.0
+    input: None = None
 
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         qkv = self.qkv.forward(backend, x).requires_grad_()

@@ -41,7 +41,7 @@ class Factors(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A kernel that computes a matrix from `x` and `args`."""
+    """A matrix that a cast's kernel computes from `x` and `args`, so that it never exists in 16 bits."""
 
     kernel: Kernel
     x: Tensor
@@ -51,24 +51,27 @@ class Source(NamedTuple):
     width: int | None = None  # of the matrix, if it is narrower than `x`
 
 
-def cast_input(backend: Backend, x: Tensor, weight: Tensor) -> Factors:
-    source = Source(cast_kernel("plain", "cast_input", backend.dtype(x)), x)
-    return cast(backend, source, weight, gradient=False)[0]
+def cast_input(backend: Backend, x: Tensor | Source, weight: Tensor) -> Factors:
+    return cast(backend, _as_source(backend, x, gradient=False), weight, gradient=False)[0]
 
 
-def cast_gradient(backend: Backend, d_y: Tensor, weight: Tensor, bias: Parameter | None = None) -> Factors:
+def cast_gradient(backend: Backend, d_y: Tensor | Source, weight: Tensor, bias: Parameter | None = None) -> Factors:
     """Also adds the sum of the rows to the gradient of `bias`."""
-    source = Source(cast_kernel("plain", "cast_gradient", backend.dtype(d_y)), d_y)
-    return cast(backend, source, weight, gradient=True, bias=bias)[0]
+    return cast(backend, _as_source(backend, d_y, gradient=True), weight, gradient=True, bias=bias)[0]
 
 
 def cast_with_next_weight(
-    backend: Backend, x: Tensor, weight: Tensor, next_weight: Tensor, *, gradient: bool
+    backend: Backend, x: Tensor | Source, weight: Tensor, next_weight: Tensor, *, gradient: bool
 ) -> tuple[Factors, Scaled]:
     """For a product that writes the next one's input itself, which leaves no other launch to cast `next_weight`."""
-    source = Source(cast_kernel("plain", "cast_gradient" if gradient else "cast_input", backend.dtype(x)), x)
-    factors, (scaled,) = cast(backend, source, weight, next_weight, gradient=gradient)
+    factors, (scaled,) = cast(backend, _as_source(backend, x, gradient), weight, next_weight, gradient=gradient)
     return factors, scaled
+
+
+def _as_source(backend: Backend, x: Tensor | Source, gradient: bool) -> Source:
+    if isinstance(x, Source):
+        return x
+    return Source(cast_kernel("plain", "cast_gradient" if gradient else "cast_input", backend.dtype(x)), x)
 
 
 def cast_kernel(name: str, entry: str, dtype: str, **defines: int) -> Kernel:
@@ -154,7 +157,7 @@ def _reference(
     format_, values = E5M2 if gradient else E4M3, functools.partial(compute, x, *own)
     if scale is None:
         all_notes[...] = 0
-        notes[0] = _sampled_exponent(format_, x) if guess is None else guess(x, *own)
+        notes[0] = sampled_exponent(format_, x) if guess is None else guess(x, *own)
     if (matrix := _cast_factor(format_, values, by_rows, notes, scale)) is not None:
         by_columns[:, : len(x)], by_columns[:, len(x) :] = by_rows.T, 0
         if partials is not None:
@@ -162,7 +165,7 @@ def _reference(
     for index, notes in enumerate(weight_notes):
         weight, data, weight_scale = args[(index - 2) * len(_NO_WEIGHT) :][:3]
         if scale is None:
-            notes[0] = _sampled_exponent(E4M3, weight)
+            notes[0] = sampled_exponent(E4M3, weight)
         _cast_factor(E4M3, weight.view, data.T if gradient else data, notes, weight_scale)
 
 
@@ -178,7 +181,7 @@ def _cast_factor(format_: Format, values: Callable[[], Any], data: Any, notes: A
     return matrix
 
 
-def _sampled_exponent(format_: Format, x: Any) -> int:
+def sampled_exponent(format_: Format, x: Any) -> int:
     chunks, steps = x.reshape(len(x), -1, CHUNK), np.arange(_SAMPLE_CHUNKS)
     sample = chunks[steps * len(x) // _SAMPLE_CHUNKS, steps * chunks.shape[1] // _SAMPLE_CHUNKS]
     return exponent_for(np.abs(sample).max(), format_.guessed)

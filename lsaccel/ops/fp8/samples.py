@@ -9,6 +9,8 @@ from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_forward
 from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
 from lsaccel.ops.fp8.cast import MULTIPLE, cast_gradient, cast_input
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
+from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
+from lsaccel.ops.layer_norm import Norm
 
 if TYPE_CHECKING:
     from lsaccel.ops.catalogue import Inputs, Sizes
@@ -21,8 +23,10 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     options = (Parameter(inputs.normal(width, dtype=dtype)), "relu", inputs.dropout(), weight)
     hidden, passed = cast_activation(backend, x, *options)
     losses = cross_entropy_forward(backend, x, targets, smoothing, 1)
+    normed = normed_source(backend, x, inputs.normal(backend.shape(x)[0], 2, dtype="float32"), Norm(None, options[0]))
     casts = (
         *(cast_input(backend, x, weight), cast_gradient(backend, x, weight)),
+        *(cast_input(backend, normed, weight), cast_gradient(backend, dropped_source(backend, x, options[2]), weight)),
         *(hidden, cast_activation_gradient(backend, x, passed, *options)),
         cast_loss_gradient(backend, inputs.normal(dtype="float32"), x, targets, losses, smoothing, 1, weight),
     )

@@ -12,7 +12,6 @@ struct WithActivation : Plain {
   Dropout dropout;
 
   DEVICE Packed<T> bias_at(int column) const { return bias ? load<true>(bias, column, width) : Packed<T>{}; }
-  DEVICE i64 chunk_index(int row, int column) const { return i64(row) * (width / CHUNK) + column / CHUNK; }
 };
 
 struct Forward : WithActivation {

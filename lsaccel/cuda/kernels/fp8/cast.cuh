@@ -13,6 +13,17 @@
 
 constexpr int THREADS = 256, RESIDENT = 2, TILE = 128, SQUARE = CHUNK;
 
+// From 32 chunks along the diagonal. Every warp reads the same ones, and so needs no barrier.
+template <class Format, class Source>
+DEVICE int sampled_exponent(const Source& source) {
+  const int lane = threadIdx.x % WARP;
+  const int row = i64(lane) * source.rows / WARP, column = lane * (source.width / CHUNK) / WARP * CHUNK;
+  typename Source::Held held;
+  source.read(held, 0, row, column);
+  source.start(held, row, column);
+  return exponent_for(warp_reduce(largest_of(source.value(held, 0, row, column), 0.f), MaxOrNan()), Format::GUESSED);
+}
+
 // The Source that reads `x` as it is. The others start from it. A thread keeps a `Held` while it walks down its strip.
 struct Plain {
   const T* x;
@@ -22,13 +33,9 @@ struct Plain {
   DEVICE Packed<T> chunk_of(const T* matrix, int row, int column) const {
     return load<true>(matrix + i64(row) * stride, column, row < rows ? width : 0);
   }
-  // From 32 chunks along the diagonal. Every warp reads the same ones, and so needs no barrier.
+  DEVICE i64 chunk_index(int row, int column) const { return i64(row) * (width / CHUNK) + column / CHUNK; }
   template <class Format>
-  DEVICE int guess_exponent() const {
-    const int lane = threadIdx.x % WARP;
-    const Chunk chunk = chunk_of(x, i64(lane) * rows / WARP, lane * (width / CHUNK) / WARP * CHUNK).widen();
-    return exponent_for(warp_reduce(largest_of(chunk, 0.f), MaxOrNan()), Format::GUESSED);
-  }
+  DEVICE int guess_exponent() const { return sampled_exponent<Format>(*this); }
   DEVICE void start(Held& held, int row, int column) const {}
   DEVICE void read(Held& held, int i, int row, int column) const { held.x[i] = chunk_of(x, row, column); }
   DEVICE Chunk value(Held& held, int i, int row, int column) const { return held.x[i].widen(); }
@@ -134,7 +141,9 @@ DEVICE void cast_factor(const Source& source, const Target& target, int block, i
   if (target.scale && block == 0 && threadIdx.x == 0) *target.scale = scale_for(exponent, largest);
   if ((target.scale && exponent == guessed) || block < 0 || block >= units) return;
   float met[1];
-  for (int unit = block; unit < units; unit += gridDim.x) met[0] = cast_unit<Format, SUMS>(source, target, unit, exponent);
+  for (int unit = block; unit < units; unit += gridDim.x) {
+    met[0] = cast_unit<Format, SUMS>(source, target, unit, exponent);
+  }
   if (target.scale) return;
   __shared__ float scratch[THREADS / WARP];
   group_reduce<THREADS>(met, MaxOrNan(), scratch);
@@ -148,8 +157,9 @@ DEVICE void cast_factor(const Source& source, const Target& target, int block, i
 #define CAST_PARAMETERS                                                                                               \
   u8 *by_rows, u8 *by_columns, float *partials, float *notes, float *scale, i64 rows, i64 width, i64 pitch, i64 down, \
       WEIGHT_PARAMETERS(weight), WEIGHT_PARAMETERS(next)
-#define CAST_ARGUMENTS \
-  by_rows, by_columns, partials, notes, scale, rows, width, pitch, down, WEIGHT_ARGUMENTS(weight), WEIGHT_ARGUMENTS(next)
+#define CAST_ARGUMENTS                                                                             \
+  by_rows, by_columns, partials, notes, scale, rows, width, pitch, down, WEIGHT_ARGUMENTS(weight), \
+      WEIGHT_ARGUMENTS(next)
 
 template <bool TRANSPOSED>
 struct Weight {
@@ -158,7 +168,8 @@ struct Weight {
 
   DEVICE Weight(WEIGHT_PARAMETERS(w), float* notes)
       : source{w, int(w_outputs), int(w_inputs), int(w_inputs)},
-        target{TRANSPOSED ? nullptr : w_bytes, TRANSPOSED ? w_bytes : nullptr, nullptr, notes, w_scale, int(w_outputs), int(w_down)} {}
+        target{TRANSPOSED ? nullptr : w_bytes, TRANSPOSED ? w_bytes : nullptr, nullptr, notes, w_scale,
+               int(w_outputs), int(w_down)} {}
 };
 
 // An input is written in E4M3 beside the weights, and a gradient in E5M2 beside their transposes.
@@ -184,5 +195,6 @@ DEVICE void cast(const Source& source, CAST_PARAMETERS) {
     cast_factor<E4M3, false>(source, target, block, guessed[0], largest[0]);
   }
   cast_factor<E4M3, false>(first.source, first.target, scale ? block : block - units, guessed[1], largest[1]);
-  cast_factor<E4M3, false>(second.source, second.target, scale ? block : block - units - first_units, guessed[2], largest[2]);
+  const int second_block = scale ? block : block - units - first_units;
+  cast_factor<E4M3, false>(second.source, second.target, second_block, guessed[2], largest[2]);
 }

@@ -25,7 +25,8 @@ struct OutgoingBytes {
       const u32 bytes = rounded(row, 16 * half + chunk);
       UNROLL for (int later = 0; later < 2; ++later) {
         u8* place = swizzled(by_rows[half], TileShare::row_in_tile(row), chunk / 2 + 4 * later);
-        reinterpret_cast<unsigned short*>(place + chunk % 2 * CHUNK)[lane % 4] = pick_bytes(bytes, 0, later ? 0x31 : 0x20);
+        const u32 neighbours = pick_bytes(bytes, 0, later ? 0x31 : 0x20);
+        reinterpret_cast<unsigned short*>(place + chunk % 2 * CHUNK)[lane % 4] = neighbours;
       }
     }
     sync_warp();

@@ -53,7 +53,7 @@ KERNEL(FORWARD_THREADS) layer_norm_forward(const T* x, const T* bias, const T* r
     }
     UNROLL for (int i = 0; i < CHUNK; ++i) sum[0] += chunk[i];
   }
-  if (!normed) return;
+  if (!statistics) return;
 
   if (!RMS) group_reduce<FORWARD_ROW_THREADS>(sum, Sum(), scratch[0]);
   const float mean = RMS ? 0.f : sum[0] * (1.f / WIDTH);
@@ -68,6 +68,7 @@ KERNEL(FORWARD_THREADS) layer_norm_forward(const T* x, const T* bias, const T* r
   if (!live) return;
   const float reciprocal = rsqrtf(squares[0] * (1.f / WIDTH) + epsilon);
   if (Row::chunk(0) == 0) statistics[2 * row] = mean, statistics[2 * row + 1] = reciprocal;
+  if (!normed) return;
   UNROLL for (int item = 0; item < Row::ITEMS; ++item) {
     const Chunk scale = Row::read(gamma, 0, item).widen(), shift = Row::read(beta, 0, item).widen();
     Chunk& chunk = values[item];
