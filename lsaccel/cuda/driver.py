@@ -31,7 +31,7 @@ class Driver:
             self._library = ctypes.CDLL("libcuda.so.1")
         except OSError as error:
             raise DriverError("no NVIDIA driver is installed (libcuda.so.1 does not load)") from error
-        self._call("cuInit", 0)
+        self.call("cuInit", 0)
 
     def version(self) -> tuple[int, int]:
         """The newest CUDA that the driver supports."""
@@ -53,7 +53,7 @@ class Driver:
 
     def device_name(self, index: int) -> str:
         name = ctypes.create_string_buffer(256)
-        self._call("cuDeviceGetName", name, len(name), self._get("cuDeviceGet", index))
+        self.call("cuDeviceGetName", name, len(name), self._get("cuDeviceGet", index))
         return name.value.decode()
 
     def device_memory(self, index: int) -> int:
@@ -66,21 +66,21 @@ class Driver:
     @contextlib.contextmanager
     def using(self, context: int) -> Iterator[None]:
         """Makes `context` current on this thread, then restores the caller's."""
-        self._call("cuCtxPushCurrent_v2", ctypes.c_void_p(context))
+        self.call("cuCtxPushCurrent_v2", ctypes.c_void_p(context))
         try:
             yield
         finally:
-            self._call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+            self.call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
     @contextlib.contextmanager
     def relaxed_capture(self) -> Iterator[None]:
         """Lets this thread load code while a CUDA graph is being captured."""
         mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-        self._call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        self.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
         try:
             yield
         finally:
-            self._call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+            self.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
     def encode(self, matrix: TensorMap) -> ctypes.Array[ctypes.c_char]:
         """The bytes that a kernel takes for a tensor map."""
@@ -91,15 +91,15 @@ class Driver:
             sizes, row_bytes = (ctypes.c_uint64 * 2)(columns, rows), (ctypes.c_uint64 * 1)(2 * columns)
             box, steps = (ctypes.c_uint32 * 2)(_BOX_COLUMNS, box_rows), (ctypes.c_uint32 * 2)(1, 1)
             layout = (_UINT16, 2, ctypes.c_void_p(address), sizes, row_bytes, box, steps)
-            self._call("cuTensorMapEncodeTiled", encoded, *layout, 0, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, 0)
+            self.call("cuTensorMapEncodeTiled", encoded, *layout, 0, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, 0)
         return encoded
 
     def _get(self, function: str, *args: Any, kind: Any = ctypes.c_int) -> int:
         result = kind()
-        self._call(function, ctypes.byref(result), *args)
+        self.call(function, ctypes.byref(result), *args)
         return result.value
 
-    def _call(self, function: str, *args: Any) -> None:
+    def call(self, function: str, *args: Any) -> None:
         if status := getattr(self._library, function)(*args):
             text = ctypes.c_char_p()
             self._library.cuGetErrorString(status, ctypes.byref(text))

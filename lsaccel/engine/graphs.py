@@ -12,11 +12,11 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
-from lsaccel.engine.backend import TorchBackend, backend_for, is_capturing
+from lsaccel.engine.backend import CudaBackend, TorchBackend, backend_for, is_capturing
 from lsaccel.engine.torch_private import raw_stream
 from lsaccel.ops.contract import Call
 
@@ -135,7 +135,8 @@ class CudaCapturer(Capturer):
     backend: BranchingBackend
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(BranchingBackend(backend_for(torch.empty(0, device=device))))
+        self._launcher = cast(CudaBackend, backend_for(torch.empty(0, device=device)))
+        super().__init__(BranchingBackend(self._launcher))
         self._device = device
         self._pools = weakref.WeakSet[Pool]()
         self._measured: tuple[object, int] = (None, 0)
@@ -156,7 +157,8 @@ class CudaCapturer(Capturer):
     @contextlib.contextmanager
     def capture(self, pool: Pool) -> Iterator[torch.cuda.CUDAGraph]:
         # Unlike `torch.cuda.graph`, this neither waits for the GPU nor empties the allocator's cache.
-        graph = torch.cuda.CUDAGraph()
+        editable = torch.__version__ >= "2.8"
+        graph = torch.cuda.CUDAGraph(keep_graph=True) if editable else torch.cuda.CUDAGraph()
         self._prepare_cublas()
         with _without_garbage_collection(), torch.cuda.stream(self.backend.stream):
             # The relaxed mode lets kernels load on first use, and other threads pin memory.
@@ -171,6 +173,9 @@ class CudaCapturer(Capturer):
                 raise
             self.backend.join()
             graph.capture_end()
+            if editable:
+                self._launcher.replace_word_memsets(graph)
+                graph.instantiate()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

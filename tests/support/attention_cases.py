@@ -15,7 +15,7 @@ LONG = {"attention/long_forward.cu", "attention/long_backward.cu", "attention/qu
 HOPPER = {
     "attention/hopper/forward.cu",
     "attention/hopper/backward.cu",
-    "attention/hopper/queue.cu",
+    "common/counter.cu",
     "attention/query_facts.cu",
 }
 

@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lsaccel.cuda.kernel import Kernel
 from lsaccel.ops.attention import reference
 from lsaccel.ops.attention.launch import Launch, Problem, backward_launch, forward_launch
 from lsaccel.ops.attention.relative_bias import RelativeBias
@@ -33,6 +32,7 @@ from lsaccel.ops.contract import (
     value_of,
     wide,
 )
+from lsaccel.ops.counter import new_counter
 
 _LONG_KEYS = 256  # that a query sees
 
@@ -180,10 +180,7 @@ def _run(backend: Backend, launch: Launch, args: Sequence[Any], function: Callab
     call = Call(launch.kernel, launch.grid, launch.block, args, function, launch.shared_memory)
     if not launch.queued:
         return backend.run(call)
-    start = Call(
-        Kernel("attention/hopper/queue.cu", "start_queue"), (1,), 1, [Out((1,), "int32")], reference.start_queue
-    )
-    return backend.run(call._replace(args=(*args, InOut(*backend.run(start)))))[:-1]
+    return backend.run(call._replace(args=(*args, InOut(new_counter(backend)))))[:-1]
 
 
 def _query_facts(

@@ -205,10 +205,6 @@ def backward(
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def start_queue(handed_out: np.ndarray) -> None:
-    handed_out[...] = 0
-
-
 def query_facts(
     d_out: np.ndarray,
     out: np.ndarray,
