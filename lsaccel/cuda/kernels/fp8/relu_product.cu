@@ -106,10 +106,20 @@ DEVICE void run(const TensorMap& a, const TensorMap& b, const TensorMap& by_rows
     if (!scale) pipeline.load(a, b, 0, 0, 1);
     for_each_tile(rows, [&](int first_row) { pipeline.load(a, b, first_row, first_column(), STEPS); });
   };
+  // The last assistant has the fewest draws, and sends each tile once it has made those for the next.
   const auto assist = [&](int assistant) {
-    if (assistant < TileMask::WARPS) return pipeline.shared.outgoing.mask.draw_for_each_tile(drawn, rows, assistant);
+    auto& outgoing = pipeline.shared.outgoing;
     u32 turn = 0;
-    for_each_tile(rows, [&](int first_row) { pipeline.shared.outgoing.send(turn++, by_rows, by_columns, first_row); });
+    const auto send_previous = [&] {
+      const int first_row = (blockIdx.x + (turn - 1) * gridDim.x) * TILE_HEIGHT;
+      if (turn > 0 && assistant == ASSISTANTS - 1) outgoing.send(turn - 1, by_rows, by_columns, first_row);
+    };
+    for_each_tile(rows, [&](int first_row) {
+      outgoing.mask.draw(drawn, turn, first_row, assistant);
+      send_previous();
+      ++turn;
+    });
+    send_previous();
   };
   pipeline.run(feed, [&] {
     const float factor = *a_scale * *b_scale * keep_scale;

@@ -9,7 +9,8 @@
 #include <common/tensor_map.cuh>
 
 constexpr int BOX = 64, TILE_HEIGHT = 2 * BOX, TILE_WIDTH = 4 * BOX, TILE_CHUNKS = TILE_WIDTH / CHUNK, STAGES = 3;
-constexpr int WARP_ROWS = 16, TILE_WARPS = TILE_HEIGHT / WARP_ROWS, BLOCK_THREADS = (TILE_WARPS + 4) * WARP;
+constexpr int WARP_ROWS = 16, TILE_WARPS = TILE_HEIGHT / WARP_ROWS, ASSISTANTS = 3;
+constexpr int BLOCK_THREADS = (TILE_WARPS + 1 + ASSISTANTS) * WARP;
 constexpr int QUARTERS = 4;  // of a step, each one instruction
 
 DEVICE int lane_index() { return threadIdx.x % WARP; }
@@ -55,8 +56,8 @@ struct Pipeline {
     sync_pair();
   }
 
-  // `feed` calls `load` for each of the block's tiles, and `compute` calls `multiply`. The three warps that are left
-  // run `assist(0)` to `assist(2)`.
+  // `feed` calls `load` for each of the block's tiles, and `compute` calls `multiply`. Each spare warp runs `assist`
+  // with its number.
   template <class Feed, class Compute, class Assist = Nothing>
   DEVICE void run(Feed feed, Compute compute, Assist assist = {}) {
     if (warp >= TILE_WARPS) {

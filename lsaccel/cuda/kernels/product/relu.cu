@@ -31,7 +31,10 @@ product_with_relu(TENSOR_MAP x, TENSOR_MAP weight, TENSOR_MAP y, uint2* passed, 
       });
       passes.store(passed, first_row, rows);
     });
-  }, [&](int assistant) { mask.draw_for_each_tile(dropout, rows, assistant); });
+  }, [&](int assistant) {
+    u32 turn = 0;
+    for_each_tile(rows, [&](int first_row) { mask.draw(dropout, turn++, first_row, assistant); });
+  });
 }
 
 KERNEL(BLOCK_THREADS, 1) IN_PAIRS

@@ -48,34 +48,30 @@ struct Bits {
   }
 };
 
-// Dropout's mask for a tile, as the `Bits` of its lanes. Two spare warps draw it while the others multiply.
+// Dropout's mask for a tile, as the `Bits` of its lanes. The spare warps draw it while the others multiply.
 struct TileMask {
-  static constexpr int WARPS = 2;
   uint4 dropped[TILE_HEIGHT][2];  // for each half of a row, a word for each of the four lanes that share it
   PhaseBarrier drawn, taken;
 
-  DEVICE void initialize() { drawn.initialize(WARPS), taken.initialize(TILE_WARPS); }
+  DEVICE void initialize() { drawn.initialize(ASSISTANTS), taken.initialize(TILE_WARPS); }
 
-  DEVICE void draw_for_each_tile(const Dropout& dropout, int rows, int assistant) {
-    if (!dropout.active || assistant >= WARPS) return;
+  DEVICE void draw(const Dropout& dropout, u32 turn, int first_row, int assistant) {
+    if (!dropout.active) return;
     const u32 limits = min(dropout.threshold, 0xffffu) * 0x10001;  // at a rate of 1, the scale is 0
-    u32 turn = 0;
-    for_each_tile(rows, [&](int first_row) {
-      taken.wait(turn++ - 1);
-      _Pragma("unroll 1") for (int i = assistant * WARP + lane_index(); i < 2 * TILE_HEIGHT; i += WARPS * WARP) {
-        const int row = i / 2, half = i % 2;
-        const i64 first_chunk = (i64(first_row + row) * WIDTH + first_column()) / CHUNK + half * Bits::CHUNKS_IN_WORD;
-        u32 words[4] = {};
-        _Pragma("unroll 4") for (int chunk = Bits::CHUNKS_IN_WORD - 1; chunk >= 0; --chunk) {
-          const RandomWords random = philox(dropout.seed, dropout.site, first_chunk | chunk);
-          UNROLL for (int lane = 0; lane < 4; ++lane) {
-            words[lane] = 2 * words[lane] + halves_below(random.words[lane], limits);
-          }
+    taken.wait(turn - 1);
+    _Pragma("unroll 1") for (int i = assistant * WARP + lane_index(); i < 2 * TILE_HEIGHT; i += ASSISTANTS * WARP) {
+      const int row = i / 2, half = i % 2;
+      const i64 first_chunk = (i64(first_row + row) * WIDTH + first_column()) / CHUNK + half * Bits::CHUNKS_IN_WORD;
+      u32 words[4] = {};
+      _Pragma("unroll 4") for (int chunk = Bits::CHUNKS_IN_WORD - 1; chunk >= 0; --chunk) {
+        const RandomWords random = philox(dropout.seed, dropout.site, first_chunk | chunk);
+        UNROLL for (int lane = 0; lane < 4; ++lane) {
+          words[lane] = 2 * words[lane] + halves_below(random.words[lane], limits);
         }
-        dropped[row][half] = {words[0], words[1], words[2], words[3]};
       }
-      drawn.arrive();
-    });
+      dropped[row][half] = {words[0], words[1], words[2], words[3]};
+    }
+    drawn.arrive();
   }
 
   DEVICE Bits take_kept(const Dropout& dropout, u32 turn) {
