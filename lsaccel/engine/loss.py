@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -28,6 +29,8 @@ from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 MOST_KEPT_LOGITS = 1 << 29
 # Up to this many for each weight of the projection are kept all the same: training those weights takes more memory.
 KEPT_LOGITS_PER_WEIGHT = 6
+# A gradient in FP8 cannot overwrite the logits. It is made in halves, or beyond this in quarters, to save memory.
+_MOST_HALVED_LOGITS = 1 << 27
 
 
 class Loss:
@@ -67,9 +70,9 @@ class Loss:
         """Returns the gradient of the features."""
         d_features, pieces = torch.empty_like(self._features), self._pieces()
         if len(pieces) == 1 and pieces[0].fp8:
-            # The gradient in FP8 cannot overwrite the logits, so it is made for half of them at a time.
-            half = ceil_div(pieces[0].outputs, 2 * MULTIPLE) * MULTIPLE
-            pieces = [piece._replace(fp8=True) for piece in self._split(half)]
+            count = 2 if len(d_features) * pieces[0].outputs <= _MOST_HALVED_LOGITS else 4
+            width = ceil_div(pieces[0].outputs, count * MULTIPLE) * MULTIPLE
+            pieces = [piece._replace(fp8=True) for piece in self._split(width)]
         for rows, results in zip(self._slices, self._results, strict=True):
             gradients = self._gradients(pieces, rows, results, d_loss)
             for piece in pieces:
@@ -92,7 +95,7 @@ class Loss:
         weight, bias = self._projection.weight, self._projection.bias
         if width == len(weight.value):
             return [self._projection]
-        cuts = (slice(width), slice(width, None))
+        cuts = (slice(first, first + width) for first in range(0, len(weight.value), width))
         return [Linear(_part_of(weight, cut), bias and _part_of(bias, cut)) for cut in cuts]
 
     def _logits_of(self, rows: slice) -> list[torch.Tensor]:
@@ -118,7 +121,7 @@ class Loss:
             d_logits = split_cross_entropy_backward(backend, d_loss, logits, tail[0], *operands)
             yield from zip(saved, d_logits, strict=True)
         elif pieces[0].fp8:
-            for piece, first in zip(pieces, (0, pieces[0].outputs), strict=False):
+            for piece, first in zip(pieces, itertools.count(0, pieces[0].outputs)):
                 part = piece.weight.value, piece.bias, first
                 yield saved[0], cast_loss_gradient(backend, d_loss, logits, *operands, *part)
         else:

@@ -71,6 +71,17 @@ def test_logits_in_slices_give_the_gradients_of_whole_ones(monkeypatch, graph_de
     assert relative_error(*results) < 0.02
 
 
+def test_a_gradient_in_quarters_is_that_in_halves(monkeypatch, graph_device, fp8_products):
+    results = []
+    for most in (head._MOST_HALVED_LOGITS, 0):
+        monkeypatch.setattr(head, "_MOST_HALVED_LOGITS", most)
+        model = PlainModel(**SIZE | {"vocabulary": 176}, depth=1, tied=False).to(graph_device, torch.float16)
+        backward(model.step(), batch_of(9, 176))
+        results.append(model.projection.weight.grad)
+    assert {(96, 32), (80, 32), (48, 32)} <= set(fp8_products)
+    assert relative_error(*results) < 2**-10
+
+
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
 def test_bits_depend_on_the_batch_alone(activation, graph_device, fp8_products):
     """Not on graphs, on recomputation, on what ran before, or on a reduction between the layers."""

@@ -39,8 +39,8 @@ def fp8_matmul_backward(
 def add_fp8_weight_gradient(backend: Backend, x_by_columns: Scaled, d_y: Factors, weight: Parameter) -> None:
     multiply, dtype = cast(Fp8Backend, backend).fp8_matmul, backend.dtype(weight.value)
     if weight.trainable:
-        with backend.aside(*x_by_columns, *d_y.by_columns):
-            weight.gradient = multiply(
-                d_y.by_columns, x_by_columns, dtype, gradient=True, into=weight.gradient, accumulate=weight.filled
-            )
+        # Not aside: a product this large fills the card, and would only keep its factors alive for longer.
+        weight.gradient = multiply(
+            d_y.by_columns, x_by_columns, dtype, gradient=True, into=weight.gradient, accumulate=weight.filled
+        )
         weight.filled = True

@@ -12,6 +12,7 @@
 #include <fp8/scales.cuh>
 
 constexpr int THREADS = 256, RESIDENT = 2, TILE = 128, SQUARE = CHUNK;
+constexpr int FACTORS = 3;  // the matrix and two weights
 
 // From 32 chunks along the diagonal. Every warp reads the same ones, and so needs no barrier.
 template <class Format, class Source>
@@ -125,11 +126,16 @@ DEVICE int units_of(const Plain& source, const Target& target) {
   return (source.width + TILE - 1) / TILE * target.down;
 }
 
-// What the first launch left: its guess, and this thread's share of the maximum.
-DEVICE void read_notes(const Plain& source, const Target& target, int& guessed, float& largest) {
-  guessed = int(target.notes[0]);
-  for (int unit = threadIdx.x; unit < units_of(source, target); unit += THREADS) {
-    largest = max_or_nan(largest, target.notes[1 + unit]);
+// What the first launch left for each factor: its guess, and this thread's share of the maximum.
+DEVICE void read_notes(const float* notes, const int (&units)[FACTORS], int (&guessed)[FACTORS],
+                       float (&largest)[FACTORS]) {
+  const float* own[FACTORS] = {notes, notes + 1 + units[0], notes + 2 + units[0] + units[1]};
+  // The loads are in flight together, and a second round is rare.
+  for (int unit = threadIdx.x; unit < max(max(units[0], units[1]), max(units[2], THREADS)); unit += THREADS) {
+    UNROLL for (int i = 0; i < FACTORS; ++i) {
+      guessed[i] = int(units[i] ? own[i][0] : 0.f);
+      largest[i] = max_or_nan(largest[i], unit < units[i] ? own[i][1 + unit] : 0.f);
+    }
   }
 }
 
@@ -180,13 +186,11 @@ DEVICE void cast(const Source& source, CAST_PARAMETERS) {
   const Weight<GRADIENT> first(WEIGHT_ARGUMENTS(weight), notes + 1 + units);
   const int first_units = units_of(first.source, first.target);
   const Weight<GRADIENT> second(WEIGHT_ARGUMENTS(next), first.target.notes + 1 + first_units);
-  int guessed[3] = {};
-  float largest[3] = {};
+  int guessed[FACTORS] = {};
+  float largest[FACTORS] = {};
   if (scale) {
-    __shared__ float scratch[3 * THREADS / WARP];
-    read_notes(source, target, guessed[0], largest[0]);
-    read_notes(first.source, first.target, guessed[1], largest[1]);
-    if (next) read_notes(second.source, second.target, guessed[2], largest[2]);
+    __shared__ float scratch[FACTORS * THREADS / WARP];
+    read_notes(notes, {units, first_units, units_of(second.source, second.target)}, guessed, largest);
     group_reduce<THREADS>(largest, MaxOrNan(), scratch);
   }
   if constexpr (GRADIENT) {
