@@ -35,6 +35,11 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_transform() -> bool:
+    """Inside `vmap` and its kin, or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def version(tensor: torch.Tensor) -> int:
     """Counts the changes that were made to a tensor in place."""
     return tensor._version

@@ -1,6 +1,7 @@
 """Everything that the plug-in replaces in fairseq, and why.
 
-The repairs that stock fairseq needs even without the plug-in are in `lsaccel_startup`.
+The repairs that stock fairseq needs even without the plug-in are in `lsaccel_startup`. Of PyTorch, only
+`torch.kl_div` is replaced, and only while `trainer.update` runs a batch.
 """
 
 from __future__ import annotations

@@ -32,6 +32,7 @@ from lsaccel.ops.fp8.cast import FIRST_ARCH
 from lsaccel.ops.fp8.samples import fp8_casts
 from lsaccel.ops.gate import apply_gate
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
+from lsaccel.ops.kl_divergence import kl_terms_backward, kl_terms_forward
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from lsaccel.ops.linear_attention import (
     Columns,
@@ -145,6 +146,16 @@ def _cross_entropy(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tenso
     return [*results, losses, *split_cross_entropy_backward(backend, d_loss, *split, targets, losses, smoothing, 1)]
 
 
+def _kl_divergence(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    results: list[Tensor] = []
+    log_q, d_rows = inputs.normal(_ROWS, 131, dtype="float32"), inputs.normal(_ROWS, dtype="float32")
+    target = inputs.tensor(np.linspace(0.01, 1, _ROWS * 131).reshape(_ROWS, 131), "float32")
+    for log_target in (False, True):
+        results.append(kl_terms_forward(backend, log_q, target, log_target))
+        results += kl_terms_backward(backend, d_rows, log_q, target, log_target)
+    return results
+
+
 def _attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     heads, dropout = Heads(2, sizes.width // sizes.heads), inputs.dropout()
     rows, ends = np.arange(_ROWS), np.repeat(np.cumsum(_LENGTHS), _LENGTHS)
@@ -250,6 +261,7 @@ SAMPLES: dict[str, Sample] = {
     "spans": _spans,
     "LayerDrop gate": _gate,
     "cross-entropy": _cross_entropy,
+    "KL divergence": _kl_divergence,
     "dropout": _dropout,
     "softmax": _softmax,
     "Adam": _adam,

@@ -11,9 +11,12 @@ RECIPE_CODE = "import lsaccel.bench.training.recipe_code"
 COUNT_CALLS = """
     import atexit
     from lsaccel.fairseq_ext.model import layers
-    eager = []
+    from lsaccel.engine import kl_divergence
+    eager, divergences, kl_divergence.FEWEST_TERMS = [], [], 1
+    around(kl_divergence, "kl_terms_forward")(lambda run, *args: (divergences.append(1), run(*args))[1])
     around(layers, "run_stack")(lambda run, *args, **kwargs: (eager.append(1), run(*args, **kwargs))[1])
-    atexit.register(lambda: note("calls", {"eager": len(eager), "replays": capturer.replays}))
+    counts = lambda: {"eager": len(eager), "replays": capturer.replays, "divergences": len(divergences)}
+    atexit.register(lambda: note("calls", counts()))
 """
 WHOLE = "model and loss run as one step"
 PATHS = {
@@ -40,6 +43,7 @@ def test_a_recipe_gives_stocks_updates_from_graphs_and_names_its_path(name, corp
     assert_same_run(fused, stock, tmp_path / "fused", tmp_path / "stock")
     (calls,) = notes(fused, "calls")
     assert calls["eager"] == 0 and calls["replays"] >= 4 * 4  # two sides, both directions, four updates
+    assert calls["divergences"] == {"r-drop": 2 * 4, "distillation": 4}.get(name, 0)
     (path,) = [line for line in said(fused).splitlines() if line.startswith("path: ")]
     assert PATHS[name] in path and "without CUDA graphs" not in fused.output
 
