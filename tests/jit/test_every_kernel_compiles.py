@@ -21,6 +21,7 @@ SPILL_BUDGETS = {
     "hopper_attention_backward": 16,
     "fp8_product_with_relu": 48,
     "fp8_product_with_relu_gradient": 16,
+    "cast_normed": 8,
     "sum_rows": 8,
     "key_gradients": 64,
 }

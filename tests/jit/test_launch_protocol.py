@@ -27,7 +27,7 @@ def driver_calls(environment, script):
 def test_entries_share_a_module_and_arguments_arrive_intact(stand_in_driver):
     script = """
 gpu = Gpu(0)
-assert gpu.device == (86, 82, 101376)
+assert gpu.device == (86, 82, 101376, False)
 gpu.launch(kernel, (2**31 - 1,), 128, 0, words, 0)
 gpu.launch(kernel._replace(entry="second"), (2, 3, 4), 256, 48 * 1024, words, 0x7e0000000000)
 assert "torch" not in sys.modules

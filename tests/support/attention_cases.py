@@ -7,6 +7,7 @@ import torch
 from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward, attention_forward
 from lsaccel.ops.contract import Dropout, Parameter
+from lsaccel.ops.counter import CLEAR_COUNTER
 from tests.support.backends import TOLERANCES, assert_close, to_backend
 
 TENSOR_CORES = {"attention/forward.cu", "attention/backward.cu"}
@@ -96,7 +97,7 @@ def check(backend, case, files=None):
     backend.launched.clear()
     own = to_backend(backend, case)
     results = [tensor.cpu() for tensor in forward_and_backward(backend, own)]
-    ran = {kernel.file for kernel in backend.launched if "attention" in kernel.file}
+    ran = {kernel.file for kernel in backend.launched if "attention" in kernel.file or kernel == CLEAR_COUNTER}
     assert ran == (files or files_for(backend, case))
 
     out, log_sum_exp, *gradients = results
