@@ -1,7 +1,7 @@
 """Replaces the memsets of single words in a captured graph with a kernel.
 
-cuBLAS clears a counter before many of its products. Between two kernels of a graph, a memset leaves an H100 idle for
-about 7 µs longer than a third kernel does.
+cuBLAS clears a counter before many of its products. Between two kernels of a graph, a memset leaves the card idle for
+several microseconds, and a third kernel does not.
 """
 
 from __future__ import annotations

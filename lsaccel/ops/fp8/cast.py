@@ -110,10 +110,8 @@ def cast(
             Call(source.kernel, (blocks,), _THREADS, [*args, *_NO_WEIGHT * (2 - len(weights))], reference)
         )
 
-    sums, scale_out = (
-        Out((down, width), "float32") if bias is not None and bias.trainable else None,
-        Out((1,), "float32"),
-    )
+    sums = Out((down, width), "float32") if bias is not None and bias.trainable else None
+    scale_out = Out((1,), "float32")
     layouts = Out((rows, width), "uint8"), Out((width, pitch_for(rows)), "uint8")
     guessed = iter(
         launch(

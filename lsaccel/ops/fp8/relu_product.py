@@ -47,13 +47,11 @@ def fp8_product_with_relu_gradient(
     """The gradient of the ReLU's input, with the transposed `next_weight`. It adds to the gradient of `bias`."""
     rows, width = backend.shape(d_z.by_rows.data)[0], backend.shape(d_z.weight.data)[0]
     expect(backend, "the saved bitmask", passed, (rows, width // CHUNK), "uint8")
-    sums, own = (
-        Out((grid_for(backend, rows, width)[0] * TILE_WARPS, width), "float32"),
-        (passed, keep_scale(dropout.rate)),
-    )
-    reference = functools.partial(_reference, E5M2, _finish_backward, keep_scale(dropout.rate))
+    sums = Out((grid_for(backend, rows, width)[0] * TILE_WARPS, width), "float32")
+    keep = keep_scale(dropout.rate)
+    reference = functools.partial(_reference, E5M2, _finish_backward, keep)
     entry = "fp8_product_with_relu_gradient"
-    factors, partials = _run(backend, entry, dtype, d_z, next_weight, sums, own, reference)
+    factors, partials = _run(backend, entry, dtype, d_z, next_weight, sums, (passed, keep), reference)
     add_partials(backend, partials, [bias])
     return factors
 
