@@ -5,24 +5,37 @@ It allows whatever autograd would: changing an argument afterwards, and a second
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from lsaccel.engine.backend import backend_for
-from lsaccel.engine.torch_private import copy_on_write, in_function_transform
+from lsaccel.engine.torch_private import builtin_kl_div, copy_on_write, in_function_transform
 from lsaccel.ops.kl_divergence import kl_terms_backward, kl_terms_forward
 
 FEWEST_TERMS = 1 << 20  # below this, the launches take longer than the passes
 _NONE, _MEAN, _SUM = range(3)
-_pytorchs = torch.kl_div
+
+
+@contextmanager
+def fusing_kl_div() -> Iterator[None]:
+    """Makes `kl_div` below `torch.kl_div` for a block. A user's own replacement stays, whenever it is made."""
+    if torch.kl_div is builtin_kl_div:
+        torch.kl_div = kl_div
+    try:
+        yield
+    finally:
+        if torch.kl_div is kl_div:
+            torch.kl_div = builtin_kl_div
 
 
 def kl_div(input: Any, target: Any, *args: Any, **options: Any) -> torch.Tensor:
     """Fuses the calls that `torch.nn.functional.kl_div` makes, which name the reduction and then `log_target`."""
     usual = args in ((_NONE,), (_MEAN,), (_SUM,)) and options in ({"log_target": False}, {"log_target": True})
     if not (usual and _gains_by_fusing(input, target)):
-        return _pytorchs(input, target, *args, **options)
+        return builtin_kl_div(input, target, *args, **options)
     (reduction,), log_target = args, options["log_target"]
     terms = kl_terms_forward(backend_for(target), input.detach(), target.detach(), log_target)
     if torch.is_grad_enabled() and (input.requires_grad or target.requires_grad):

@@ -105,3 +105,22 @@ def test_other_calls_are_left_to_pytorch(launches, call):
     first, second = logits()
     assert_acts_as_pytorchs(lambda: call(first, second.exp()))
     assert not launches.called
+
+
+def test_it_is_fused_inside_the_block_alone_even_after_an_error(launches):
+    with pytest.raises(KeyError), kl_divergence.fusing_kl_div():
+        summed(*logits())
+        raise KeyError
+    summed(*logits())
+    assert launches.call_count == 1 and torch.kl_div is PYTORCHS
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_a_users_own_replacement_runs_and_stays(monkeypatch, made_inside):
+    theirs = mock.Mock()
+    monkeypatch.setattr(torch, "kl_div", PYTORCHS if made_inside else theirs)
+    with kl_divergence.fusing_kl_div():
+        if made_inside:
+            torch.kl_div = theirs
+        assert summed(*logits()) is theirs.return_value
+    assert torch.kl_div is theirs

@@ -22,7 +22,7 @@ from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
 from lsaccel.engine.backend import nvtx_range
-from lsaccel.engine.kl_divergence import kl_div
+from lsaccel.engine.kl_divergence import fusing_kl_div
 from lsaccel.engine.step import TrainingStep
 from lsaccel.fairseq_ext.classes import altered, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
@@ -30,7 +30,6 @@ from lsaccel.fairseq_ext.trainer import data
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
 from lsaccel.fairseq_ext.trainer.shortcuts import ModuleWalks
 from lsaccel.fairseq_ext.trainer.statistics import FreeMemory, Log, LogExchange, Totals
-from lsaccel_startup.fairseq_repairs.patching import replaced
 
 if TYPE_CHECKING:
     from lsaccel.fairseq_ext.trainer.loop import FusedTrainer
@@ -130,7 +129,7 @@ class Updater:
             if trainer.ranks is not None and index == len(samples) - 1:
                 self._overlap_reduction(sample)
             try:
-                with replaced(torch, "kl_div", kl_div):
+                with fusing_kl_div():
                     batch_size, log = self._forward_and_backward(sample, is_dummy)
             except RuntimeError as error:
                 if "out of memory" not in str(error):
