@@ -77,11 +77,22 @@ def test_ten_updates_in_one_graph_with_changing_shapes_equal_stocks():
     assert replaced <= stock_ops and not replaced & fused_ops
 
 
-@pytest.mark.parametrize("lengths", [(1, 33), (31, 32), (301, 1025), (2049, 1)], ids=str)
+@pytest.mark.parametrize("lengths", [(2, 33), (31, 32), (301, 1025), (2049, 1)], ids=str)
 def test_no_length_is_capped(lengths):
     stock, fused = stock_and_fused(on_both_sides(num_layers=1, ffn_activation="gelu"))
     batch = make_batch(lengths[:1], lengths[1:])
     expected = logits_loss_and_gradients(stock, StockCriterion, batch)
+    assert_close(logits_loss_and_gradients(fused, FusedCriterion, batch), expected, 1e-4)
+
+
+def test_a_source_of_one_token_gives_its_queries_no_gradient():
+    stock, fused = stock_and_fused(on_both_sides(num_layers=1, ffn_activation="gelu"))
+    batch = make_batch((1,), (33,))
+    expected = logits_loss_and_gradients(stock, StockCriterion, batch)
+    # A softmax over one key is constant. On some CPUs stock leaves rounding noise in place of these zeros.
+    for index, weight in enumerate(stock.trainable_weights, start=2):
+        if "encdec_attention/q_transform" in weight.name or "encdec_attention_prepost_wrapper/ln" in weight.name:
+            expected[index] = tf.zeros_like(weight)
     assert_close(logits_loss_and_gradients(fused, FusedCriterion, batch), expected, 1e-4)
 
 
