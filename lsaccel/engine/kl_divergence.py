@@ -21,7 +21,7 @@ _NONE, _MEAN, _SUM = range(3)
 
 @contextmanager
 def fusing_kl_div() -> Iterator[None]:
-    """Makes `kl_div` below `torch.kl_div` for a block. A user's own replacement stays, whenever it is made."""
+    """Replaces `torch.kl_div` for a `with` block. A user's own replacement stays, even one made in the block."""
     if torch.kl_div is builtin_kl_div:
         torch.kl_div = kl_div
     try:

@@ -22,7 +22,7 @@ scaled_mm = torch._scaled_mm
 copy_on_write = torch._lazy_clone  # a clone that shares its memory until one of the two is written to
 is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 address = torch._C._data_address  # type: ignore[attr-defined]  # unlike `data_ptr`, it does not count as a write
-builtin_kl_div = torch._C._VariableFunctions.kl_div  # `torch.kl_div`, whoever has replaced that
+builtin_kl_div = torch._C._VariableFunctions.kl_div  # PyTorch's own, even if `torch.kl_div` was replaced
 assert_on_device = torch._assert_async
 without_compiling = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler at once
 
