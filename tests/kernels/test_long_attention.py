@@ -56,6 +56,16 @@ def test_scores_that_rise_or_fall_along_the_keys(kernel_backend, slope, size):
     compare_with_reference(kernel_backend, lambda *args: forward_and_backward(*args)[:2], case._replace(q_bias=None))
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+@pytest.mark.parametrize("height", [10.25, 11.25, 100.0])
+def test_a_late_key_that_towers_over_the_others(kernel_backend, height, rate):
+    """Beside the first keys, its weight just fits fp16, just overflows it, or overflows fp32."""
+    case = long_case("self", [200], rate=rate)
+    case.q[:, :128] = 0
+    case.q[:, 0], case.q[150, 64] = 8, height
+    compare_with_reference(kernel_backend, lambda *args: forward_and_backward(*args)[:2], case._replace(q_bias=None))
+
+
 def test_an_overflowed_gradient_stays_visible(kernel_backend):
     case = long_case("self", [130])
     case.d_out[3, 5] = float("inf")

@@ -20,7 +20,7 @@ struct QueryPass {
     d_results.start_dot(d_scores, window.second);
   }
 
-  DEVICE void weigh(const Window& window, int begin) {
+  DEVICE void prepare(const Window& window, int begin) {
     scores.pin_all(), d_scores.pin_all();
     scores.for_each_piece([&](auto& piece, int column) { bias.add_to<false>(piece, begin + column - first_row); });
     own.mask(scores, begin);
@@ -46,7 +46,7 @@ struct QueryPass {
     }
   }
 
-  DEVICE void set_weights() { d_queries.set_weights(d_scores); }
+  DEVICE void set_weights(const Window&) { d_queries.set_weights(d_scores); }
   DEVICE void start_sums(const Window& window) { d_queries.start_adding(window.first); }
 };
 
@@ -65,7 +65,7 @@ struct KeyPass {
     values.start_dot(d_scores, window.second);
   }
 
-  DEVICE void weigh(const Window& window, int begin) {
+  DEVICE void prepare(const Window& window, int begin) {
     scores.pin_all(), d_scores.pin_all();
     scores.for_each_piece([&](auto& piece, int column) { bias.add_to<true>(piece, first_row - begin - column); });
     own.mask(scores, begin);
@@ -80,7 +80,7 @@ struct KeyPass {
     scores.pin_all(), d_scores.pin_all();
   }
 
-  DEVICE void set_weights() { d_values.set_weights(scores), d_keys.set_weights(d_scores); }
+  DEVICE void set_weights(const Window&) { d_values.set_weights(scores), d_keys.set_weights(d_scores); }
 
   DEVICE void start_sums(const Window& window) {
     d_values.start_adding(window.second);

@@ -1,8 +1,10 @@
 // The result of attention/forward.cu, for long sequences on Hopper; see attention/hopper/pipeline.cuh.
 //
-// A row's weights are relative to a peak that is raised only when a score passes it by HEADROOM, so most windows
-// rescale nothing.
+// A row's weights are relative to a peak, which is raised only when they would no longer fit 16 bits. Their sum, which
+// the softmax needs anyway, shows when that is. So most windows neither search for a maximum nor rescale anything.
 #include <attention/hopper/pipeline.cuh>
+
+constexpr float MOST_WEIGHT = 32768.f;
 
 struct ForwardPass {
   const OwnStrip& own;
@@ -13,47 +15,48 @@ struct ForwardPass {
   u32 words[2];
   WindowScores scores;
   WeightedSum sum;
-  float peaks[2] = {LOWEST, LOWEST}, totals[2] = {}, decays[2] = {};
-  bool raised = false;
+  float peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
+  bool has_peaks = false;
 
   DEVICE void start_scores(const Window& window) { queries.start_dot(scores, window.first); }
   DEVICE void start_sums(const Window& window) { sum.start_adding(window.second); }
 
-  DEVICE void weigh(const Window& window, int begin) {
-    const float to_base_2 = score_scale() * LOG2_E;
+  DEVICE void prepare(const Window& window, int begin) {
     scores.pin_all();
     scores.for_each_piece([&](auto& piece, int column) { bias.add_to<false>(piece, begin + column - first_row); });
     own.mask(scores, begin);
-    // Four chains of comparisons run side by side.
-    float largest[2][2];
-    WindowScores::for_each([&](int row, int, int index) {
-      float& chain = largest[row][index % 2];
-      chain = index < 2 ? scores.at(row, index) : fmaxf(chain, scores.at(row, index));
-    });
-    const auto highest = [&](int row) { return fmaxf(largest[row][0], largest[row][1]) * to_base_2; };
-    raised = ballot((highest(0) - HEADROOM > peaks[0]) | (highest(1) - HEADROOM > peaks[1]));
-    if (raised) {
-      UNROLL for (int row = 0; row < 2; ++row) {
-        const float peak = fmaxf(peaks[row], warp_reduce<4>(highest(row), Max()));
-        totals[row] *= decays[row] = fast_exp2(peaks[row] - peak);
-        peaks[row] = peak;
-      }
-    }
-    WindowScores::for_each([&](int row, int column, int index) {
-      float& score = scores.at(row, index);
-      totals[row] += score = fast_exp2(score * to_base_2 - peaks[row]);
-      if (DROPS && !dropout.keeps(words[row], window.key_words[column])) score = 0.f;
-    });
-    scores.pin_all();
   }
 
-  DEVICE void set_weights() {
-    sum.pin_all();
-    if (raised) {
-      UNROLL for (int i = 0; i < 8 * STEPS; ++i) sum.result.at(i % 2, i / 2) *= decays[i % 2];
+  DEVICE void set_weights(const Window& window) {
+    float added[2];
+    if (has_peaks) weigh(window, added);
+    if (!has_peaks || ballot(fmaxf(added[0], added[1]) > MOST_WEIGHT)) raise_peaks(), weigh(window, added);
+    totals[0] += added[0], totals[1] += added[1];
+  }
+
+  // Leaves the scores as they are. `added` gets the sums of a lane's weights, before dropout.
+  DEVICE void weigh(const Window& window, float (&added)[2]) {
+    sum.set_weights([&](int row, int column, int index) {
+      const float weight = fast_exp2(scores.at(row, index) * (score_scale() * LOG2_E) - peaks[row]);
+      added[row] = index ? added[row] + weight : weight;
+      return !DROPS || dropout.keeps(words[row], window.key_words[column]) ? weight : 0.f;
+    });
+  }
+
+  DEVICE void raise_peaks() {
+    float largest[2] = {minus_infinity(), minus_infinity()}, decays[2];
+    WindowScores::for_each([&](int row, int, int index) { largest[row] = fmaxf(largest[row], scores.at(row, index)); });
+    UNROLL for (int row = 0; row < 2; ++row) {
+      const float peak = fmaxf(peaks[row], warp_reduce<4>(largest[row], Max()) * (score_scale() * LOG2_E));
+      totals[row] *= decays[row] = fast_exp2(peaks[row] - peak);
+      peaks[row] = peak;
+      // This changes nothing, but keeps the compiler from saving each window's mask in case it is weighed again.
+      if (DROPS) words[row] = shuffle(words[row], lane_index());
     }
     sum.pin_all();
-    sum.set_weights(scores);
+    UNROLL for (int i = 0; i < 8 * STEPS && has_peaks; ++i) sum.result.at(i % 2, i / 2) *= decays[i % 2];
+    sum.pin_all();
+    has_peaks = true;
   }
 };
 

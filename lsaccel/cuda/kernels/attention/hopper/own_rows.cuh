@@ -132,11 +132,20 @@ struct WeightedSum {
 
   DEVICE WeightedSum() { pin_all(); }
 
+  // `weight` is called as by `WindowScores::for_each`.
+  template <class Weight>
+  DEVICE void set_weights(Weight weight) {
+    UNROLL for (int i = 0; i < WINDOW / 4; ++i) {
+      const int row = i % 2, index = i / 2 * 2;
+      const float first = weight(row, column_in_piece(index), index);
+      weights[i / 4].words[i % 4] = pack(first, weight(row, column_in_piece(index + 1), index + 1));
+    }
+    UNROLL for (int i = 0; i < WINDOW / 4; ++i) pin(weights[i / 4].words[i % 4]);
+  }
+
   DEVICE void set_weights(WindowScores& scores) {
     scores.pin_all();
-    UNROLL for (int i = 0; i < WINDOW / 4; ++i) {
-      pin(weights[i / 4].words[i % 4] = pack(scores.at(i % 2, i / 2 * 2), scores.at(i % 2, i / 2 * 2 + 1)));
-    }
+    set_weights([&](int row, int, int index) { return scores.at(row, index); });
   }
 
   DEVICE void start_adding(const T* matrix) {

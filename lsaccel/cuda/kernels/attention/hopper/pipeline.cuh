@@ -79,7 +79,7 @@ struct Ring {
   }
 
   // For the other warpgroups. For each window that their spans reach, `pass` does, in order:
-  //   start_scores(window), weigh(window, its first row), set_weights(), start_sums(window).
+  //   start_scores(window), prepare(window, its first row), set_weights(window), start_sums(window).
   // The last of these runs beside the first two of the next window.
   template <class Pass>
   DEVICE void sweep(const OwnTile& tile, const OwnStrip& own, Pass& pass) {
@@ -105,17 +105,17 @@ struct Ring {
       start_scores();
       await_window(1);
       wait_for_batches<0>();
-      pass.weigh(window_at(0), begin);
-      pass.set_weights();
+      pass.prepare(window_at(0), begin);
+      pass.set_weights(window_at(0));
       _Pragma("unroll 1") for (advance(); begin < own.of_group.end; advance()) {
         start_scores();
         start_sums();
         await_window(1);
         wait_for_batches<1>();
-        pass.weigh(window_at(0), begin);
+        pass.prepare(window_at(0), begin);
         wait_for_batches<0>();
         free_window(-1);
-        pass.set_weights();
+        pass.set_weights(window_at(0));
       }
       start_sums();
       wait_for_batches<0>();
