@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lsaccel.blocks.decoding import Room, StateShape, Step
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.sublayer import Context, Place, Saved
-from lsaccel.ops.attention import Heads, RelativeBias, attention_backward, attention_forward
-from lsaccel.ops.contract import Backend, Tensor
+from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward, attention_forward
+from lsaccel.ops.contract import Backend, Dropout, Tensor
 from lsaccel.ops.decoding.attention import decode_cross_attention, decode_self_attention
+from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
+from lsaccel.ops.fp8.cast import Factors, cast_with_next_weight
 from lsaccel.ops.layer_norm import Norm
 
 
@@ -29,33 +31,13 @@ class SelfAttention(NamedTuple):
 
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         assert context.spans is not None
-        qkv, x = self.qkv.forward_saving(backend, x)
         dropout = context.dropout(self.attention_dropout, place.site)
-        attended, log_sum_exp = attention_forward(
-            backend, qkv, None, context.spans, self.heads, dropout, position_bias=self.position_bias
-        )
-        branch, factor = self.output.without_bias().forward_saving(backend, attended)
-        return branch, (x, qkv, attended, log_sum_exp, factor)
+        return _forward(self, backend, x, None, context.spans, dropout, position_bias=self.position_bias)
 
     def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
         assert context.spans is not None
-        x, qkv, attended, log_sum_exp, factor = saved
-        d_attended = self.output.without_bias().backward(backend, factor, d_branch)
-        dropout = context.dropout(self.attention_dropout, place.site)
-        d_qkv, _ = attention_backward(
-            backend,
-            d_attended,
-            qkv,
-            None,
-            attended,
-            log_sum_exp,
-            context.spans,
-            self.heads,
-            dropout,
-            q_bias=self.qkv.bias,
-            position_bias=self.position_bias,
-        )
-        return self.qkv.without_bias().backward(backend, x, d_qkv)
+        operands = None, context.spans, context.dropout(self.attention_dropout, place.site)
+        return _backward(self, backend, d_branch, saved, *operands, position_bias=self.position_bias)[0]
 
     def state_shapes(self, room: Room, dtype: str) -> Sequence[StateShape]:
         return [((room.entries, 2 * self.heads.width), dtype)]
@@ -81,33 +63,16 @@ class CrossAttention(NamedTuple):
 
     def forward(self, backend: Backend, x: Tensor, context: Context, place: Place) -> tuple[Tensor, Saved]:
         assert context.cross_spans is not None and context.memory_kv is not None
-        q, x = self.query.forward_saving(backend, x)
         dropout = context.dropout(self.attention_dropout, place.site)
-        attended, log_sum_exp = attention_forward(
-            backend, q, context.memory_kv, context.cross_spans, self.heads, dropout, self.kv_start
-        )
-        branch, factor = self.output.without_bias().forward_saving(backend, attended)
-        return branch, (x, q, attended, log_sum_exp, factor)
+        return _forward(self, backend, x, context.memory_kv, context.cross_spans, dropout, kv_start=self.kv_start)
 
     def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
         assert context.cross_spans is not None
-        x, q, attended, log_sum_exp, factor = saved
-        d_attended = self.output.without_bias().backward(backend, factor, d_branch)
-        d_q, context.d_memory_kv = attention_backward(
-            backend,
-            d_attended,
-            q,
-            context.memory_kv,
-            attended,
-            log_sum_exp,
-            context.cross_spans,
-            self.heads,
-            context.dropout(self.attention_dropout, place.site),
-            self.kv_start,
-            context.d_memory_kv,
-            q_bias=self.query.bias,
+        operands = context.memory_kv, context.cross_spans, context.dropout(self.attention_dropout, place.site)
+        d_x, context.d_memory_kv = _backward(
+            self, backend, d_branch, saved, *operands, kv_start=self.kv_start, d_kv=context.d_memory_kv
         )
-        return self.query.without_bias().backward(backend, x, d_q)
+        return d_x
 
     def state_shapes(self, room: Room, dtype: str) -> Sequence[StateShape]:
         return []
@@ -118,3 +83,47 @@ class CrossAttention(NamedTuple):
             backend, q, step.memory_kv, step.sources, self.heads, self.kv_start, step.scores
         )
         return self.output.without_bias().forward(backend, attended)
+
+
+Attention = SelfAttention | CrossAttention
+
+
+def _forward(
+    part: Attention, backend: Backend, x: Tensor, kv: Tensor | None, spans: Spans, dropout: Dropout, **options: Any
+) -> tuple[Tensor, Saved]:
+    if fused := _kernel_writes_fp8(part, backend, spans):
+        x, weight = cast_with_next_weight(backend, x, part.input.weight.value, part.output.weight.value, gradient=False)
+        options["run"] = forward_in_fp8
+    q, x = part.input.forward_saving(backend, x)
+    attended, log_sum_exp, *layouts = attention_forward(backend, q, kv, spans, part.heads, dropout, **options)
+    factor = Factors(layouts[0], layouts[1], weight) if fused else attended
+    branch, factor = part.output.without_bias().forward_saving(backend, factor)
+    return branch, (x, q, attended, log_sum_exp, factor)
+
+
+def _backward(
+    part: Attention,
+    backend: Backend,
+    d_branch: Tensor,
+    saved: Saved,
+    kv: Tensor | None,
+    spans: Spans,
+    dropout: Dropout,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the gradients of `x` and `kv`."""
+    x, q, attended, log_sum_exp, factor = saved
+    if fused := _kernel_writes_fp8(part, backend, spans):
+        weights = part.output.weight.value, part.input.weight.value
+        d_branch, weight = cast_with_next_weight(backend, d_branch, *weights, gradient=True)
+        options["run"] = backward_in_fp8
+    d_attended = part.output.without_bias().backward(backend, factor, d_branch)
+    d_q, d_kv = attention_backward(
+        backend, d_attended, q, kv, attended, log_sum_exp, spans, part.heads, dropout, q_bias=part.input.bias, **options
+    )
+    return part.input.without_bias().backward(backend, x, Factors(d_q[0], d_q[1], weight) if fused else d_q), d_kv
+
+
+def _kernel_writes_fp8(part: Attention, backend: Backend, spans: Spans) -> bool:
+    in_fp8 = part.input.fp8 and part.output.fp8
+    return in_fp8 and writes_fp8(backend, backend.dtype(part.output.weight.value), part.heads, spans)

@@ -22,7 +22,7 @@ def launched(graph_device, monkeypatch):
     """The entries of the kernels that run. The products are taken at any size."""
     backends = backend_for(torch.empty(0, device=graph_device)), capturer_for(graph_device).backend
     for backend in backends if graph_device.type == "cpu" else ():
-        monkeypatch.setattr(backend, "device", Device(0, 132, 0, tensor_maps=True))
+        monkeypatch.setattr(backend, "device", Device(90, 132, 227 << 10, tensor_maps=True))
     if not backends[0].device.tensor_maps:
         pytest.skip("needs an H100 or an H200")
     for module, name in ((relu, "_LEAST_BUSY"), (relu, "_LEAST_DEPTH"), (weight_gradients, "_LEAST_BUSY")):
@@ -65,6 +65,7 @@ def test_gradients_are_the_exact_ones_and_graphs_change_no_bit(
         assert torch.equal(gradient, replayed[name]), name
     own = {"fp8_" * in_fp8 + "product_with_relu", "fp8_" * in_fp8 + "product_with_relu_gradient"}
     assert own <= set(launched) and ("weight_gradients" in launched) != in_fp8
+    assert ({"fp8_attention_forward", "fp8_attention_backward"} <= set(launched)) == in_fp8
     assert not any("activation" in entry for entry in launched)
 
 

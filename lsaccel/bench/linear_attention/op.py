@@ -66,9 +66,12 @@ def _work(cell: LengthCell) -> Callable[[], object]:
     backend = backend_for(d_out)
     if cell.system == "lsaccel":
         qkv, heads = random(cell, rows, 3 * width), Heads(cell.model.attention_heads, ATTENTION_HEAD_SIZE)
-        return lambda: attention_backward(
-            backend, d_out, qkv, None, *attention_forward(backend, qkv, None, spans, heads), spans, heads
-        )
+
+        def both_passes() -> object:
+            out, log_sum_exp = attention_forward(backend, qkv, None, spans, heads)
+            return attention_backward(backend, d_out, qkv, None, out, log_sum_exp, spans, heads)
+
+        return both_passes
     q, k, v = (Columns(random(cell, rows, size)) for size in (width // 2, width // 2, width))
     log_decay = functional.logsigmoid(random(cell, rows, width // 2)) / 16
     operands = Operands(

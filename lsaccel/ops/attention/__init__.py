@@ -69,6 +69,17 @@ class Heads(NamedTuple):
         return self.count * self.size
 
 
+# Makes a launch from its arguments and its reference, and returns its results. `ops.fp8.attention` has its own.
+Run = Callable[[Backend, Launch, Sequence[Any], Callable[..., None]], list[Tensor]]
+
+
+def run_launch(backend: Backend, launch: Launch, args: Sequence[Any], function: Callable[..., None]) -> list[Tensor]:
+    call = Call(launch.kernel, launch.grid, launch.block, args, function, launch.shared_memory)
+    if not launch.queued:
+        return backend.run(call)
+    return backend.run(call._replace(args=(*args, InOut(new_counter(backend)))))[:-1]
+
+
 def attention_forward(
     backend: Backend,
     q: Tensor,
@@ -78,7 +89,8 @@ def attention_forward(
     dropout: Dropout = NO_DROPOUT,
     kv_start: int = 0,
     position_bias: RelativeBias | None = None,
-) -> tuple[Tensor, Tensor]:
+    run: Run = run_launch,
+) -> tuple[Tensor, ...]:
     """Returns `out [queries, width]` and `log_sum_exp [heads, queries]`.
 
     With `kv=None`, `q` is `[tokens, 3 * width]` and holds Q, K and V. Otherwise Q is the first `width`
@@ -98,8 +110,7 @@ def attention_forward(
         None if position_bias is None else position_bias.table.value,
     )
     forward = functools.partial(reference.forward, reference.Scoring(heads.score_scale, problem.buckets, cached))
-    out, log_sum_exp = _run(backend, launch, args, forward)
-    return out, log_sum_exp
+    return tuple(run(backend, launch, args, forward))
 
 
 def attention_backward(
@@ -116,6 +127,7 @@ def attention_backward(
     d_kv: Tensor | None = None,
     q_bias: Parameter | None = None,
     position_bias: RelativeBias | None = None,
+    run: Run = run_launch,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns `d_q` and `d_kv`. With `kv=None`, `d_q` is the one packed gradient and `d_kv` is `None`.
 
@@ -166,7 +178,7 @@ def attention_backward(
     if launch.preparation is not None:
         args.append(_query_facts(backend, launch.preparation, d_out, out, log_sum_exp, dropout))
     backward = functools.partial(reference.backward, reference.Scoring(heads.score_scale, problem.buckets))
-    d_q, *others = _run(backend, launch, args, backward)
+    d_q, *others = run(backend, launch, args, backward)
     if bias_sums is not None:
         add_partials(backend, others.pop(), [table])
     if summed:
@@ -176,19 +188,12 @@ def attention_backward(
     return d_q, None if packed else others[0]
 
 
-def _run(backend: Backend, launch: Launch, args: Sequence[Any], function: Callable[..., None]) -> list[Tensor]:
-    call = Call(launch.kernel, launch.grid, launch.block, args, function, launch.shared_memory)
-    if not launch.queued:
-        return backend.run(call)
-    return backend.run(call._replace(args=(*args, InOut(new_counter(backend)))))[:-1]
-
-
 def _query_facts(
     backend: Backend, launch: Launch, d_out: Tensor, out: Tensor, log_sum_exp: Tensor, dropout: Dropout
 ) -> Tensor:
     heads, queries = backend.shape(log_sum_exp)
     args = (d_out, out, log_sum_exp, Out((queries, heads, 4), "float32"), Int(heads), *dropout.args(), Int(queries))
-    return _run(backend, launch, args, reference.query_facts)[0]
+    return run_launch(backend, launch, args, reference.query_facts)[0]
 
 
 def _checked_keys(

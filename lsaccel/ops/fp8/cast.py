@@ -19,9 +19,9 @@ from lsaccel.ops.fp8.formats import E4M3, E5M2, Format, exponent_for
 FIRST_ARCH = 89
 MULTIPLE = 16  # of a weight's two sizes
 TILE = 128
+SAMPLE_CHUNKS = 32
 _THREADS = 256
 _UNITS = 2  # of work for each multiprocessor, at most
-_SAMPLE_CHUNKS = 32
 _NO_WEIGHT = (None, None, None, Int(0), Int(0), Int(0))
 
 
@@ -63,7 +63,7 @@ def cast_gradient(backend: Backend, d_y: Tensor | Source, weight: Tensor, bias: 
 def cast_with_next_weight(
     backend: Backend, x: Tensor | Source, weight: Tensor, next_weight: Tensor, *, gradient: bool
 ) -> tuple[Factors, Scaled]:
-    """For a product that writes the next one's input itself, which leaves no other launch to cast `next_weight`."""
+    """For when the kernel that makes the next product's input writes it in FP8, and cannot cast `next_weight`."""
     factors, (scaled,) = cast(backend, _as_source(backend, x, gradient), weight, next_weight, gradient=gradient)
     return factors, scaled
 
@@ -180,6 +180,6 @@ def _cast_factor(format_: Format, values: Callable[[], Any], data: Any, notes: A
 
 
 def sampled_exponent(format_: Format, x: Any) -> int:
-    chunks, steps = x.reshape(len(x), -1, CHUNK), np.arange(_SAMPLE_CHUNKS)
-    sample = chunks[steps * len(x) // _SAMPLE_CHUNKS, steps * chunks.shape[1] // _SAMPLE_CHUNKS]
+    chunks, steps = x.reshape(len(x), -1, CHUNK), np.arange(SAMPLE_CHUNKS)
+    sample = chunks[steps * len(x) // SAMPLE_CHUNKS, steps * chunks.shape[1] // SAMPLE_CHUNKS]
     return exponent_for(np.abs(sample).max(), format_.guessed)

@@ -1,12 +1,16 @@
-"""Each kind of cast, for the catalogue."""
+"""Each kernel that writes FP8, except the products, for the catalogue."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward, run_launch
 from lsaccel.ops.contract import Backend, Parameter, Tensor, ceil_div
 from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_forward
 from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
+from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
 from lsaccel.ops.fp8.cast import MULTIPLE, cast_gradient, cast_input
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
@@ -14,6 +18,8 @@ from lsaccel.ops.layer_norm import Norm
 
 if TYPE_CHECKING:
     from lsaccel.ops.catalogue import Inputs, Sizes
+
+_ROWS = 75
 
 
 def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
@@ -31,3 +37,19 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
         cast_loss_gradient(backend, inputs.normal(dtype="float32"), x, targets, losses, smoothing, 1, weight),
     )
     return [tensor for factors in casts for scaled in factors for tensor in scaled]
+
+
+def fp8_attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    """Only results in 16 bits can be compared with the references', which may round to the next byte."""
+    heads = Heads(2, sizes.width // sizes.heads)
+    all_rows = inputs.tensor(np.tile([0, _ROWS], (_ROWS, 1)), "int32")
+    spans, results = Spans(all_rows, all_rows), []
+    in_fp8 = writes_fp8(backend, inputs.dtype, heads, spans)
+    forward, backward = (forward_in_fp8, backward_in_fp8) if in_fp8 else (run_launch, run_launch)
+    d_out, q, kv, packed = (inputs.normal(_ROWS, parts * heads.width) for parts in (1, 1, 2, 3))
+    for queries, keys in ((packed, None), (q, kv)):
+        bias = Parameter(inputs.normal(backend.shape(queries)[1]))
+        out, log_sum_exp, *_ = attention_forward(backend, queries, keys, spans, heads, run=forward)
+        attention_backward(backend, d_out, queries, keys, out, log_sum_exp, spans, heads, q_bias=bias, run=backward)
+        results += [out, bias.gradient]
+    return results

@@ -1,4 +1,4 @@
-// The result of attention/backward.cu, for long sequences; see attention/sweep.cuh.
+// The result of attention/backward.cuh, for long sequences; see attention/sweep.cuh.
 //
 // attention/query_facts.cu runs first. Then a block owns either a tile of keys and sums dK and dV, or a tile of
 // queries and sums dQ, for head blockIdx.x. Both kinds compute the weights, which is the price of having no atomics.

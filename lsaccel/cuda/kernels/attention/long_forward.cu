@@ -1,4 +1,4 @@
-// The result of attention/forward.cu, for long sequences; see attention/sweep.cuh.
+// The result of attention/forward.cuh, for long sequences; see attention/sweep.cuh.
 //
 // A block owns one tile of queries (blockIdx.y) of one head (blockIdx.x). A row's weights are relative to a peak
 // that is raised only when a score passes it by HEADROOM, so most steps rescale nothing.

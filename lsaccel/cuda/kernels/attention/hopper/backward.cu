@@ -1,4 +1,4 @@
-// The result of attention/backward.cu, for long sequences on Hopper; see attention/hopper/pipeline.cuh.
+// The result of attention/backward.cuh, for long sequences on Hopper; see attention/hopper/pipeline.cuh.
 //
 // attention/query_facts.cu runs first. Then a tile is either of keys, for which it sums dK and dV, or of queries,
 // for which it sums dQ. Both kinds compute the weights, which is the price of having no atomics.

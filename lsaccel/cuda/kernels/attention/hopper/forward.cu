@@ -1,4 +1,4 @@
-// The result of attention/forward.cu, for long sequences on Hopper; see attention/hopper/pipeline.cuh.
+// The result of attention/forward.cuh, for long sequences on Hopper; see attention/hopper/pipeline.cuh.
 //
 // A row's weights are relative to a peak, which is raised only when they would no longer fit 16 bits. Their sum, which
 // the softmax needs anyway, shows when that is. So most windows neither search for a maximum nor rescale anything.

@@ -1,0 +1,125 @@
+"""Attention that writes FP8 gives the bytes that a cast of its 16-bit results would."""
+
+import pytest
+import torch
+
+from lsaccel.cuda.kernel import Device
+from lsaccel.engine.backend import ReferenceBackend
+from lsaccel.ops.attention import Heads, attention_backward, attention_forward, run_launch
+from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
+from lsaccel.ops.fp8.cast import FIRST_ARCH, pitch_for
+from lsaccel.ops.fp8.formats import E4M3, E5M2
+from tests.support.attention_cases import make_case, sentence_spans, with_position_bias
+from tests.support.backends import EmulatedBackend, PoisonedCudaBackend, assert_close, to_backend
+from tests.support.fp8 import TYPES, values
+
+
+@pytest.fixture
+def backend(kernel_backend):
+    if kernel_backend.device.arch < FIRST_ARCH:
+        pytest.skip("needs a card with FP8")
+    return kernel_backend
+
+
+def case_of(kind, targets, sources=None, heads=None, dtype=torch.float16, gap=2, filler=3, **options):
+    spans = sentence_spans(targets, sources if kind == "cross" else None, kind == "causal", gap, filler)
+    return make_case(spans, heads or Heads(2, 64), dtype, packed=kind != "cross", **options)
+
+
+def attend(backend, case, in_fp8):
+    """Returns `out` and `d_q`, in FP8 by rows and by columns, and then all the results that stay in 16 bits."""
+    case = to_backend(backend, case)
+    forward, backward = (forward_in_fp8, backward_in_fp8) if in_fp8 else (run_launch, run_launch)
+    inputs, options = (case.q, case.kv), (case.spans, case.heads, case.dropout, case.kv_start)
+    out, log_sum_exp, *layouts = attention_forward(backend, *inputs, *options, case.position_bias, run=forward)
+    biases = case.q_bias, case.position_bias
+    d_q, d_kv = attention_backward(
+        backend, case.d_out, *inputs, out, log_sum_exp, *options, case.d_kv, *biases, run=backward
+    )
+    return layouts or out, d_q, (out, log_sum_exp, d_kv, biases)
+
+
+def check(backend, case):
+    """Returns the two scales."""
+    *matrices, others = attend(backend, case, in_fp8=False)
+    *factors, own_others = attend(backend, case, in_fp8=True)
+    assert_close(own_others, others, tolerance=0)
+    for (by_rows, by_columns), matrix, format_ in zip(factors, matrices, (E4M3, E5M2), strict=True):
+        scaled = matrix.cpu().float() / by_rows.scale.cpu()
+        assert 1 <= scaled.abs().max() <= format_.largest
+        assert torch.equal(by_rows.data.cpu(), scaled.to(TYPES[format_]).view(torch.uint8))
+        padded = torch.nn.functional.pad(by_rows.data.t(), (0, pitch_for(len(matrix)) - len(matrix)))
+        assert torch.equal(by_columns.data & 0x7F, padded & 0x7F)
+        assert torch.equal(by_columns.data[:, : len(matrix)], by_rows.data.t())
+    return [by_rows.scale.item() for by_rows, _ in factors]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [("self", torch.float16, {}), ("causal", torch.bfloat16, {}), ("cross", torch.float16, {"kv_start": 128})],
+)
+def test_ragged_sentences_with_nan_between_them(backend, kind, dtype, options):
+    case = case_of(kind, [5, 100, 31], [40, 150, 90], dtype=dtype, **options)
+    reference = ReferenceBackend()
+    reference.device = backend.device
+    scales, references = check(backend, case), attend(reference, case, in_fp8=True)
+    assert scales == [by_rows.scale.item() for by_rows, _ in references[:2]]
+    for own, wanted, format_ in zip(attend(backend, case, in_fp8=True), references, (E4M3, E5M2), strict=False):
+        assert_close(values(own[0], format_), values(wanted[0], format_), tolerance=0.05)
+
+
+@pytest.mark.parametrize("size", [16, 48])
+def test_head_sizes_and_a_position_bias(backend, size):
+    check(backend, with_position_bias(case_of("self", [20, 9], heads=Heads(3, size)), bidirectional=True))
+
+
+def test_a_card_with_less_shared_memory():
+    check(EmulatedBackend(Device(89, 2, 99 << 10), both_orders=False), case_of("causal", [90, 45]))
+
+
+@pytest.mark.parametrize("kind", ["self", "cross"])
+def test_an_outlier_that_the_sample_misses_is_not_clipped(backend, kind):
+    """Every other row of `d_out` is sampled, and the values of each sentence's middle key."""
+    case = case_of(kind, [2, 62], [3, 70], dtype=torch.bfloat16, gap=0, filler=0)
+    before = check(backend, case)
+    (case.q if case.kv is None else case.kv)[0, -1] = case.d_out[1, 0] = 2**24
+    assert all(new > old * 2**8 for old, new in zip(before, check(backend, case), strict=True))
+
+
+def test_results_far_smaller_than_the_sample_keep_their_range(backend):
+    case = case_of("cross", [64], [9], dtype=torch.bfloat16, gap=0, filler=0, rate=0.0)
+    before = check(backend, case)
+    case.kv[:, 128:] *= 2**-20
+    case.q[:, ::64], case.kv[4, :128:64], case.kv[4, 128:] = 4, -100, 1  # no query attends to the middle key
+    assert all(new < old * 2**-8 for old, new in zip(before, check(backend, case), strict=True))
+
+
+@pytest.mark.parametrize("place", ["q", "d_out"])
+def test_a_value_that_is_not_finite_spoils_the_scale(backend, place):
+    case = case_of("self", [40, 30])
+    getattr(case, place)[45, -1] = torch.inf
+    out, d_q, _ = attend(backend, case, in_fp8=True)
+    assert [bool(by_rows.scale.isnan()) for by_rows, _ in (out, d_q)] == [place == "q", True]
+
+
+def test_other_kernels_are_not_asked_to_write_fp8():
+    backend, case = EmulatedBackend(), case_of("self", [9])
+    long = case.spans._replace(long=True)
+    assert writes_fp8(backend, "float16", case.heads, case.spans)
+    assert not writes_fp8(backend, "float16", case.heads, long)
+    assert not any(writes_fp8(backend, "float16", Heads(2, size), case.spans) for size in (24, 128))
+    with pytest.raises(ValueError, match="cannot write FP8"):
+        attend(backend, case._replace(spans=long), in_fp8=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["self", "causal", "cross"])
+@pytest.mark.parametrize("outlier", [1, 2**20])
+def test_a_batch_that_fills_the_card(kind, outlier):
+    if (backend := PoisonedCudaBackend()).device.arch < FIRST_ARCH:
+        pytest.skip("needs a card with FP8")
+    lengths = [3 + n * 7 % 90 for n in range(170)]
+    case = case_of(kind, lengths, lengths[::-1], Heads(16, 64), torch.bfloat16, gap=0, filler=50)
+    case.d_out[1] *= outlier
+    (case.q if case.kv is None else case.kv)[0, -1] *= outlier
+    assert all(check(backend, case) == check(backend, case) for _ in range(2))
