@@ -96,17 +96,16 @@ struct Pipeline {
       const Stage& stage = shared.stages[count % STAGES];
       const SwizzledMatrix a = SwizzledMatrix::at(stage.a[warp / 4]), b = SwizzledMatrix::at(stage.b);
       shared.filled[count % STAGES].wait(count / STAGES);
+      begin_batch();
       UNROLL for (int quarter = 0; quarter < QUARTERS; ++quarter) {
         const int term = quarter * BOX / QUARTERS;
-        begin_batch();
         start_wide_product<A, A_TERMS_DOWN, B_TERMS_DOWN>(
             c.values, A_TERMS_DOWN ? a.from(term, 0) : a.from(0, term / CHUNK),
             B_TERMS_DOWN ? b.from(term, 0) : b.from(0, term / CHUNK), step > 0 || quarter > 0);
-        end_batch();
-        if (quarter != 1) continue;
-        wait_for_batches<2>();
-        if (step > 0) free_previous_stage();
       }
+      end_batch();
+      wait_for_batches<1>();
+      if (step > 0) free_previous_stage();
     }
     wait_for_batches<0>();
     free_previous_stage();
