@@ -15,7 +15,7 @@ from lsaccel.cuda.kernel import Kernel
 from lsaccel.ops.attention import Heads, Spans
 from lsaccel.ops.attention.launch import Launch, has_tensor_cores
 from lsaccel.ops.contract import CHUNK, Backend, Call, InOut, Int, Out, Tensor
-from lsaccel.ops.fp8.cast import SAMPLE_CHUNKS, Scaled, pitch_for
+from lsaccel.ops.fp8.cast import SAMPLE_CHUNKS, Scaled, pitch_for, write_by_columns
 from lsaccel.ops.fp8.formats import E4M3, E5M2, Format, exponent_for
 
 # Places among the arguments of attention/forward.cuh and attention/backward.cuh.
@@ -106,5 +106,5 @@ def _reference(format_: Format, attend: Callable[..., None], place: int, *args: 
     matrix = own[place] = np.empty(by_rows.shape, np.float32) if own[place] is None else own[place]
     attend(*own)
     by_rows[...] = format_.encode(matrix, exponent)
-    by_columns[:, : len(matrix)], by_columns[:, len(matrix) :] = by_rows.T, 0
+    write_by_columns(by_columns, by_rows)
     notes[1] = np.abs(matrix).max()

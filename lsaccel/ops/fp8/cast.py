@@ -157,7 +157,7 @@ def _reference(
         all_notes[...] = 0
         notes[0] = sampled_exponent(format_, x) if guess is None else guess(x, *own)
     if (matrix := _cast_factor(format_, values, by_rows, notes, scale)) is not None:
-        by_columns[:, : len(x)], by_columns[:, len(x) :] = by_rows.T, 0
+        write_by_columns(by_columns, by_rows)
         if partials is not None:
             write_partials(partials, matrix)
     for index, notes in enumerate(weight_notes):
@@ -177,6 +177,11 @@ def _cast_factor(format_: Format, values: Callable[[], Any], data: Any, notes: A
     if scale is None:
         notes[1] = np.abs(matrix).max()
     return matrix
+
+
+def write_by_columns(by_columns: Any, by_rows: Any) -> None:
+    """For references: the transpose of `by_rows`, and zeros after it."""
+    by_columns[:, : len(by_rows)], by_columns[:, len(by_rows) :] = by_rows.T, 0
 
 
 def sampled_exponent(format_: Format, x: Any) -> int:

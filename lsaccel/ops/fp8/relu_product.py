@@ -11,7 +11,7 @@ import numpy as np
 
 from lsaccel.ops.column_sum import add_partials, write_partials
 from lsaccel.ops.contract import CHUNK, Backend, Dropout, InOut, Int, Out, Parameter, Tensor, expect, kernel, value_of
-from lsaccel.ops.fp8.cast import Factors, Scaled, pitch_for
+from lsaccel.ops.fp8.cast import Factors, Scaled, pitch_for, write_by_columns
 from lsaccel.ops.fp8.formats import E4M3, E5M2, Format, exponent_for
 from lsaccel.ops.product.pipeline import BOX, TILE_HEIGHT, TILE_WARPS, TILE_WIDTH, pipeline_call
 from lsaccel.ops.product.relu import grid_for, pack_bitmask, unpack_bitmask
@@ -87,7 +87,7 @@ def _run(
 
 
 def _reference(format_: Format, finish: _Finish, keep: float, a: Any, b: Any, *args: Any) -> None:
-    (by_rows, by_columns, notes, scale, a_scale, b_scale, rows), own = args[:7], args[7:]
+    (by_rows, by_columns, notes, scale, a_scale, b_scale, _rows), own = args[:7], args[7:]
     left, right = format_.decode(a) * a_scale, E4M3.decode(b) * b_scale
     if scale is None:
         notes[...] = 0
@@ -96,7 +96,7 @@ def _reference(format_: Format, finish: _Finish, keep: float, a: Any, b: Any, *a
         return
     matrix, largest = finish(left @ right.T, *own)
     by_rows[...] = format_.encode(matrix, exponent)
-    by_columns[:, :rows], by_columns[:, rows:] = by_rows.T, 0
+    write_by_columns(by_columns, by_rows)
     if scale is None:
         notes[1] = largest
 

@@ -4,6 +4,8 @@
 // that is raised only when a score passes it by HEADROOM, so most steps rescale nothing.
 #include <attention/sweep.cuh>
 
+constexpr float HEADROOM = 8.f;  // in base 2. Weights of up to 256 fit 16 bits
+
 constexpr int STRIPS = QUERY_STRIPS;
 
 KERNEL(THREADS, MIN_BLOCKS)

@@ -115,10 +115,6 @@ struct Rounded {
   }
 };
 
-// Over long sequences a row's peak is raised only when a score passes it by this much, in base 2. Weights of up to
-// 256 fit 16 bits.
-constexpr float HEADROOM = 8.f;
-
 // Takes a lane's share of a row's `total` weight. Writes its log_sum_exp to `target`, unless that is null, and
 // returns what to multiply its result by.
 DEVICE float finish_softmax(float peak, float total, bool empty, const PairDropout& dropout, float* target) {
