@@ -92,7 +92,7 @@ def _forward(
     part: Attention, backend: Backend, x: Tensor, kv: Tensor | None, spans: Spans, dropout: Dropout, **options: Any
 ) -> tuple[Tensor, Saved]:
     if fused := _kernel_writes_fp8(part, backend, spans):
-        x, weight = cast_with_next_weight(backend, x, part.input.weight.value, part.output.weight.value, gradient=False)
+        x, weight = cast_with_next_weight(backend, x, part.input.to_cast, part.output.to_cast, gradient=False)
         options["run"] = forward_in_fp8
     q, x = part.input.forward_saving(backend, x)
     attended, log_sum_exp, *layouts = attention_forward(backend, q, kv, spans, part.heads, dropout, **options)
@@ -114,7 +114,7 @@ def _backward(
     """Returns the gradients of `x` and `kv`."""
     x, q, attended, log_sum_exp, factor = saved
     if fused := _kernel_writes_fp8(part, backend, spans):
-        weights = part.output.weight.value, part.input.weight.value
+        weights = part.output.to_cast, part.input.to_cast
         d_branch, weight = cast_with_next_weight(backend, d_branch, *weights, gradient=True)
         options["run"] = backward_in_fp8
     d_attended = part.output.without_bias().backward(backend, factor, d_branch)

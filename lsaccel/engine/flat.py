@@ -12,6 +12,7 @@ import torch
 
 from lsaccel.engine.storage import locate, with_own_storage
 from lsaccel.engine.torch_private import foreach_copy, foreach_zero
+from lsaccel.ops.fp8.weight_copies import Copies
 
 ALIGNMENT = 128  # elements; keeps every group on the boundary that cuBLAS likes best
 _ATTRIBUTE = "_lsaccel_flat"
@@ -27,6 +28,8 @@ class FlatParameters:
 
     `p.grad is None` means that p's part of `gradients` holds nothing, whatever bytes are there.
     """
+
+    fp8_copies: Copies | None = None  # for Adam to write
 
     @torch.inference_mode(False)
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -44,6 +47,10 @@ class FlatParameters:
 
     def offset(self, parameter: torch.Tensor) -> int:
         return self._offsets[id(parameter)]
+
+    def start_of(self, tensor: torch.Tensor) -> int:
+        """Where in `values` a tensor starts. For one that lies elsewhere, this is out of range."""
+        return (tensor.data_ptr() - self.values.data_ptr()) // self.values.element_size()
 
     def view(self, buffer: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         """The part of `buffer`, any tensor laid out like `values`, that belongs to `parameter`."""

@@ -33,6 +33,7 @@ _FEWEST_ROWS = 1536  # below this a product waits for its weight, not for the te
 
 @dataclass
 class Usage:
+    custody: object | None
     passes: int = 0  # that took up the request, whether or not a product was large enough
 
 
@@ -40,9 +41,13 @@ _usage = ContextVar[Usage | None]("fp8", default=None)
 
 
 @contextlib.contextmanager
-def enabled(wanted: bool = True) -> Iterator[Usage]:
-    """Forward passes that start inside and record gradients use FP8, as do their backward passes."""
-    usage = Usage()
+def enabled(wanted: bool = True, custody: object | None = None) -> Iterator[Usage]:
+    """Forward passes that start inside and record gradients use FP8, as do their backward passes.
+
+    `custody` is any object. Giving the same one again promises that only lsaccel's Adam has changed the weights since,
+    which lets a whole step keep FP8 copies of them.
+    """
+    usage = Usage(custody)
     token = _usage.set(usage if wanted else None)
     try:
         yield usage
@@ -57,6 +62,11 @@ def take_request() -> bool:
         return False
     usage.passes += 1
     return True
+
+
+def custody() -> object | None:
+    usage = _usage.get()
+    return None if usage is None else usage.custody
 
 
 def check_support(device: torch.device, dtype: torch.dtype) -> None:

@@ -12,6 +12,7 @@ from lsaccel.blocks.model import Model
 from lsaccel.engine.batch import SOURCE
 from lsaccel.engine.binding import FixedWeights
 from lsaccel.engine.flat import FlatParameters
+from lsaccel.engine.fp8_copies import WeightCopies, copies_for
 from lsaccel.engine.weights import Bind, parameters_in
 from lsaccel.ops.contract import Parameter
 
@@ -53,6 +54,8 @@ class FlatModel:
         for handle, group in groups.items():
             handle.gradient = flat.joined(self._written, group)
         decoder = model.decoder._replace(stack=model.decoder.stack._replace(memory=None))
+        self.fp8_copies: WeightCopies | None = None
+        self._has_run_fp8 = False
         self._decoder_handles = set(parameters_in((decoder, model.projection)))
         self._parameters = [parameter for group in groups.values() for parameter in group]
         views = dict(zip(map(id, flat.parameters), flat.gradient_views, strict=True))
@@ -66,6 +69,14 @@ class FlatModel:
 
     def any_trainable(self) -> bool:
         return bool(self._gradients)
+
+    def prepare_fp8(self, custody: object | None, max_tokens: int | None) -> None:
+        """Comes before each pass in FP8. The first decides on copies of the weights, since graphs then read them."""
+        if not self._has_run_fp8 and custody is not None and max_tokens is not None:
+            self.fp8_copies = copies_for(self.model, self.flat, max_tokens)
+        self._has_run_fp8 = True
+        if self.fp8_copies is not None:
+            self.fp8_copies.follow(custody)
 
     def final_after(self, part: object) -> int:
         """How many elements at the front of the gradient buffer are final once `part` is done."""

@@ -70,7 +70,7 @@ class Loss:
         """Returns the gradient of the features."""
         d_features, pieces = torch.empty_like(self._features), self._pieces()
         if len(pieces) == 1 and pieces[0].fp8:
-            count = 2 if len(d_features) * pieces[0].outputs <= _MOST_HALVED_LOGITS else 4
+            count = _fp8_pieces(len(d_features), pieces[0].outputs)
             width = ceil_div(pieces[0].outputs, count * MULTIPLE) * MULTIPLE
             pieces = [piece._replace(fp8=True) for piece in self._split(width)]
         for rows, results in zip(self._slices, self._results, strict=True):
@@ -126,6 +126,15 @@ class Loss:
                 yield saved[0], cast_loss_gradient(backend, d_loss, logits, *operands, *part)
         else:
             yield saved[0], cross_entropy_backward(backend, d_loss, logits, *operands, overwrite=True)
+
+
+def fp8_gradient_bytes(rows: int, vocabulary: int) -> int:
+    """For each row, what the gradient of the logits takes beside them. It is in two layouts."""
+    return 2 * vocabulary // _fp8_pieces(rows, vocabulary)
+
+
+def _fp8_pieces(rows: int, vocabulary: int) -> int:
+    return 2 if rows * vocabulary <= _MOST_HALVED_LOGITS else 4
 
 
 def _part_of(parameter: Parameter, rows: slice) -> Parameter:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Input, Model, Side
 from lsaccel.blocks.sublayer import Context
 from lsaccel.engine.backend import TorchBackend
@@ -19,6 +20,7 @@ from lsaccel.engine.loss import Loss
 from lsaccel.engine.packing import Shape
 from lsaccel.ops.contract import wide
 from lsaccel.ops.cross_entropy import LOG_SUM_EXP, Smoothing
+from lsaccel.ops.fp8.cast import Factors, cast_gradient, pitch_for
 from lsaccel.ops.spans import cross_spans, self_spans
 
 SITES_PER_SIDE = 1 << 32
@@ -35,8 +37,16 @@ class Buffers:
         self.memory_kv = self.d_memory_kv = torch.empty(0)
         if (memory := sides[-1].stack.memory) is not None:
             weight = memory.weight.value
-            self.memory_kv = backend.empty((limits[SOURCE], len(weight)), weight.dtype)
+            self._kv_memory = backend.empty((pitch_for(limits[SOURCE]), len(weight)), weight.dtype)
+            self.memory_kv = self._kv_memory[: limits[SOURCE]]
             self.d_memory_kv = torch.empty_like(self.memory_kv) if keep else self.d_memory_kv
+
+    def cast_kv_gradient(self, backend: TorchBackend, product: Linear, rows: int) -> Factors:
+        """Its two layouts in FP8 take the place of the keys and values, which the decoder is done with."""
+        first, second = self._kv_memory.view(torch.uint8).view(2, -1)
+        width, pitch = product.outputs, pitch_for(rows)
+        into = first[: rows * width].view(rows, width), second[: width * pitch].view(width, pitch)
+        return cast_gradient(backend, self.d_memory_kv[:rows], product.to_cast, product.bias, into)
 
     def start(self, backend: TorchBackend, side: int, shape: Shape) -> tuple[Input, Context]:
         """Launches the kernels that make the side's spans."""
@@ -73,8 +83,9 @@ def encoder_pass(backend: TorchBackend, model: Model, buffers: Buffers, shape: S
     if not buffers.keep:
         return
     yield None
-    d_output = product.backward(backend, output, buffers.d_memory_kv[: shape.rows])
-    del output
+    d_kv = buffers.cast_kv_gradient(backend, product, shape.rows) if product.fp8 else buffers.d_memory_kv[: shape.rows]
+    d_output = product.backward(backend, output, d_kv)
+    del output, d_kv
     yield memory
     yield from _as_layers_of(encoder, side.backward(backend, d_output, given, saved, context))
 

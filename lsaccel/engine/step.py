@@ -146,6 +146,7 @@ class TrainingStep:
         bound, slots = plan
         contents, shapes = _contents(bound, batch, kept), _shapes(batch, kept)
         if fp8.take_request():
+            bound.prepare_fp8(fp8.custody(), self._max_tokens)
             shapes = {side: shape._replace(fp8=True) for side, shape in shapes.items()}
         rows = [0 if each is None else each.packing.room() for each in contents]
         keep, drops = torch.is_grad_enabled() and bound.any_trainable(), seed is not None
@@ -192,6 +193,8 @@ def _side_pass(
 ) -> Iterator[object]:
     if side == SOURCE or bound.model.encoder is None:
         bound.weights.refresh()
+        if shape.fp8 and bound.fp8_copies is not None:
+            bound.fp8_copies.settle(backend)
     if side == SOURCE:
         yield from encoder_pass(backend, bound.model, buffers, shape)
     else:

@@ -40,8 +40,8 @@ def check_run(cfg: Any, model: torch.nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def updating() -> Iterator[None]:
-    with fp8.enabled() as usage:
+def updating(custody: object | None) -> Iterator[None]:
+    with fp8.enabled(custody=custody) as usage:
         yield
     if not usage.passes:
         raise UserError("--lsaccel-fp8 cannot apply, because this update ran none of the fused layers with gradients.")

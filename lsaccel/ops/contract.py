@@ -104,6 +104,7 @@ class Parameter:
     trainable: bool = True
     gradient: Tensor | None = None
     filled: bool = False
+    fp8_copy: Any = None  # `value` as a `Scaled` in E4M3, where the optimizer keeps one
 
 
 def value_of(parameter: Parameter | None) -> Tensor | None:

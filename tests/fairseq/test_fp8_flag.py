@@ -1,6 +1,8 @@
 """`--lsaccel-fp8` through fairseq-train, with FP8 forced on at a tiny size."""
 
+import importlib.util
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,8 +15,31 @@ FP8 = "--lsaccel-fp8"
 FORCED = STAND_IN_GRAPHS + "from tests.support import fp8\nfp8.force()\n"
 
 
-def run(corpus, folder, updates, *flags, **options):
-    return train(corpus, folder, *RUN, "--max-update", updates, *flags, model=MODEL, prelude=FORCED, **options)
+WITHOUT_COPIES = "from lsaccel.engine import layout\nlayout.copies_for = lambda *args: None\n"
+# Each way runs `edit` on the model at some point between two updates.
+EDITS = """
+import sys, fairseq_cli.train as script
+from fairseq.optim.lr_scheduler.fixed_schedule import FixedLRSchedule
+from fairseq.tasks.translation import TranslationTask
+from fairseq.trainer import Trainer
+from lsaccel.engine.fp8_copies import WeightCopies
+models, settle = [], WeightCopies.settle
+WeightCopies.settle = lambda *args: print("reads copies") or settle(*args)
+
+def wrap(owner, name, after=lambda result: models[0].decoder.layers[0].fc1.weight.data[1].neg_()):
+    stock = getattr(owner, name)
+    def wrapper(*args, **kwargs):
+        after(result := stock(*args, **kwargs))
+        return result
+    setattr(owner, name, wrapper)
+
+wrap(TranslationTask, "build_model", models.append)
+"""
+
+
+def run(corpus, folder, updates, *flags, prelude="", **options):
+    flags = (*RUN, "--max-update", updates, *flags)
+    return train(corpus, folder, *flags, model=MODEL, prelude=FORCED + prelude, **options)
 
 
 def test_a_run_resumes_exactly_and_may_switch_fp8_on_or_off(corpus, tmp_path):
@@ -28,6 +53,34 @@ def test_a_run_resumes_exactly_and_may_switch_fp8_on_or_off(corpus, tmp_path):
     off, on = run(corpus, tmp_path / "off", 6), run(corpus, tmp_path / "plain", 6, FP8)
     assert "FP8" not in off.output.replace(str(tmp_path), "")
     assert off.losses == pytest.approx(whole.losses[3:], rel=0.01) == on.losses
+
+
+@pytest.mark.parametrize(
+    ("edits", "copies"),
+    [
+        ("", True),
+        ("wrap(TranslationTask, 'valid_step')", True),
+        ("wrap(script, 'validate_and_save')", False),
+        ("wrap(Trainer, 'train_step')", False),
+        ("wrap(FixedLRSchedule, 'step_update')", False),
+    ],
+)
+def test_adams_copies_of_the_weights_change_nothing_and_miss_no_edit(corpus, tmp_path, edits, copies):
+    flags = *(flag for flag in RUN if flag != "--disable-validation"), FP8, "--validate-interval-updates", 2
+    usual, casting = (
+        train(corpus, tmp_path / name, *flags, model=MODEL, prelude=FORCED + EDITS + more + edits)
+        for name, more in (("usual", ""), ("casting", WITHOUT_COPIES))
+    )
+    assert ("reads copies" in usual.output) == copies and "reads copies" not in casting.output
+    assert usual.losses == casting.losses and distance(weights(tmp_path / "usual"), weights(tmp_path / "casting")) == 0
+
+
+def test_an_edited_training_script_gets_no_copies(corpus, tmp_path):
+    script = Path(importlib.util.find_spec("fairseq_cli.train").origin).read_text()
+    for name, text in (("copied", script), ("edited", script + "\n# and a line of one's own\n")):
+        (tmp_path / f"{name}.py").write_text(text)
+        prelude = f"{EDITS}sys.path.append({str(tmp_path)!r})\nfrom {name} import cli_main as main"
+        assert ("reads copies" in run(corpus, tmp_path / name, 1, FP8, prelude=prelude).output) == (name == "copied")
 
 
 def test_a_loss_scale_that_is_too_high_skips_updates_as_in_16_bits(corpus, tmp_path):

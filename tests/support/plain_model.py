@@ -35,19 +35,19 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, width, heads, cross):
+    def __init__(self, width, hidden, heads, cross):
         super().__init__()
         self.own, self.cross = Attention(width, heads), Attention(width, heads) if cross else None
-        self.expand, self.contract = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.expand, self.contract = nn.Linear(width, hidden), nn.Linear(hidden, width)
         self.norm = nn.LayerNorm(width)
 
 
 class Half(nn.Module):
-    def __init__(self, table, width, heads, depth, cross, final_norm, embedding_norm, longest):
+    def __init__(self, table, width, hidden, heads, depth, cross, final_norm, embedding_norm, longest):
         super().__init__()
         self.table, self.positions = table, nn.Embedding(longest, width)
         self.embedding_norm = nn.LayerNorm(width) if embedding_norm else None
-        self.layers = nn.ModuleList(Layer(width, heads, cross) for _ in range(depth))
+        self.layers = nn.ModuleList(Layer(width, hidden, heads, cross) for _ in range(depth))
         self.norm = nn.LayerNorm(width) if final_norm else None
 
 
@@ -56,6 +56,7 @@ class PlainModel(nn.Module):
         self,
         *,
         width=24,
+        expansion=2,
         heads=2,
         depth=2,
         vocabulary=37,
@@ -73,9 +74,9 @@ class PlainModel(nn.Module):
         torch.manual_seed(0)
         self.pre_norm, self.activation, self.dropout, self.recompute = pre_norm, activation, dropout, recompute
         tables = [nn.Embedding(vocabulary, width, PAD) for _ in range(2)]
-        shape = (final_norm, embedding_norm, longest)
-        self.encoder = Half(tables[0], width, heads, depth, False, *shape) if encoder else None
-        self.decoder = Half(tables[0 if tied else 1], width, heads, depth, encoder, *shape)
+        sizes, shape = (width, expansion * width, heads, depth), (final_norm, embedding_norm, longest)
+        self.encoder = Half(tables[0], *sizes, False, *shape) if encoder else None
+        self.decoder = Half(tables[0 if tied else 1], *sizes, encoder, *shape)
         self.projection = nn.Linear(width, vocabulary, bias=False)
         if tied:
             self.projection.weight = self.decoder.table.weight

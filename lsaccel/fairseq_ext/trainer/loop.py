@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +21,7 @@ from lsaccel.fairseq_ext import fp8, options, paths
 from lsaccel.fairseq_ext.classes import altered, overridden, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
+from lsaccel.fairseq_ext.trainer.custody import Custody
 from lsaccel.fairseq_ext.trainer.distributed import DataParallel
 from lsaccel.fairseq_ext.trainer.statistics import Log, scalar_keys
 from lsaccel.fairseq_ext.trainer.update import Updater, covers
@@ -45,6 +48,10 @@ class FusedTrainer(Trainer):
     def use_distributed_wrapper(self) -> bool:
         return not self.replaces_wrapper and super().use_distributed_wrapper
 
+    @functools.cached_property
+    def _custody(self) -> Custody:
+        return Custody()
+
     def join_ranks(self) -> None:
         group = self.data_parallel_process_group
         self.ranks = DataParallel(self.cfg.distributed_training, self._model, self._criterion, group)
@@ -55,6 +62,14 @@ class FusedTrainer(Trainer):
 
     def get_valid_iterator(self, *args: Any, **kwargs: Any) -> Any:
         return data.speed_up(super().get_valid_iterator(*args, **kwargs))
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._custody.end()
+        super().begin_epoch(epoch)
+
+    def begin_valid_epoch(self, epoch: int) -> None:
+        self._custody.end()
+        super().begin_valid_epoch(epoch)
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
         with self._graphs_as_asked(), self._fp8_as_asked():
@@ -113,7 +128,9 @@ class FusedTrainer(Trainer):
     def _fp8_as_asked(self) -> contextlib.AbstractContextManager[None]:
         if "_fp8_wanted" not in vars(self):
             self._fp8_wanted = options.fp8_wanted(self.cfg)
-        return fp8.updating() if self._fp8_wanted else contextlib.nullcontext()
+        if not self._fp8_wanted:
+            return contextlib.nullcontext()
+        return fp8.updating(self._custody.for_update(self, sys._getframe(1)))
 
     def _set_seed(self) -> None:
         if self.tpu:

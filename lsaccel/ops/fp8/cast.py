@@ -6,7 +6,8 @@ Tensor cores multiply FP8 only along rows, so a matrix that takes part in two pr
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ TILE = 128
 SAMPLE_CHUNKS = 32
 _THREADS = 256
 _UNITS = 2  # of work for each multiprocessor, at most
-_NO_WEIGHT = (None, None, None, Int(0), Int(0), Int(0))
+_SCALE = Out((1,), "float32")
+_NO_WEIGHT = (None, None, None, None, Int(0), Int(0), Int(0))
 
 
 class Scaled(NamedTuple):
@@ -55,9 +57,15 @@ def cast_input(backend: Backend, x: Tensor | Source, weight: Tensor) -> Factors:
     return cast(backend, _as_source(backend, x, gradient=False), weight, gradient=False)[0]
 
 
-def cast_gradient(backend: Backend, d_y: Tensor | Source, weight: Tensor, bias: Parameter | None = None) -> Factors:
-    """Also adds the sum of the rows to the gradient of `bias`."""
-    return cast(backend, _as_source(backend, d_y, gradient=True), weight, gradient=True, bias=bias)[0]
+def cast_gradient(
+    backend: Backend,
+    d_y: Tensor | Source,
+    weight: Tensor,
+    bias: Parameter | None = None,
+    into: Sequence[Tensor | None] = (None, None),
+) -> Factors:
+    """Also adds the sum of the rows to the gradient of `bias`. `into` may give a dead tensor for each layout."""
+    return cast(backend, _as_source(backend, d_y, gradient=True), weight, gradient=True, bias=bias, into=into)[0]
 
 
 def cast_with_next_weight(
@@ -85,52 +93,79 @@ def pitch_for(rows: int) -> int:
 
 
 def cast(
-    backend: Backend, source: Source, *weights: Tensor, gradient: bool, bias: Parameter | None = None
+    backend: Backend,
+    source: Source,
+    *weights: Tensor | Scaled,
+    gradient: bool,
+    bias: Parameter | None = None,
+    into: Sequence[Tensor | None] = (None, None),
 ) -> tuple[Factors, list[Any]]:
-    """Takes one or two weights, `[outputs, inputs]`. The factors have the first.
+    """Takes one or two weights, `[outputs, inputs]`, each in 16 bits or `Scaled` already. The factors have the first.
 
     The list has the outputs among the source's own arguments, and then the second weight.
     """
-    (rows, width), dtype, shapes = backend.shape(source.x), backend.dtype(source.x), list(map(backend.shape, weights))
+    (rows, width), dtype = backend.shape(source.x), backend.dtype(source.x)
     width = source.width or width
-    expect(backend, "the weight", weights[0], (width, None) if gradient else (None, width), dtype)
-    expect(backend, "the next weight", weights[-1], (None, None), dtype)
-    if not rows or any(size % MULTIPLE for shape in shapes for size in shape):
+    jobs = [_WeightJob(backend, weight, dtype, gradient) for weight in weights]
+    if jobs[0].shape[not gradient] != width:
+        raise ValueError(f"the weight's shape, {tuple(jobs[0].shape)}, does not fit a factor of {width} columns")
+    if not rows or any(size % MULTIPLE for job in jobs for size in job.shape):
         raise ValueError(f"an FP8 product needs rows, and a weight whose sizes are multiples of {MULTIPLE}")
-    units, (down, *downs) = zip(*(_units(backend, *shape) for shape in ((rows, width), *shapes)), strict=True)
+    own_units, down = _units(backend, rows, width)
+    units = [own_units, *(job.units for job in jobs)]
     reference = functools.partial(_reference, source.reference, source.guess, len(source.args), gradient, units)
 
-    def launch(
-        blocks: int, own: Sequence[Any], matrix: Sequence[Any], results: Sequence[Sequence[Any]]
-    ) -> list[Tensor]:
+    def launch(blocks: int, own: Sequence[Any], matrix: Sequence[Any], parts: Sequence[Sequence[Any]]) -> Iterator[Any]:
         args = [source.x, *own, *matrix, *map(Int, (rows, width, pitch_for(rows), down))]
-        for weight, result, shape, weight_down in zip(weights, results, shapes, downs, strict=True):
-            args += [weight, *result, *map(Int, (*shape, weight_down))]
-        return backend.run(
-            Call(source.kernel, (blocks,), _THREADS, [*args, *_NO_WEIGHT * (2 - len(weights))], reference)
-        )
+        args += itertools.chain(*parts, _NO_WEIGHT * (2 - len(parts)))
+        return iter(backend.run(Call(source.kernel, (blocks,), _THREADS, args, reference)))
 
     sums = Out((down, width), "float32") if bias is not None and bias.trainable else None
-    scale_out = Out((1,), "float32")
-    layouts = Out((rows, width), "uint8"), Out((width, pitch_for(rows)), "uint8")
-    guessed = iter(
-        launch(
-            sum(units),
-            source.args,
-            (*layouts, sums, Out((len(units) + sum(units),), "float32"), None),
-            [(Out(shape[::-1] if gradient else shape, "uint8"), None) for shape in shapes],
-        )
-    )
+    layouts = Out((rows, width), "uint8", into[0]), Out((width, pitch_for(rows)), "uint8", into[1])
+    notes = Out((len(units) + sum(units),), "float32")
+    guessed = launch(sum(units), source.args, (*layouts, sums, notes, None), [job.guessing() for job in jobs])
     own = [InOut(next(guessed)) if isinstance(arg, Out) else arg for arg in source.args]
     by_rows, by_columns, partials = next(guessed), next(guessed), None if sums is None else next(guessed)
-    matrix = InOut(by_rows), InOut(by_columns), None, next(guessed), scale_out
-    settled = iter(launch(backend.device.multiprocessors, own, matrix, [(InOut(data), scale_out) for data in guessed]))
+    matrix = InOut(by_rows), InOut(by_columns), None, next(guessed), _SCALE
+    settled = launch(backend.device.multiprocessors, own, matrix, [job.settling(guessed) for job in jobs])
     made = [next(settled) for arg in own if isinstance(arg, InOut)]
     by_rows, by_columns, scale = next(settled), next(settled), next(settled)
-    weight, *others = (Scaled(data, next(settled)) for data in settled)
+    weight, *others = (job.result(settled) for job in jobs)
     if partials is not None:
         add_partials(backend, partials, [bias])
     return Factors(Scaled(by_rows, scale), Scaled(by_columns, scale), weight), [*made, *others]
+
+
+class _WeightJob:
+    """One weight's arguments in each of a cast's launches. A copy needs at most transposing, which the first does."""
+
+    def __init__(self, backend: Backend, weight: Tensor | Scaled, dtype: str, transposed: bool) -> None:
+        self._copy = weight if isinstance(weight, Scaled) else None
+        self._inputs = (weight, None) if self._copy is None else (None, self._copy.data)
+        expect(backend, "the weight", self._inputs[0], (None, None), dtype)
+        self.shape = shape_of(backend, weight)
+        self._idle = self._copy is not None and not transposed
+        self.units, down = (0, 0) if self._idle else _units(backend, *self.shape)
+        self._sizes = [*map(Int, (*self.shape, down))]
+        self._bytes = Out(self.shape[::-1] if transposed else self.shape, "uint8")
+
+    def guessing(self) -> Sequence[Any]:
+        return _NO_WEIGHT if self._idle else (*self._inputs, self._bytes, None, *self._sizes)
+
+    def settling(self, guessed: Iterator[Tensor]) -> Sequence[Any]:
+        if self._idle:
+            return _NO_WEIGHT
+        if self._copy is None:
+            return *self._inputs, InOut(next(guessed)), _SCALE, *self._sizes
+        self._copy = self._copy._replace(data=next(guessed))
+        return *self._inputs, None, None, *self._sizes
+
+    def result(self, settled: Iterator[Tensor]) -> Scaled:
+        return self._copy or Scaled(next(settled), next(settled))
+
+
+def shape_of(backend: Backend, weight: Tensor | Scaled) -> tuple[int, ...]:
+    return backend.shape(weight.data if isinstance(weight, Scaled) else weight)
 
 
 def _units(backend: Backend, rows: int, width: int) -> tuple[int, int]:
@@ -161,7 +196,11 @@ def _reference(
         if partials is not None:
             write_partials(partials, matrix)
     for index, notes in enumerate(weight_notes):
-        weight, data, weight_scale = args[(index - 2) * len(_NO_WEIGHT) :][:3]
+        weight, copy, data, weight_scale = args[(index - 2) * len(_NO_WEIGHT) :][:4]
+        if copy is not None and data is not None:
+            data[...] = copy.T
+        if weight is None:
+            continue
         if scale is None:
             notes[0] = sampled_exponent(E4M3, weight)
         _cast_factor(E4M3, weight.view, data.T if gradient else data, notes, weight_scale)

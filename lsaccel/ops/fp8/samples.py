@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lsaccel.ops.adam import Fp8Targets, Moments, Settings, adam_coefficients, adam_update
 from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward, run_launch
 from lsaccel.ops.contract import Backend, Parameter, Tensor, ceil_div
 from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_forward
@@ -14,6 +15,7 @@ from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp
 from lsaccel.ops.fp8.cast import MULTIPLE, cast_gradient, cast_input
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
+from lsaccel.ops.fp8.weight_copies import Copies, Matrix, settle_copies
 from lsaccel.ops.layer_norm import Norm
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ _ROWS = 75
 
 
 def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
-    width, dtype = ceil_div(sizes.width, MULTIPLE) * MULTIPLE, "bfloat16" if inputs.dtype == "bfloat16" else "float16"
+    width, dtype = ceil_div(sizes.width, MULTIPLE) * MULTIPLE, _in_16_bits(inputs)
     targets, smoothing = inputs.indices(width), Smoothing.over_others(0.1, width)
     x, weight = (inputs.normal(rows, width, dtype=dtype) for rows in (backend.shape(targets)[0], width))
     options = (Parameter(inputs.normal(width, dtype=dtype)), "relu", inputs.dropout(), weight)
@@ -37,6 +39,27 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
         cast_loss_gradient(backend, inputs.normal(dtype="float32"), x, targets, losses, smoothing, 1, weight),
     )
     return [tensor for factors in casts for scaled in factors for tensor in scaled]
+
+
+def fp8_weight_copies(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    matrix, dtype = Matrix(0, 0, 3 * MULTIPLE, 2 * MULTIPLE), _in_16_bits(inputs)
+    tables = [matrix], np.zeros(matrix.size), [1], [1]
+    copies = Copies(*map(inputs.tensor, tables, ("int64", "uint8", "float32", "int32")))
+    # Without a learning rate, kernel and reference round the very same weights.
+    settings, steps = inputs.tensor([Settings(0.0, 0.9, 0.98, 1e-8)], "float64"), inputs.tensor([3], "int64")
+    gradients, weights = (inputs.normal(matrix.size, dtype=dtype) for _ in range(2))
+    moments = Moments(*(inputs.tensor(np.linspace(0.5, 2, matrix.size), "float32") for _ in range(3)))
+    coefficients, targets = (
+        adam_coefficients(backend, settings, steps)[0],
+        Fp8Targets(copies, inputs.tensor([[0, 0]], "int64")),
+    )
+    _, weights = adam_update(backend, coefficients, gradients, moments, weights, fp8=targets)
+    copies = settle_copies(backend, weights, copies)
+    return [copies.data, copies.scales]
+
+
+def _in_16_bits(inputs: Inputs) -> str:
+    return "bfloat16" if inputs.dtype == "bfloat16" else "float16"
 
 
 def fp8_attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:

@@ -5,6 +5,8 @@
 
 using u8 = unsigned char;
 
+constexpr int LOWEST_SCALE = -100;  // an exponent
+
 // GUESSED and MEASURED are the exponents to which a sample's and a whole tensor's largest magnitude are scaled.
 struct E4M3 {
   static constexpr float LARGEST = 448.f;
@@ -27,7 +29,7 @@ DEVICE float largest_of(const Chunk& chunk, float largest) {
 DEVICE bool is_finite(float magnitude) { return magnitude <= -LOWEST; }
 DEVICE float power_of_two(int exponent) { return float_from_bits(u32(exponent + 127) << 23); }
 DEVICE int exponent_for(float largest, int scaled) {
-  return max(int(__float_as_uint(largest) >> 23 & 0xff) - 127 - scaled, -100);
+  return max(int(__float_as_uint(largest) >> 23 & 0xff) - 127 - scaled, LOWEST_SCALE);
 }
 
 // The scale's exponent once the largest magnitude is known. Below 1 that would leave too little range beneath it.

@@ -8,6 +8,8 @@
 // adam_coefficients: settings [groups], steps [slots] -> coefficients [slots]; a thread a parameter.
 // adam_update: flat buffers; a block takes one part of a tile, and a thread QUADS runs of four
 // elements, so that each fp32 access of a warp covers 512 adjacent bytes.
+// With FP8_COPIES it also writes those of fp8/weight_copies.cu.
+#include <fp8/scales.cuh>
 #include <optim/flat_tiles.cuh>
 
 // These two mirror the named tuples in ops/adam.py.
@@ -57,6 +59,32 @@ struct Buffers {
   T* copy;
 };
 
+// Mirrors a row of `Fp8Targets.places` in ops/adam.py.
+struct alignas(16) Fp8Place {
+  i64 matrix, shift;
+};
+
+// The FP8 copy of one parameter, if it has one.
+struct Fp8Copy {
+  u8* bytes = nullptr;  // indexed like the gradients
+  int* stale;
+  float factor;
+
+  template <int N>
+  DEVICE void store(const Run<T, N>& weights, i64 index) const {
+    if (!bytes) return;
+    float scaled[QUAD] = {}, largest = 0.f;
+    UNROLL for (int i = 0; i < N; ++i) {
+      scaled[i] = to_float(weights.values[i]) * factor;
+      largest = max_or_nan(largest, fabsf(scaled[i]));
+    }
+    const u32 word = E4M3::round(scaled[0], scaled[1], scaled[2], scaled[3]);
+    if constexpr (N == QUAD) *reinterpret_cast<u32*>(bytes + index) = word;
+    if constexpr (N == 1) bytes[index] = word;
+    if (!(largest <= E4M3::LARGEST)) *stale = 1;
+  }
+};
+
 // N neighbours from every buffer. The gradients and the model's own weights are at `index`, and
 // the optimizer's state at `index + shift`.
 template <int N>
@@ -102,7 +130,8 @@ struct Elements {
 };
 
 KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* gradients, const Tile* tiles, i64 size,
-                            float* weights, float* first, float* second, float* largest, T* copy) {
+                            float* weights, float* first, float* second, float* largest, T* copy,
+                            const Fp8Place* places, const float* scales, u8* bytes, int* stale) {
   constexpr int STRIDE = THREADS * QUAD, PART = STRIDE * QUADS, PARTS = TILE / PART;
   static_assert(TILE % PART == 0, "blocks must divide a tile");
   const Tile tile = find_tile(tiles, blockIdx.x / PARTS, size);
@@ -113,6 +142,11 @@ KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* g
                                  float(exact.beta2), float(exact.gain2), float(exact.epsilon),
                                  float(exact.step_size), float(exact.decay)};
   const Buffers buffers = {gradients, weights, first, second, largest, copy};
+  Fp8Copy fp8;
+  if constexpr (FP8_COPIES) {
+    const auto [matrix, shift] = places[tile.slot];
+    if (matrix >= 0) fp8 = {bytes + shift, stale + matrix, 1.f / scales[matrix]};
+  }
 
   if (tile.holds(start, (QUADS - 1) * STRIDE + QUAD)) {
     Elements<QUAD> quads[QUADS];
@@ -120,6 +154,7 @@ KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* g
     UNROLL for (int q = 0; q < QUADS; ++q) {
       quads[q].update(c);
       quads[q].store(buffers, start + q * STRIDE, tile.shift);
+      if constexpr (FP8_COPIES) fp8.store(quads[q].copy, start + q * STRIDE);
     }
     return;
   }
@@ -130,5 +165,6 @@ KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* g
     element.load(buffers, index, tile.shift);
     element.update(c);
     element.store(buffers, index, tile.shift);
+    if constexpr (FP8_COPIES) fp8.store(element.copy, index);
   }
 }

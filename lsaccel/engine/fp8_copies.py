@@ -1,0 +1,90 @@
+"""FP8 copies of a model's weights, which Adam writes so that the passes need not cast them.
+
+They give the same bits as casting does. They may take as much memory as FP8 saves on activations, and no more.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from lsaccel.blocks.feed_forward import FeedForward
+from lsaccel.blocks.linear import Linear
+from lsaccel.blocks.model import Model
+from lsaccel.engine.backend import TorchBackend
+from lsaccel.engine.flat import FlatParameters
+from lsaccel.engine.fp8 import with_fp8
+from lsaccel.engine.loss import fp8_gradient_bytes
+from lsaccel.ops.contract import CHUNK, Parameter
+from lsaccel.ops.fp8.cast import Scaled
+from lsaccel.ops.fp8.weight_copies import Copies, Matrix, settle_copies
+
+_SPENT_SHARE = 0.9  # of the bytes saved, since the allocator wastes some
+
+
+class WeightCopies:
+    """Gives each of `weights` its `fp8_copy`, and leaves the copies with `flat`, where Adam finds them."""
+
+    @torch.inference_mode(False)
+    def __init__(self, flat: FlatParameters, weights: Sequence[Parameter]) -> None:
+        self._flat, self._custody = flat, object()
+        values = flat.values
+        *firsts, size = itertools.accumulate((weight.value.numel() for weight in weights), initial=0)
+        matrices = [
+            Matrix(flat.start_of(weight.value), first, *weight.value.shape)
+            for weight, first in zip(weights, firsts, strict=True)
+        ]
+        self._copies = copies = Copies(
+            torch.tensor(matrices, device=values.device),
+            values.new_empty(size, dtype=torch.uint8),
+            values.new_ones(len(weights), dtype=torch.float32),
+            values.new_ones(len(weights), dtype=torch.int32),
+        )
+        for weight, first, scale in zip(weights, firsts, copies.scales.split(1), strict=True):
+            weight.fp8_copy = Scaled(copies.data[first:][: weight.value.numel()].view(weight.value.shape), scale)
+
+    def follow(self, custody: object | None) -> None:
+        """Comes before each pass that reads the copies; `fp8.enabled` describes `custody`."""
+        if custody is None or custody is not self._custody or self._flat.fp8_copies is not self._copies:
+            self._copies.stale.fill_(1)
+        self._custody, self._flat.fp8_copies = custody, self._copies
+
+    def settle(self, backend: TorchBackend) -> None:
+        settle_copies(backend, self._flat.values, self._copies)
+
+
+def copies_for(model: Model, flat: FlatParameters, rows: int) -> WeightCopies | None:
+    """Leaves out the weights that Adam does not write, such as autocast's shadows."""
+    starts = ((weight, flat.start_of(weight.value)) for weight in chosen_weights(model, rows))
+    weights = [weight for weight, start in starts if start in range(0, len(flat.values), CHUNK)]
+    return WeightCopies(flat, weights) if weights else None
+
+
+def chosen_weights(model: Model, rows: int) -> list[Parameter]:
+    """Those whose copies fit into what FP8 saves on a batch of `rows` rows."""
+    products, chosen = _products(model, rows), list[Parameter]()
+    room = _SPENT_SHARE * rows * sum(saved for _, saved in products)
+    for weight in dict.fromkeys(product.weight for product, _ in products):
+        if weight.value.numel() <= room:
+            chosen.append(weight)
+            room -= weight.value.numel()
+    return chosen
+
+
+def _products(model: Model, rows: int) -> list[tuple[Linear, int]]:
+    """Those in FP8, each with the bytes that it saves on a row, at the peak of a step."""
+    products = []
+    for stack in (side.stack for side in (model.encoder, model.decoder) if side is not None):
+        kept = 0 if stack.recompute else 1
+        for sublayer in itertools.chain(*with_fp8(stack.layers, rows)):
+            # An input is kept in one byte instead of two, but attention needs its output in 16 bits as well.
+            products += [
+                (sublayer.input, kept),
+                (sublayer.output, kept if isinstance(sublayer, FeedForward) else -kept),
+            ]
+    products.append((with_fp8(model.decoder.stack.memory, rows), 1))
+    saved = [(each, factor * each.weight.value.shape[1]) for each, factor in products if each is not None and each.fp8]
+    projection = with_fp8(model.projection, rows, fused=True)
+    return saved + [(projection, -fp8_gradient_bytes(rows, projection.outputs))] * projection.fp8

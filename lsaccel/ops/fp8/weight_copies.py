@@ -1,0 +1,76 @@
+"""E4M3 copies of the matrices in a flat buffer of weights, which Adam writes as it updates them.
+
+Adam uses the scales that it finds. `settle_copies` then casts anew each matrix that needs another.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lsaccel.ops.contract import Backend, Call, InOut, Out, Tensor, expect
+from lsaccel.ops.fp8.cast import cast_kernel, sampled_exponent
+from lsaccel.ops.fp8.formats import E4M3, LOWEST_SCALE
+
+_THREADS = 256
+_BLOCKS = 24  # for each matrix. Few, since they usually have nothing to do
+_STANDS = 1000.0
+
+
+class Matrix(NamedTuple):
+    """Where a weight starts in the flat buffer and among the copies. Both are multiples of `CHUNK`."""
+
+    start: int
+    first_byte: int
+    outputs: int
+    inputs: int
+
+    @property
+    def size(self) -> int:
+        return self.outputs * self.inputs
+
+
+class Copies(NamedTuple):
+    matrices: Tensor  # int64 [matrices, len(Matrix)]
+    data: Tensor  # uint8 [bytes]
+    scales: Tensor  # float32 [matrices]
+    stale: Tensor  # int32 [matrices]: not zero where a copy is out of date, or an element did not fit its scale
+
+
+def settle_copies(backend: Backend, weights: Tensor, copies: Copies) -> Copies:
+    """Leaves each copy as `cast_input` would make it."""
+    dtype, count = backend.dtype(weights), backend.shape(copies.matrices)[0]
+    expect(backend, "the matrices", copies.matrices, (count, len(Matrix._fields)), "int64")
+    expect(backend, "the scales", copies.scales, (count,), "float32")
+    expect(backend, "the stale marks", copies.stale, (count,), "int32")
+
+    def launch(entry: str, reference: Any, *args: Any) -> list[Tensor]:
+        kernel = cast_kernel("weight_copies", entry, dtype)
+        return backend.run(Call(kernel, (_BLOCKS, count), _THREADS, (weights, copies.matrices, *args), reference))
+
+    (notes,) = launch("measure_weights", _measure, copies.scales, copies.stale, Out((count, 1 + _BLOCKS), "float32"))
+    return Copies(copies.matrices, *launch("recast_weights", _recast, notes, *map(InOut, copies[1:])))
+
+
+def write_with_scale(values: np.ndarray, data: np.ndarray, scale: float) -> bool:
+    """For Adam's reference. Returns whether every element fitted."""
+    scaled = values * (1 / np.float32(scale))
+    data[...] = E4M3.encode(scaled, 0)
+    return bool((np.abs(scaled) <= E4M3.largest).all())
+
+
+def _measure(weights: Any, matrices: Any, scales: Any, stale: Any, notes: Any) -> None:
+    notes[...] = 0
+    for index, matrix in enumerate(map(Matrix._make, matrices.tolist())):
+        weight = weights[matrix.start :][: matrix.size].reshape(matrix.outputs, -1)
+        guessed = sampled_exponent(E4M3, weight)
+        stands = not stale[index] and scales[index] == 2.0**guessed and guessed > LOWEST_SCALE
+        notes[index, :2] = (_STANDS, 0) if stands else (guessed, np.abs(weight).max())
+
+
+def _recast(weights: Any, matrices: Any, notes: Any, data: Any, scales: Any, stale: Any) -> None:
+    for index, matrix in enumerate(map(Matrix._make, matrices.tolist())):
+        if notes[index, 0] != _STANDS:
+            exponent, stale[index] = E4M3.settle_into(scales[index:], notes[index]), 0
+            data[matrix.first_byte :][: matrix.size] = E4M3.encode(weights[matrix.start :][: matrix.size], exponent)

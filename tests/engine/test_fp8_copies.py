@@ -1,0 +1,77 @@
+"""A whole step on the FP8 copies that Adam writes: the same bits as with casts, in the memory that FP8 saves."""
+
+import pytest
+import torch
+
+from lsaccel.engine import fp8
+from lsaccel.engine.batch import pack_batch
+from lsaccel.engine.flat import flatten
+from lsaccel.engine.fp8_copies import chosen_weights
+from lsaccel.engine.weights import constants
+from lsaccel.optim import FusedAdam
+from tests.support.plain_model import PAD, PlainModel, sentences
+
+SIZE = {"width": 32, "heads": 2, "vocabulary": 48, "dropout": 0.1}
+CUSTODY = object()
+
+
+def train(device, custodies, max_tokens=1000, edit=lambda model, update: None, **shape):
+    """The weights after an update for each of `custodies`, and how many of them have copies."""
+    model = PlainModel(**SIZE | shape).to(device, torch.float16)
+    step, optimizer = model.step(max_tokens=max_tokens), FusedAdam(model.parameters(), lr=0.01)
+    for update, custody in enumerate(custodies):
+        edit(model, update)
+        model.zero_grad()
+        for seed in range(2):
+            batch = sentences([9, 30, 4], [12, 3, 25], model.projection.out_features, seed)
+            with fp8.enabled(custody != "16 bits", custody):
+                step(pack_batch(*batch, PAD), seed=update)[0].backward()
+        optimizer.step()
+    copies = flatten(model).fp8_copies
+    return flatten(model).values, 0 if copies is None else len(copies.scales)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"),
+    [
+        ({}, 22),
+        ({"activation": "gelu", "pre_norm": False, "tied": False}, 22),
+        ({"vocabulary": 131}, 21),
+        ({"max_tokens": 20}, 3),
+    ],
+    ids=str,
+)
+def test_copies_change_no_bit(shape, count, graph_device, fp8_products):
+    casting, none = train(graph_device, [None, None, "16 bits", None], **shape)
+    copying, copied = train(graph_device, [CUSTODY, CUSTODY, "16 bits", CUSTODY], **shape)
+    assert (none, copied) == (0, count)
+    assert casting.isfinite().all() and torch.equal(casting, copying)
+
+
+def test_an_edit_counts_once_custody_has_ended(graph_device, fp8_products):
+    def edit(model, update):
+        if update in (1, 2):
+            model.decoder.layers[0].expand.weight.data[-update].neg_()
+
+    expected, _ = train(graph_device, [None] * 3, edit=edit)
+    for custodies in ([CUSTODY, None, None], [CUSTODY, None, CUSTODY], [object() for _ in range(3)]):
+        assert torch.equal(train(graph_device, custodies, edit=edit)[0], expected)
+    assert not torch.equal(train(graph_device, [CUSTODY] * 3, edit=edit)[0], expected), "the passes read the copies"
+
+
+def test_there_are_no_copies_under_autocast(graph_device, fp8_products):
+    model = PlainModel(**SIZE).to(graph_device)
+    with torch.autocast(graph_device.type, torch.bfloat16), fp8.enabled(custody=CUSTODY):
+        model.step(max_tokens=1000)(pack_batch(*sentences([9], [12], 48), PAD))
+    assert fp8_products and flatten(model).fp8_copies is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "recompute", "mebibytes"),
+    [(1024, False, 0), (2048, False, 52), (4096, False, 144), (8192, False, 200), (8192, True, 0)],
+)
+def test_transformer_big_has_copies_as_far_as_its_activations_pay_for_them(rows, recompute, mebibytes):
+    with torch.device("meta"):
+        model = PlainModel(width=1024, expansion=4, heads=16, depth=6, vocabulary=32768, recompute=recompute)
+    weights = chosen_weights(model.describe(constants(torch.float16)), rows)
+    assert sum(weight.value.numel() for weight in weights) == mebibytes << 20
