@@ -19,7 +19,7 @@ from lsaccel.engine.fp8 import with_fp8
 from lsaccel.engine.loss import fp8_gradient_bytes
 from lsaccel.ops.contract import CHUNK, Parameter
 from lsaccel.ops.fp8.cast import Scaled
-from lsaccel.ops.fp8.weight_copies import Copies, Matrix, settle_copies
+from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
 
 _SPENT_SHARE = 0.9  # of the bytes saved, since the allocator wastes some
 
@@ -39,10 +39,10 @@ class WeightCopies:
         self._copies = copies = Copies(
             torch.tensor(matrices, device=values.device),
             values.new_empty(size, dtype=torch.uint8),
-            values.new_ones(len(weights), dtype=torch.float32),
+            values.new_ones(len(weights), SCALE_PITCH, dtype=torch.float32),
             values.new_ones(len(weights), dtype=torch.int32),
         )
-        for weight, first, scale in zip(weights, firsts, copies.scales.split(1), strict=True):
+        for weight, first, scale in zip(weights, firsts, copies.scales[:, :1], strict=True):
             weight.fp8_copy = Scaled(copies.data[first:][: weight.value.numel()].view(weight.value.shape), scale)
 
     def follow(self, custody: object | None) -> None:

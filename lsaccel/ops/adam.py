@@ -235,7 +235,7 @@ def _adam_update(
             matrix, further = (-1, 0) if places is None else places[slot]
             if matrix >= 0:
                 stale[matrix] |= not write_with_scale(
-                    _rounded(w, dtype), data[start + further : end + further], scales[matrix]
+                    _rounded(w, dtype), data[start + further : end + further], scales[matrix, 0]
                 )
 
 

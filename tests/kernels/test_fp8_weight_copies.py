@@ -7,7 +7,7 @@ from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.adam import Fp8Targets, Moments, Settings, adam_coefficients, adam_update, places_among
 from lsaccel.ops.flat_tiles import cut_into_tiles
 from lsaccel.ops.fp8.cast import cast_input, cast_with_next_weight
-from lsaccel.ops.fp8.weight_copies import Copies, Matrix, settle_copies
+from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
 from tests.support.backends import assert_close, to_backend
 
 CPU = ReferenceBackend()
@@ -22,7 +22,7 @@ class Optimizer:
     def __init__(self, backend, dtype):
         weights = (torch.rand(SIZE, generator=torch.Generator().manual_seed(0)) * 1.5 - 0.75).to(dtype)
         sizes = sum(matrix.size for matrix in MATRICES), len(MATRICES)
-        copies = torch.zeros(sizes[0], dtype=torch.uint8), torch.ones(sizes[1]), torch.ones(sizes[1]).int()
+        copies = torch.zeros(sizes[0], dtype=torch.uint8), torch.ones(sizes[1], SCALE_PITCH), torch.ones(sizes[1]).int()
         places = torch.tensor(places_among(MATRICES, [start for start, _ in RANGES]))
         self.backend, self.weights = backend, to_backend(backend, weights)
         self.targets = to_backend(backend, Fp8Targets(Copies(torch.tensor(MATRICES), *copies), places))
@@ -52,7 +52,7 @@ class Optimizer:
         for index, matrix in enumerate(MATRICES):
             weight = self.weights[matrix.start :][: matrix.size].view(matrix.outputs, -1).cpu()
             data, scale = cast_input(CPU, weight[:1].clone(), weight).weight
-            assert_close(self.copies.scales[index : index + 1], scale, 0)
+            assert_close(self.copies.scales[index, :1], scale, 0)
             if scale.isfinite():
                 assert torch.equal(self.copies.data[matrix.first_byte :][: matrix.size].cpu(), data.flatten())
 

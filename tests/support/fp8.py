@@ -33,6 +33,7 @@ def force(set_attribute=setattr):
     products, multiply = [], TorchBackend.fp8_matmul
 
     def note(backend, a, b, *args, **kwargs):
+        assert not any(each.data_ptr() % 16 for each in (*a, *b)), "cuBLAS would refuse this"
         products.append((len(a.data), len(b.data)))
         return multiply(backend, a, b, *args, **kwargs)
 

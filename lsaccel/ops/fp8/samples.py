@@ -15,7 +15,7 @@ from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp
 from lsaccel.ops.fp8.cast import MULTIPLE, cast_gradient, cast_input
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
-from lsaccel.ops.fp8.weight_copies import Copies, Matrix, settle_copies
+from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
 from lsaccel.ops.layer_norm import Norm
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
 
 def fp8_weight_copies(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     matrix, dtype = Matrix(0, 0, 3 * MULTIPLE, 2 * MULTIPLE), _in_16_bits(inputs)
-    tables = [matrix], np.zeros(matrix.size), [1], [1]
+    tables = [matrix], np.zeros(matrix.size), np.ones((1, SCALE_PITCH)), [1]
     copies = Copies(*map(inputs.tensor, tables, ("int64", "uint8", "float32", "int32")))
     # Without a learning rate, kernel and reference round the very same weights.
     settings, steps = inputs.tensor([Settings(0.0, 0.9, 0.98, 1e-8)], "float64"), inputs.tensor([3], "int64")

@@ -13,6 +13,7 @@ from lsaccel.ops.contract import Backend, Call, InOut, Out, Tensor, expect
 from lsaccel.ops.fp8.cast import cast_kernel, sampled_exponent
 from lsaccel.ops.fp8.formats import E4M3, LOWEST_SCALE
 
+SCALE_PITCH = 4  # `AlignedScale` in fp8/scales.cuh
 _THREADS = 256
 _BLOCKS = 24  # for each matrix. Few, since they usually have nothing to do
 _STANDS = 1000.0
@@ -34,7 +35,7 @@ class Matrix(NamedTuple):
 class Copies(NamedTuple):
     matrices: Tensor  # int64 [matrices, len(Matrix)]
     data: Tensor  # uint8 [bytes]
-    scales: Tensor  # float32 [matrices]
+    scales: Tensor  # float32 [matrices, SCALE_PITCH], of which only the first column counts
     stale: Tensor  # int32 [matrices]: not zero where a copy is out of date, or an element did not fit its scale
 
 
@@ -42,7 +43,7 @@ def settle_copies(backend: Backend, weights: Tensor, copies: Copies) -> Copies:
     """Leaves each copy as `cast_input` would make it."""
     dtype, count = backend.dtype(weights), backend.shape(copies.matrices)[0]
     expect(backend, "the matrices", copies.matrices, (count, len(Matrix._fields)), "int64")
-    expect(backend, "the scales", copies.scales, (count,), "float32")
+    expect(backend, "the scales", copies.scales, (count, SCALE_PITCH), "float32")
     expect(backend, "the stale marks", copies.stale, (count,), "int32")
 
     def launch(entry: str, reference: Any, *args: Any) -> list[Tensor]:
@@ -65,12 +66,12 @@ def _measure(weights: Any, matrices: Any, scales: Any, stale: Any, notes: Any) -
     for index, matrix in enumerate(map(Matrix._make, matrices.tolist())):
         weight = weights[matrix.start :][: matrix.size].reshape(matrix.outputs, -1)
         guessed = sampled_exponent(E4M3, weight)
-        stands = not stale[index] and scales[index] == 2.0**guessed and guessed > LOWEST_SCALE
+        stands = not stale[index] and scales[index, 0] == 2.0**guessed and guessed > LOWEST_SCALE
         notes[index, :2] = (_STANDS, 0) if stands else (guessed, np.abs(weight).max())
 
 
 def _recast(weights: Any, matrices: Any, notes: Any, data: Any, scales: Any, stale: Any) -> None:
     for index, matrix in enumerate(map(Matrix._make, matrices.tolist())):
         if notes[index, 0] != _STANDS:
-            exponent, stale[index] = E4M3.settle_into(scales[index:], notes[index]), 0
+            exponent, stale[index] = E4M3.settle_into(scales[index], notes[index]), 0
             data[matrix.first_byte :][: matrix.size] = E4M3.encode(weights[matrix.start :][: matrix.size], exponent)

@@ -24,13 +24,13 @@ struct Matrix {
 };
 
 // notes is [matrices, 1 + gridDim.x]: the guessed exponent, then each block's largest magnitude.
-KERNEL(THREADS) measure_weights(const T* weights, const Matrix* matrices, const float* scales, const int* stale,
-                                float* notes) {
+KERNEL(THREADS) measure_weights(const T* weights, const Matrix* matrices, const AlignedScale* scales,
+                                const int* stale, float* notes) {
   const Matrix matrix = matrices[blockIdx.y];
   const Plain source = {weights + matrix.start, int(matrix.outputs), int(matrix.inputs), int(matrix.inputs)};
   const int guessed = sampled_exponent<E4M3>(source);
   // A sample of zeros says nothing of how small the other elements are.
-  const bool stands = !stale[blockIdx.y] && scales[blockIdx.y] == power_of_two(guessed) && guessed > LOWEST_SCALE;
+  const bool stands = !stale[blockIdx.y] && scales[blockIdx.y].value == power_of_two(guessed) && guessed > LOWEST_SCALE;
   float largest[1] = {};
   if (!stands) {
     __shared__ float scratch[THREADS / WARP];
@@ -42,14 +42,17 @@ KERNEL(THREADS) measure_weights(const T* weights, const Matrix* matrices, const 
   if (threadIdx.x == 0 && blockIdx.x == 0) notes[0] = stands ? STANDS : guessed;
 }
 
-KERNEL(THREADS) recast_weights(const T* weights, const Matrix* matrices, const float* notes, u8* bytes, float* scales,
-                               int* stale) {
+KERNEL(THREADS) recast_weights(const T* weights, const Matrix* matrices, const float* notes, u8* bytes,
+                               AlignedScale* scales, int* stale) {
   notes += blockIdx.y * (1 + gridDim.x);
   if (notes[0] == STANDS) return;
   float largest = 0.f;
   for (int block = 0; block < gridDim.x; ++block) largest = max_or_nan(largest, notes[1 + block]);
   const int exponent = settle<E4M3>(int(notes[0]), largest);
-  if (threadIdx.x == 0 && blockIdx.x == 0) scales[blockIdx.y] = scale_for(exponent, largest), stale[blockIdx.y] = 0;
+  if (threadIdx.x == 0 && blockIdx.x == 0) {
+    scales[blockIdx.y].value = scale_for(exponent, largest);
+    stale[blockIdx.y] = 0;
+  }
   const Matrix matrix = matrices[blockIdx.y];
   matrix.for_each_chunk(weights, [&](Chunk chunk, i64 index) {
     UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] *= power_of_two(-exponent);

@@ -131,7 +131,7 @@ struct Elements {
 
 KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* gradients, const Tile* tiles, i64 size,
                             float* weights, float* first, float* second, float* largest, T* copy,
-                            const Fp8Place* places, const float* scales, u8* bytes, int* stale) {
+                            const Fp8Place* places, const AlignedScale* scales, u8* bytes, int* stale) {
   constexpr int STRIDE = THREADS * QUAD, PART = STRIDE * QUADS, PARTS = TILE / PART;
   static_assert(TILE % PART == 0, "blocks must divide a tile");
   const Tile tile = find_tile(tiles, blockIdx.x / PARTS, size);
@@ -145,7 +145,7 @@ KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* g
   Fp8Copy fp8;
   if constexpr (FP8_COPIES) {
     const auto [matrix, shift] = places[tile.slot];
-    if (matrix >= 0) fp8 = {bytes + shift, stale + matrix, 1.f / scales[matrix]};
+    if (matrix >= 0) fp8 = {bytes + shift, stale + matrix, 1.f / scales[matrix].value};
   }
 
   if (tile.holds(start, (QUADS - 1) * STRIDE + QUAD)) {
