@@ -1,5 +1,5 @@
-// For each of `rows` rows, the rows of its sentence on the other side: those that it attends to, and those that attend
-// to it. `own` and `other` are [sentences, 4], and are the same for self-attention. A thread takes one row.
+// For each query's row, the keys that it attends to, and for each key's row, the queries that attend to it. blockIdx.y
+// says which. Both bounds are [sentences, 4], and are the same for self-attention. A thread takes one row.
 #include <common/common.cuh>
 
 // A sentence's rows, and those of them that are keys. The others are padding, which nothing attends to.
@@ -20,22 +20,22 @@ DEVICE i64 sentence_of(int row, const Bounds* bounds, i64 sentences) {
   return low;
 }
 
-KERNEL(THREADS) row_spans(const Bounds* own, const Bounds* other, int* keys, int* queries, i64 sentences, i64 rows,
-                          i64 causal) {
+KERNEL(THREADS) row_spans(const Bounds* query_bounds, const Bounds* key_bounds, int2* keys, int2* queries,
+                          i64 sentences, i64 query_rows, i64 key_rows, i64 causal) {
+  const bool of_key = blockIdx.y == 1;
+  const Bounds *own = of_key ? key_bounds : query_bounds, *other = of_key ? query_bounds : key_bounds;
   const i64 row = i64(blockIdx.x) * THREADS + threadIdx.x;
-  if (row >= rows) return;
-  int key_begin = 0, key_end = 0, query_begin = 0, query_end = 0;
+  if (row >= (of_key ? key_rows : query_rows)) return;
+  int2 span = {};
   const i64 sentence = sentence_of(int(row), own, sentences);
   if (sentence < sentences && own[sentence].begin <= row) {
     const Bounds here = own[sentence], there = other[sentence];
     const int same_position = there.end - (here.end - int(row));  // the two sides end together
-    key_begin = there.first_key;
-    key_end = causal ? clamp(same_position + 1, there.first_key, there.end_key) : there.end_key;
-    if (here.first_key <= row && row < here.end_key) {
-      query_begin = causal ? clamp(same_position, there.begin, there.end) : there.begin;
-      query_end = there.end;
+    if (!of_key) {
+      span = {there.first_key, causal ? clamp(same_position + 1, there.first_key, there.end_key) : there.end_key};
+    } else if (here.first_key <= row && row < here.end_key) {
+      span = {causal ? clamp(same_position, there.begin, there.end) : there.begin, there.end};
     }
   }
-  if (keys) keys[2 * row] = key_begin, keys[2 * row + 1] = key_end;
-  if (queries) queries[2 * row] = query_begin, queries[2 * row + 1] = query_end;
+  (of_key ? queries : keys)[row] = span;
 }
