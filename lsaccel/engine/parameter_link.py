@@ -19,15 +19,21 @@ from lsaccel.engine.flat import FlatParameters
 from lsaccel.engine.torch_private import foreach_add, foreach_copy, function_of, gradient_hooks, versions
 
 _GRAD = operator.attrgetter("grad")
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 _receivers = ContextVar[Sequence[FlatParameters]]("receivers", default=())
 
 
-def backward_into(flats: Sequence[FlatParameters], loss: torch.Tensor) -> None:
-    """`loss.backward()`, for parameters in `flats`. It runs on this thread, since it is only a few launches."""
+def backward_into(flats: Sequence[FlatParameters], loss: torch.Tensor, scale: float | None = None) -> None:
+    """`(scale * loss).backward()`, for parameters in `flats`. It runs on this thread, as it is only a few launches."""
+    gradient = None
+    if scale is not None and loss.dtype == torch.float32 and loss.dim() == 0 and abs(scale) <= _LARGEST_FLOAT:
+        gradient = torch.full_like(loss, scale)  # one launch, where the product and its gradient take three
+    elif scale is not None:
+        loss = scale * loss
     token = _receivers.set(flats)
     try:
         with torch.autograd.set_multithreading_enabled(False):
-            loss.backward(inputs=_leaves_left_to_autograd(loss))
+            loss.backward(gradient, inputs=_leaves_left_to_autograd(loss))
     finally:
         _receivers.reset(token)
 

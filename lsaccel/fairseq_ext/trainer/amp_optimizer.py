@@ -22,27 +22,27 @@ class HostGradScaler:
 
     def __init__(self, rules: torch.amp.GradScaler) -> None:
         self._rules = rules
-        self._scale = rules.get_scale()
+        self.loss_scale = rules.get_scale()
         self._good_updates = 0
 
     def get_scale(self) -> float:
-        return self._scale
+        return self.loss_scale
 
     def get_backoff_factor(self) -> float:
         return self._rules.get_backoff_factor()
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss.float() * self._scale
+        return loss.float() * self.loss_scale
 
     def update(self, overflowed: bool) -> None:
         if not self._rules.is_enabled():  # without a GPU
             return
         self._good_updates = 0 if overflowed else self._good_updates + 1
         if overflowed:
-            self._scale *= self._rules.get_backoff_factor()
+            self.loss_scale *= self._rules.get_backoff_factor()
         elif self._good_updates == self._rules.get_growth_interval():
-            grown, self._good_updates = self._scale * self._rules.get_growth_factor(), 0
-            self._scale = grown if grown <= _LARGEST_SCALE else self._scale
+            grown, self._good_updates = self.loss_scale * self._rules.get_growth_factor(), 0
+            self.loss_scale = grown if grown <= _LARGEST_SCALE else self.loss_scale
 
 
 class FusedAMPOptimizer(FusedOptimizer, AMPOptimizer):

@@ -67,7 +67,7 @@ class FusedOptimizer(optim.FairseqOptimizer):
             # In fp32 stock multiplies at once, so an earlier factor must not reach this loss's gradients.
             super().multiply_grads(self._factor if self._divisor is None else self._factor / self._divisor[0])
             self._forget_factors()
-        backward_into(self._flats, loss if self.scaler is None else self.scaler.scale(loss))
+        backward_into(self._flats, loss, None if self.scaler is None else self.scaler.loss_scale)
 
     def multiply_grads(self, c: float | torch.Tensor) -> None:
         if isinstance(c, torch.Tensor) and c.is_cuda:  # reading it would wait for the backward pass
