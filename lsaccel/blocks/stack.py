@@ -10,6 +10,7 @@ only the norm's statistics.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from lsaccel.blocks.sublayer import Context, Place, Saved, Sublayer
 from lsaccel.ops.contract import Backend, Parameter, Tensor
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
-from lsaccel.ops.product.weight_gradients import batching
+from lsaccel.ops.product.weight_gradients import Batches
 
 _SITES_PER_LAYER = 8  # two dropout masks for each of up to four sublayers
 
@@ -87,7 +88,7 @@ class Stack(NamedTuple):
         """`backward`, yielding each layer once it is done. It empties the tape to free memory early."""
         norm, d_stream = self._lone_norm(), None
         total, statistics = tape.lone_norm or (None, None)
-        uses = Counter(weight for layer in self.layers for weight in _weights_in(layer))
+        batches, done = self._batches(backend), []
         if not self.pre_norm and norm is not None:
             d_hidden, _ = layer_norm_backward(backend, d_hidden, total, statistics, norm)
         for index in reversed(range(len(self.layers))):
@@ -96,15 +97,23 @@ class Stack(NamedTuple):
                 inputs = records if self.offload is None else tuple(map(self.offload.fetch, records))
                 records = self._layer_forward(backend, index, inputs[0], inputs[-1], context)[2]
                 del inputs
-            # A shared weight's other gradients may be under way on another stream.
-            alone = (weight for weight in _weights_in(self.layers[index]) if uses[weight] == 1)
-            with batching(backend, alone):
+            with batches.collecting():
                 d_hidden, d_stream = self._layer_backward(backend, index, d_hidden, d_stream, records, context)
             del records
-            yield self.layers[index]
+            done.append(self.layers[index])
+            if not batches.are_waiting():
+                yield from done
+                done = []
+        assert not done, "a layer left out the gradient of a weight that it describes"
         if self.pre_norm and norm is not None:
             return layer_norm_backward(backend, d_hidden, total, statistics, norm, d_stream=d_stream)[0]
         return add_gradients(backend, d_hidden, d_stream)
+
+    def _batches(self, backend: Backend) -> Batches:
+        layers = list(map(_weights_in, reversed(self.layers)))
+        uses = Counter(itertools.chain(*layers))
+        # A shared weight's other gradients may be under way on another stream.
+        return Batches(backend, ([weight for weight in weights if uses[weight] == 1] for weights in layers))
 
     def _lone_norm(self) -> Norm | None:
         return self.layers[0][0].norm if self.pre_norm and self.layers else self.final_norm

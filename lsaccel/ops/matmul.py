@@ -36,7 +36,7 @@ def matmul_backward(
 
 def add_weight_gradient(backend: Backend, x: Tensor, d_y: Tensor, weight: Parameter) -> None:
     """Adds `d_y.T @ x`."""
-    if weight.trainable and not joins_batch(backend, Pending(weight, d_y, x)):
+    if weight.trainable and not joins_batch(Pending(weight, d_y, x)):
         with backend.aside(x, d_y):
             weight.gradient = backend.matmul(d_y, x, transpose_a=True, into=weight.gradient, accumulate=weight.filled)
         weight.filled = True

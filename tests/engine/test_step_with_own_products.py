@@ -9,6 +9,7 @@ from lsaccel.cuda.kernel import Device
 from lsaccel.engine import fp8
 from lsaccel.engine.backend import TorchBackend, backend_for
 from lsaccel.engine.batch import pack_batch
+from lsaccel.engine.flat import flatten
 from lsaccel.engine.graphs import capturer_for
 from lsaccel.ops.product import relu, weight_gradients
 from tests.support.backends import relative_error
@@ -67,6 +68,25 @@ def test_gradients_are_the_exact_ones_and_graphs_change_no_bit(
     assert own <= set(launched) and ("weight_gradients" in launched) != in_fp8
     assert ({"fp8_attention_forward", "fp8_attention_backward"} <= set(launched)) == in_fp8
     assert not any("activation" in entry for entry in launched)
+
+
+def test_gradients_that_are_left_over_join_a_later_layers_and_are_made_before_ranks_hear_of_them(
+    graph_device, launched, monkeypatch
+):
+    """As in Transformer-big's decoder, each layer has one full launch, and half of another."""
+    for backend in (backend_for(torch.empty(0, device=graph_device)), capturer_for(graph_device).backend):
+        monkeypatch.setattr(backend, "device", backend.device._replace(multiprocessors=8))
+    monkeypatch.setattr(weight_gradients, "_LEAST_BUSY", 0.7)
+    model = PlainModel(width=256, expansion=4, heads=4, depth=3, vocabulary=48, activation="gelu")
+    exact, step, seen = copy.deepcopy(model).double(), model.to(graph_device, torch.float16).step(graphs=False), []
+    exact(*BATCHES[0]).backward()
+    flat = flatten(model)
+    flat.gradients.fill_(torch.nan)
+    step.on_gradients_ready = lambda end: seen.append(flat.gradients[:end].clone())
+    step(pack_batch(*BATCHES[0], PAD), seed=1)[0].backward()
+    assert launched.count("weight_gradients") == 3 + 3 + 1
+    assert relative_error(gradients(model), gradients(exact)) < 0.01
+    assert len(seen) == 8 and all(torch.equal(part, flat.gradients[: len(part)]) for part in seen)
 
 
 def test_dropout_has_the_same_masks_inside_a_product(graph_device, launched, monkeypatch):

@@ -23,29 +23,60 @@ class Pending(NamedTuple):
     x: Tensor
 
 
-_batch = ContextVar[dict[Parameter, Pending | None] | None]("batch", default=None)
+class Batches:
+    """Plans the launches for `layers`, the weights of each layer in the order of the backward pass.
 
+    A layer's weights go together if they can. Those that are left over may join a later layer's.
+    Each weight must be used once, and all on equal rows.
+    """
 
-@contextlib.contextmanager
-def batching(backend: Backend, weights: Iterable[Parameter]) -> Iterator[None]:
-    """Makes the gradients of some of `weights` together, at the end. Each must be used once inside, on equal rows."""
-    batch = dict[Parameter, Pending | None].fromkeys(_choose(backend, weights))
-    token = _batch.set(batch)
-    try:
-        yield
-    finally:
-        _batch.reset(token)
-    if pending := [each for each in batch.values() if each is not None]:
-        add_weight_gradients(backend, pending)
+    def __init__(self, backend: Backend, layers: Iterable[Sequence[Parameter]]) -> None:
+        self._backend = backend
+        self._batch_of: dict[Parameter, dict[Parameter, Pending | None]] = {}
+        left_over: list[Parameter] = []
+        for weights in layers:
+            left_over += self._plan(weights)
+            left_over = self._plan(left_over)
 
+    def _plan(self, weights: Sequence[Parameter]) -> list[Parameter]:
+        """Returns the weights that found no place."""
+        batch = dict[Parameter, Pending | None].fromkeys(_choose(self._backend, weights))
+        self._batch_of |= dict.fromkeys(batch, batch)
+        return [weight for weight in weights if weight not in batch]
 
-def joins_batch(backend: Backend, pending: Pending) -> bool:
-    """Whether an enclosing `batching` takes this gradient over."""
-    batch = _batch.get()
-    joins = batch is not None and pending.weight in batch and backend.shape(pending.x)[0] > 0
-    if batch is not None and joins:
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Takes over the planned gradients that come up inside. At the end it launches each batch that is whole."""
+        token = _batches.set(self)
+        try:
+            yield
+        finally:
+            _batches.reset(token)
+        for batch in self._batch_of.values():
+            if batch and len(whole := list(filter(None, batch.values()))) == len(batch):
+                with self._backend.aside(*(tensor for _, d_y, x in whole for tensor in (d_y, x))):
+                    add_weight_gradients(self._backend, whole)
+                batch.clear()
+
+    def are_waiting(self) -> bool:
+        """Whether a gradient that came up is still to be made."""
+        return any(batch.get(weight) for weight, batch in self._batch_of.items())
+
+    def take(self, pending: Pending) -> bool:
+        batch = self._batch_of.get(pending.weight)
+        if not batch or self._backend.shape(pending.x)[0] == 0:
+            return False
         batch[pending.weight] = pending
-    return joins
+        return True
+
+
+_batches = ContextVar[Batches | None]("batches", default=None)
+
+
+def joins_batch(pending: Pending) -> bool:
+    """Whether the `Batches` that are collecting take this gradient over."""
+    batches = _batches.get()
+    return batches is not None and batches.take(pending)
 
 
 def _choose(backend: Backend, weights: Iterable[Parameter]) -> list[Parameter]:
