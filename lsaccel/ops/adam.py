@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsaccel.ops.contract import Backend, Call, InOut, Int, Out, Tensor, ceil_div, expect, kernel, wide
+from lsaccel.ops.contract import CHUNK, Backend, Call, InOut, Int, Out, Tensor, ceil_div, expect, kernel, wide
 from lsaccel.ops.flat_tiles import TILE, count_tiles, list_tiles
 from lsaccel.ops.fp8.weight_copies import Copies, Matrix, write_with_scale
 
@@ -68,6 +68,8 @@ def places_among(matrices: Sequence[Matrix], starts: Sequence[int]) -> list[tupl
     places = [(-1, 0)] * len(starts)
     for index, matrix in enumerate(matrices):
         for slot in (slot for slot, start in enumerate(starts) if 0 <= start - matrix.start < matrix.size):
+            if starts[slot] % CHUNK:
+                raise ValueError(f"a parameter with an FP8 copy must start at a multiple of {CHUNK}")
             places[slot] = index, matrix.first_byte - matrix.start
     return places
 

@@ -11,8 +11,8 @@ from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_co
 from tests.support.backends import assert_close, to_backend
 
 CPU = ReferenceBackend()
-# The first matrix is two parameters that meet at an odd place. A vector without a copy follows it.
-RANGES = [(0, 1001), (1001, 535), (1536, 40), (1664, 208 * 256)]
+# The first matrix is two parameters. A vector without a copy follows it.
+RANGES = [(0, 992), (992, 544), (1536, 41), (1664, 208 * 256)]
 MATRICES = [Matrix(0, 0, 48, 32), Matrix(1664, 1536, 208, 256)]
 TILING = cut_into_tiles(RANGES)
 SIZE = sum(RANGES[-1])
@@ -87,6 +87,11 @@ def test_copies_follow_a_jump_in_range_and_the_way_back(backend, where, jump):
         optimizer.update(wanted, skip)
         optimizer.settle()
         optimizer.assert_copies_are_casts()
+
+
+def test_a_parameter_that_starts_inside_a_chunk_is_refused():
+    with pytest.raises(ValueError, match="multiple of 8"):
+        places_among(MATRICES, [0, 1001])
 
 
 def test_a_copy_that_is_marked_stale_is_cast_again(backend):

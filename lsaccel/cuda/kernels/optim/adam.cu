@@ -64,23 +64,20 @@ struct alignas(16) Fp8Place {
   i64 matrix, shift;
 };
 
-// The FP8 copy of one parameter, if it has one.
+// The FP8 copy of one parameter, if it has one. Such a parameter is made of whole quads.
 struct Fp8Copy {
   u8* bytes = nullptr;  // indexed like the gradients
   int* stale;
   float factor;
 
-  template <int N>
-  DEVICE void store(const Run<T, N>& weights, i64 index) const {
+  DEVICE void store(const Run<T, QUAD>& weights, i64 index) const {
     if (!bytes) return;
-    float scaled[QUAD] = {}, largest = 0.f;
-    UNROLL for (int i = 0; i < N; ++i) {
+    float scaled[QUAD], largest = 0.f;
+    UNROLL for (int i = 0; i < QUAD; ++i) {
       scaled[i] = to_float(weights.values[i]) * factor;
       largest = max_or_nan(largest, fabsf(scaled[i]));
     }
-    const u32 word = E4M3::round(scaled[0], scaled[1], scaled[2], scaled[3]);
-    if constexpr (N == QUAD) *reinterpret_cast<u32*>(bytes + index) = word;
-    if constexpr (N == 1) bytes[index] = word;
+    *reinterpret_cast<u32*>(bytes + index) = E4M3::round(scaled[0], scaled[1], scaled[2], scaled[3]);
     if (!(largest <= E4M3::LARGEST)) *stale = 1;
   }
 };
@@ -142,15 +139,16 @@ KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* g
                                  float(exact.beta2), float(exact.gain2), float(exact.epsilon),
                                  float(exact.step_size), float(exact.decay)};
   const Buffers buffers = {gradients, weights, first, second, largest, copy};
-  Fp8Copy fp8;
-  if constexpr (FP8_COPIES) {
-    const auto [matrix, shift] = places[tile.slot];
-    if (matrix >= 0) fp8 = {bytes + shift, stale + matrix, 1.f / scales[matrix].value};
-  }
 
   if (tile.holds(start, (QUADS - 1) * STRIDE + QUAD)) {
     Elements<QUAD> quads[QUADS];
     UNROLL for (int q = 0; q < QUADS; ++q) quads[q].load(buffers, start + q * STRIDE, tile.shift);
+    Fp8Copy fp8;
+    if constexpr (FP8_COPIES) {
+      static_assert(!FP8_COPIES || QUADS == 1, "a tile's last quads would get no copies");
+      const auto [matrix, shift] = places[tile.slot];
+      if (matrix >= 0) fp8 = {bytes + shift, stale + matrix, 1.f / scales[matrix].value};
+    }
     UNROLL for (int q = 0; q < QUADS; ++q) {
       quads[q].update(c);
       quads[q].store(buffers, start + q * STRIDE, tile.shift);
@@ -165,6 +163,5 @@ KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* g
     element.load(buffers, index, tile.shift);
     element.update(c);
     element.store(buffers, index, tile.shift);
-    if constexpr (FP8_COPIES) fp8.store(element.copy, index);
   }
 }
