@@ -6,6 +6,7 @@ They give the same bits as casting does. They may take as much memory as FP8 sav
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -21,7 +22,11 @@ from lsaccel.ops.contract import CHUNK, Parameter
 from lsaccel.ops.fp8.cast import Scaled
 from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
 
-_SPENT_SHARE = 0.9  # of the bytes saved, since the allocator wastes some
+logger = logging.getLogger("lsaccel")
+
+# The allocator wastes some of the bytes that FP8 saves, and may waste all of a small saving.
+_SPENT_SHARE = 0.9
+LEAST_ROOM = 100 << 20
 
 
 class WeightCopies:
@@ -44,6 +49,7 @@ class WeightCopies:
         )
         for weight, first, scale in zip(weights, firsts, copies.scales[:, :1], strict=True):
             weight.fp8_copy = Scaled(copies.data[first:][: weight.value.numel()].view(weight.value.shape), scale)
+        logger.info("FP8: Adam writes copies of %d weight matrices, in %.0f MiB", len(weights), size / 2**20)
 
     def follow(self, custody: object | None) -> None:
         """Comes before each pass that reads the copies; `fp8.enabled` describes `custody`."""
@@ -66,6 +72,8 @@ def chosen_weights(model: Model, rows: int) -> list[Parameter]:
     """Those whose copies fit into what FP8 saves on a batch of `rows` rows."""
     products, chosen = _products(model, rows), list[Parameter]()
     room = _SPENT_SHARE * rows * sum(saved for _, saved in products)
+    if room < LEAST_ROOM:
+        return []
     for weight in dict.fromkeys(product.weight for product, _ in products):
         if weight.value.numel() <= room:
             chosen.append(weight)

@@ -55,7 +55,7 @@ class FlatModel:
             handle.gradient = flat.joined(self._written, group)
         decoder = model.decoder._replace(stack=model.decoder.stack._replace(memory=None))
         self.fp8_copies: WeightCopies | None = None
-        self._has_run_fp8 = False
+        self._copies_decided = False
         self._decoder_handles = set(parameters_in((decoder, model.projection)))
         self._parameters = [parameter for group in groups.values() for parameter in group]
         views = dict(zip(map(id, flat.parameters), flat.gradient_views, strict=True))
@@ -70,11 +70,11 @@ class FlatModel:
     def any_trainable(self) -> bool:
         return bool(self._gradients)
 
-    def prepare_fp8(self, custody: object | None, max_tokens: int | None) -> None:
-        """Comes before each pass in FP8. The first decides on copies of the weights, since graphs then read them."""
-        if not self._has_run_fp8 and custody is not None and max_tokens is not None:
-            self.fp8_copies = copies_for(self.model, self.flat, max_tokens)
-        self._has_run_fp8 = True
+    def prepare_fp8(self, custody: object | None, rows: int, max_tokens: int | None) -> None:
+        """Comes before each pass in FP8. The first of a full batch decides on copies of the weights."""
+        # Batches far below `max_tokens` may be limited by something else, and would save less.
+        if not self._copies_decided and custody is not None and max_tokens is not None and max_tokens <= 2 * rows:
+            self.fp8_copies, self._copies_decided = copies_for(self.model, self.flat, max_tokens), True
         if self.fp8_copies is not None:
             self.fp8_copies.follow(custody)
 

@@ -40,10 +40,11 @@ class _Plan(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """What a backward graph depends on besides its shape."""
+    """What a graph depends on besides its shape."""
 
     accumulates: bool
     segmented: bool  # cut after each layer, so that ranks can reduce gradients in between
+    reads_copies: bool
 
 
 class TrainingStep:
@@ -145,10 +146,10 @@ class TrainingStep:
         """With `first`, the gradients that the parameters hold will be gone by the backward pass."""
         bound, slots = plan
         contents, shapes = _contents(bound, batch, kept), _shapes(batch, kept)
-        if fp8.take_request():
-            bound.prepare_fp8(fp8.custody(), self._max_tokens)
-            shapes = {side: shape._replace(fp8=True) for side, shape in shapes.items()}
         rows = [0 if each is None else each.packing.room() for each in contents]
+        if fp8.take_request():
+            bound.prepare_fp8(fp8.custody(), max(rows), self._max_tokens)
+            shapes = {side: shape._replace(fp8=True) for side, shape in shapes.items()}
         keep, drops = torch.is_grad_enabled() and bound.any_trainable(), seed is not None
         backend = backend_for(bound.flat.values)
         make_buffers = functools.partial(StepBuffers, backend, bound.model, drops=drops, keep=keep)
@@ -166,7 +167,7 @@ class TrainingStep:
                 accumulates = (
                     keep and not first and bound.writes_in_place and (bound.holds_gradients() or slots.any_busy())
                 )
-                variant = _Variant(accumulates, keep and run.on_ready is not None)
+                variant = _Variant(accumulates, keep and run.on_ready is not None, bound.fp8_copies is not None)
                 for side, shape in shapes.items():
                     work = functools.partial(self._pass_to_record, slot.capturer.backend, run, side, variant)
                     run.passes[side] = slots.recording(slot, side, shape, variant, work).replay()

@@ -68,8 +68,8 @@ def places_among(matrices: Sequence[Matrix], starts: Sequence[int]) -> list[tupl
     places = [(-1, 0)] * len(starts)
     for index, matrix in enumerate(matrices):
         for slot in (slot for slot, start in enumerate(starts) if 0 <= start - matrix.start < matrix.size):
-            if starts[slot] % CHUNK:
-                raise ValueError(f"a parameter with an FP8 copy must start at a multiple of {CHUNK}")
+            if starts[slot] % CHUNK or places[slot][0] >= 0:
+                raise ValueError(f"a parameter may have one FP8 copy, and must then start at a multiple of {CHUNK}")
             places[slot] = index, matrix.first_byte - matrix.start
     return places
 

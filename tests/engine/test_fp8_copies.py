@@ -15,15 +15,15 @@ SIZE = {"width": 32, "heads": 2, "vocabulary": 48, "dropout": 0.1}
 CUSTODY = object()
 
 
-def train(device, custodies, max_tokens=1000, edit=lambda model, update: None, **shape):
+def train(device, custodies, max_tokens=192, edit=lambda model, update: None, **shape):
     """The weights after an update for each of `custodies`, and how many of them have copies."""
     model = PlainModel(**SIZE | shape).to(device, torch.float16)
     step, optimizer = model.step(max_tokens=max_tokens), FusedAdam(model.parameters(), lr=0.01)
     for update, custody in enumerate(custodies):
         edit(model, update)
         model.zero_grad()
-        for seed in range(2):
-            batch = sentences([9, 30, 4], [12, 3, 25], model.projection.out_features, seed)
+        for count in (1, 3):
+            batch = sentences([9, 30, 4] * count, [12, 3, 25] * count, model.projection.out_features, update)
             with fp8.enabled(custody != "16 bits", custody):
                 step(pack_batch(*batch, PAD), seed=update)[0].backward()
         optimizer.step()
@@ -38,6 +38,7 @@ def train(device, custodies, max_tokens=1000, edit=lambda model, update: None, *
         ({"activation": "gelu", "pre_norm": False, "tied": False}, 22),
         ({"vocabulary": 131}, 21),
         ({"max_tokens": 20}, 3),
+        ({"max_tokens": 1000}, 0),
     ],
     ids=str,
 )
@@ -46,6 +47,10 @@ def test_copies_change_no_bit(shape, count, graph_device, fp8_products):
     copying, copied = train(graph_device, [CUSTODY, CUSTODY, "16 bits", CUSTODY], **shape)
     assert (none, copied) == (0, count)
     assert casting.isfinite().all() and torch.equal(casting, copying)
+
+
+def test_copies_may_begin_after_graphs_were_captured(graph_device, fp8_products):
+    assert torch.equal(train(graph_device, [None] * 3)[0], train(graph_device, [None, CUSTODY, CUSTODY])[0])
 
 
 def test_an_edit_counts_once_custody_has_ended(graph_device, fp8_products):
@@ -62,13 +67,13 @@ def test_an_edit_counts_once_custody_has_ended(graph_device, fp8_products):
 def test_there_are_no_copies_under_autocast(graph_device, fp8_products):
     model = PlainModel(**SIZE).to(graph_device)
     with torch.autocast(graph_device.type, torch.bfloat16), fp8.enabled(custody=CUSTODY):
-        model.step(max_tokens=1000)(pack_batch(*sentences([9], [12], 48), PAD))
+        model.step(max_tokens=96)(pack_batch(*sentences([60], [60], 48), PAD))
     assert fp8_products and flatten(model).fp8_copies is None
 
 
 @pytest.mark.parametrize(
     ("rows", "recompute", "mebibytes"),
-    [(1024, False, 0), (2048, False, 52), (4096, False, 144), (8192, False, 200), (8192, True, 0)],
+    [(1024, False, 0), (2048, False, 0), (4096, False, 144), (8192, False, 200), (8192, True, 0)],
 )
 def test_transformer_big_has_copies_as_far_as_its_activations_pay_for_them(rows, recompute, mebibytes):
     with torch.device("meta"):

@@ -15,6 +15,7 @@ FP8 = "--lsaccel-fp8"
 FORCED = STAND_IN_GRAPHS + "from tests.support import fp8\nfp8.force()\n"
 
 
+COPIES = "FP8: Adam writes copies of"
 WITHOUT_COPIES = "from lsaccel.engine import layout\nlayout.copies_for = lambda *args: None\n"
 # Each way runs `edit` on the model at some point between two updates.
 EDITS = """
@@ -22,9 +23,7 @@ import sys, fairseq_cli.train as script
 from fairseq.optim.lr_scheduler.fixed_schedule import FixedLRSchedule
 from fairseq.tasks.translation import TranslationTask
 from fairseq.trainer import Trainer
-from lsaccel.engine.fp8_copies import WeightCopies
-models, settle = [], WeightCopies.settle
-WeightCopies.settle = lambda *args: print("reads copies") or settle(*args)
+models = []
 
 def wrap(owner, name, after=lambda result: models[0].decoder.layers[0].fc1.weight.data[1].neg_()):
     stock = getattr(owner, name)
@@ -71,7 +70,7 @@ def test_adams_copies_of_the_weights_change_nothing_and_miss_no_edit(corpus, tmp
         train(corpus, tmp_path / name, *flags, model=MODEL, prelude=FORCED + EDITS + more + edits)
         for name, more in (("usual", ""), ("casting", WITHOUT_COPIES))
     )
-    assert ("reads copies" in usual.output) == copies and "reads copies" not in casting.output
+    assert (COPIES in usual.output) == copies and COPIES not in casting.output
     assert usual.losses == casting.losses and distance(weights(tmp_path / "usual"), weights(tmp_path / "casting")) == 0
 
 
@@ -80,7 +79,7 @@ def test_an_edited_training_script_gets_no_copies(corpus, tmp_path):
     for name, text in (("copied", script), ("edited", script + "\n# and a line of one's own\n")):
         (tmp_path / f"{name}.py").write_text(text)
         prelude = f"{EDITS}sys.path.append({str(tmp_path)!r})\nfrom {name} import cli_main as main"
-        assert ("reads copies" in run(corpus, tmp_path / name, 1, FP8, prelude=prelude).output) == (name == "copied")
+        assert (COPIES in run(corpus, tmp_path / name, 4, FP8, prelude=prelude).output) == (name == "copied")
 
 
 def test_a_loss_scale_that_is_too_high_skips_updates_as_in_16_bits(corpus, tmp_path):

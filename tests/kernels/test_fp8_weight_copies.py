@@ -89,9 +89,10 @@ def test_copies_follow_a_jump_in_range_and_the_way_back(backend, where, jump):
         optimizer.assert_copies_are_casts()
 
 
-def test_a_parameter_that_starts_inside_a_chunk_is_refused():
-    with pytest.raises(ValueError, match="multiple of 8"):
-        places_among(MATRICES, [0, 1001])
+@pytest.mark.parametrize(("matrices", "starts"), [(MATRICES, [0, 1001]), (MATRICES * 2, [0])])
+def test_a_parameter_that_adam_could_not_copy_is_refused(matrices, starts):
+    with pytest.raises(ValueError, match="one FP8 copy"):
+        places_among(matrices, starts)
 
 
 def test_a_copy_that_is_marked_stale_is_cast_again(backend):

@@ -64,23 +64,17 @@ struct alignas(16) Fp8Place {
   i64 matrix, shift;
 };
 
-// The FP8 copy of one parameter, if it has one. Such a parameter is made of whole quads.
-struct Fp8Copy {
-  u8* bytes = nullptr;  // indexed like the gradients
-  int* stale;
-  float factor;
-
-  DEVICE void store(const Run<T, QUAD>& weights, i64 index) const {
-    if (!bytes) return;
-    float scaled[QUAD], largest = 0.f;
-    UNROLL for (int i = 0; i < QUAD; ++i) {
-      scaled[i] = to_float(weights.values[i]) * factor;
-      largest = max_or_nan(largest, fabsf(scaled[i]));
-    }
-    *reinterpret_cast<u32*>(bytes + index) = E4M3::round(scaled[0], scaled[1], scaled[2], scaled[3]);
-    if (!(largest <= E4M3::LARGEST)) *stale = 1;
+// Returns whether they fit the scale.
+DEVICE bool store_fp8(const Run<T, QUAD>& weights, float scale, u8* bytes) {
+  const float factor = 1.f / scale;
+  float scaled[QUAD], largest = 0.f;
+  UNROLL for (int i = 0; i < QUAD; ++i) {
+    scaled[i] = to_float(weights.values[i]) * factor;
+    largest = max_or_nan(largest, fabsf(scaled[i]));
   }
-};
+  *reinterpret_cast<u32*>(bytes) = E4M3::round(scaled[0], scaled[1], scaled[2], scaled[3]);
+  return largest <= E4M3::LARGEST;
+}
 
 // N neighbours from every buffer. The gradients and the model's own weights are at `index`, and
 // the optimizer's state at `index + shift`.
@@ -143,16 +137,14 @@ KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* g
   if (tile.holds(start, (QUADS - 1) * STRIDE + QUAD)) {
     Elements<QUAD> quads[QUADS];
     UNROLL for (int q = 0; q < QUADS; ++q) quads[q].load(buffers, start + q * STRIDE, tile.shift);
-    Fp8Copy fp8;
-    if constexpr (FP8_COPIES) {
-      static_assert(!FP8_COPIES || QUADS == 1, "a tile's last quads would get no copies");
-      const auto [matrix, shift] = places[tile.slot];
-      if (matrix >= 0) fp8 = {bytes + shift, stale + matrix, 1.f / scales[matrix].value};
-    }
     UNROLL for (int q = 0; q < QUADS; ++q) {
       quads[q].update(c);
       quads[q].store(buffers, start + q * STRIDE, tile.shift);
-      if constexpr (FP8_COPIES) fp8.store(quads[q].copy, start + q * STRIDE);
+    }
+    if constexpr (FP8_COPIES) {
+      static_assert(!FP8_COPIES || QUADS == 1, "a parameter with a copy must never take the scalar path");
+      const auto [matrix, shift] = places[tile.slot];
+      if (matrix >= 0 && !store_fp8(quads[0].copy, scales[matrix].value, bytes + start + shift)) stale[matrix] = 1;
     }
     return;
   }
