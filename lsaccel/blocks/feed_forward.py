@@ -10,6 +10,7 @@ from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.contract import Backend, Dropout, Tensor
 from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
 from lsaccel.ops.fp8.cast import Source, cast_with_next_weight
+from lsaccel.ops.fp8.gated_activation import cast_gated, cast_gated_gradient
 from lsaccel.ops.fp8.matmul import add_fp8_weight_gradient
 from lsaccel.ops.fp8.relu_product import fp8_product_with_relu, fp8_product_with_relu_gradient
 from lsaccel.ops.layer_norm import Norm
@@ -48,7 +49,7 @@ class FeedForward(NamedTuple):
         return alike and self.activation == "relu" and not self.gated and gains_by_fusing(backend, x, expand.outputs)
 
     def _activation_writes_fp8(self) -> bool:
-        return self.expand.fp8 and self.output.fp8 and not self.gated
+        return self.expand.fp8 and self.output.fp8
 
     # Each forward half returns the form of `x` that is saved, the activation's output, and what its gradient needs.
 
@@ -56,7 +57,7 @@ class FeedForward(NamedTuple):
         expanded, x = self.expand.without_bias().forward_saving(backend, x)
         options = self.expand.bias, self.activation, dropout
         if self._activation_writes_fp8():
-            return x, *cast_activation(backend, expanded, *options, self.output.to_cast)
+            return x, *(cast_gated if self.gated else cast_activation)(backend, expanded, *options, self.output.to_cast)
         return x, *activation_forward(backend, expanded, *options, self.gated)
 
     def _forward_fused(self, backend: Backend, x: Tensor, dropout: Dropout) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,7 +79,8 @@ class FeedForward(NamedTuple):
         d_hidden = self.output.without_bias().backward(backend, hidden, d_branch)
         options = kept, self.expand.bias, self.activation, dropout
         if self._activation_writes_fp8():
-            return cast_activation_gradient(backend, d_hidden, *options, self.expand.to_cast)
+            cast = cast_gated_gradient if self.gated else cast_activation_gradient
+            return cast(backend, d_hidden, *options, self.expand.to_cast)
         return activation_backward(backend, d_hidden, *options, self.gated)
 
     def _backward_fused(

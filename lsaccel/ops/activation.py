@@ -77,7 +77,7 @@ def activation_forward(
                 Int(rows),
                 *dropout.args(),
             ),
-            functools.partial(_forward_reference, activation, gated),
+            functools.partial(forward_reference, activation, gated),
         )
     )
     return y, passed[0] if bitmask else x
@@ -114,7 +114,7 @@ def activation_backward(
                 Int(rows),
                 *dropout.args(),
             ),
-            functools.partial(_backward_reference, activation, gated),
+            functools.partial(backward_reference, activation, gated),
         )
     )
     add_partials(backend, partials, [bias])
@@ -158,7 +158,7 @@ def value_and_slope(activation: str, x: Any) -> tuple[Any, Any]:
     return (positive, x > 0) if activation == "relu" else (positive * positive, 2 * positive)
 
 
-def _forward_reference(
+def forward_reference(
     activation: str, gated: bool, x: Any, bias: Any, y: Any, passed: Any, rows: int, seed: Any, site: int, rate: float
 ) -> None:
     x, width = x if bias is None else x + bias, y.shape[1]
@@ -168,7 +168,7 @@ def _forward_reference(
         passed[...] = np.packbits(y > 0, axis=1, bitorder="little")
 
 
-def _backward_reference(
+def backward_reference(
     activation: str,
     gated: bool,
     d_y: Any,

@@ -13,6 +13,7 @@ from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
 from lsaccel.ops.fp8.cast import cast_gradient, cast_input
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.formats import E4M3, E5M2
+from lsaccel.ops.fp8.gated_activation import cast_gated, cast_gated_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
 from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
 from tests.support.backends import compare_with_reference, relative_error, to_backend
@@ -87,6 +88,24 @@ def test_activations_match_the_16_bit_op(kernel_backend, activation, outlier):
         factors = cast_activation_gradient(backend, given[1], saved, *options, given[2].t().contiguous())
         assert_holds(factors, d_x, weight, E5M2, slack=2**-10)
         assert relative_error(given[3].gradient, bias.gradient) < 2**-10
+
+
+@pytest.mark.parametrize("outlier", [1, 100], ids=["guessed", "cast again"])
+@pytest.mark.parametrize(("activation", "biased"), [("relu", True), ("gelu_tanh", False)])
+def test_gated_activations_match_the_16_bit_op(kernel_backend, activation, biased, outlier):
+    x, d_y, weights = normal(139, 288), normal(139, 144), (normal(32, 144), normal(288, 48))
+    x[138] *= outlier
+    d_y[138] *= min(outlier, 20)
+    bias, dropout = Parameter(normal(288)) if biased else None, Dropout(0.25, torch.tensor([7]), 3)
+    cases = [(each, to_backend(each, (x, d_y, weights, (bias, activation, dropout)))) for each in (kernel_backend, CPU)]
+    y, kept = activation_forward(CPU, x, bias, activation, dropout, gated=True)
+    d_x = activation_backward(CPU, d_y, kept, bias, activation, dropout, gated=True)
+    for backend, (x, d_y, (after, before), options) in cases:
+        factors, saved = cast_gated(backend, x, *options, after)
+        assert_holds(factors, y, weights[0], E4M3, slack=2**-10)
+        factors = cast_gated_gradient(backend, d_y, saved, *options, before)
+        assert_holds(factors, d_x, weights[1].t(), E5M2, slack=2**-10)
+        assert not biased or relative_error(options[0].gradient, bias.gradient) < 2**-10
 
 
 def norm_with_deferred_steps(backend, x, d_y, weight, norm, bias, dropout):

@@ -14,6 +14,7 @@ from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
 from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
 from lsaccel.ops.fp8.cast import MULTIPLE, cast_gradient, cast_input
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
+from lsaccel.ops.fp8.gated_activation import cast_gated, cast_gated_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
 from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
 from lsaccel.ops.layer_norm import Norm
@@ -32,10 +33,13 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     hidden, passed = cast_activation(backend, x, *options)
     losses = cross_entropy_forward(backend, x, targets, smoothing, 1)
     normed = normed_source(backend, x, inputs.normal(backend.shape(x)[0], 2, dtype="float32"), Norm(None, options[0]))
+    halves, gate = inputs.normal(backend.shape(x)[0], 2 * width, dtype=dtype), (None, "gelu_tanh", options[2])
     casts = (
         *(cast_input(backend, x, weight), cast_gradient(backend, x, weight)),
         *(cast_input(backend, normed, weight), cast_gradient(backend, dropped_source(backend, x, options[2]), weight)),
         *(hidden, cast_activation_gradient(backend, x, passed, *options)),
+        cast_gated(backend, halves, *gate, weight)[0],
+        cast_gated_gradient(backend, x, halves, *gate, inputs.normal(2 * width, width, dtype=dtype)),
         cast_loss_gradient(backend, inputs.normal(dtype="float32"), x, targets, losses, smoothing, 1, weight),
     )
     return [tensor for factors in casts for scaled in factors for tensor in scaled]
