@@ -99,6 +99,7 @@ def with_fp8(part: Any, rows: int, fused: bool = False) -> Any:
         return part._replace(fp8=not part.inputs_first and rows >= least_rows(len(weight), weight.shape[1], fused))
     if not isinstance(part, (tuple, list)):
         return part
+    # A gated activation writes FP8 too, but in small batches that costs as much as a cast.
     members = [with_fp8(member, rows, isinstance(part, FeedForward) and not part.gated) for member in part]
     return type(part)(*members) if hasattr(part, "_fields") else type(part)(members)
 

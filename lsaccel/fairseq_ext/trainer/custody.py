@@ -55,11 +55,12 @@ def _updates_as_stock(trainer: Any) -> bool:
     # Whatever wraps `train_step` shows as the caller.
     names = [name for name, value in vars(Trainer).items() if isinstance(value, FunctionType) and name != "train_step"]
     methods = [getattr(trainer, name) for name in names] + [getattr(trainer.task, name) for name in _TASK_METHODS]
+    methods += [trainer.get_criterion().reduce_metrics, trainer.lr_scheduler.step_update]
     return (
         covers(trainer)
         and isinstance(trainer.optimizer, FusedOptimizer)
         and trainer.quantizer is None
         and trainer.has_fused_forward()
         and ModuleWalks(trainer.get_model()).are_idle()
-        and all(is_written_in(method, "fairseq") for method in (*methods, trainer.lr_scheduler.step_update))
+        and all(is_written_in(method, "fairseq") for method in methods)
     )
