@@ -24,9 +24,9 @@ from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_co
 
 logger = logging.getLogger("lsaccel")
 
-# The allocator wastes some of the bytes that FP8 saves, and may waste all of a small saving.
-_SPENT_SHARE = 0.9
-LEAST_ROOM = 100 << 20
+# The allocator wastes up to 45% of the bytes that FP8 saves, and may waste all of a small saving.
+_SPENT_SHARE = 0.5
+LEAST_ROOM = 64 << 20
 
 
 class WeightCopies:

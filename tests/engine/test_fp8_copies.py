@@ -15,14 +15,14 @@ SIZE = {"width": 32, "heads": 2, "vocabulary": 48, "dropout": 0.1}
 CUSTODY = object()
 
 
-def train(device, custodies, max_tokens=192, edit=lambda model, update: None, **shape):
+def train(device, custodies, max_tokens=320, edit=lambda model, update: None, **shape):
     """The weights after an update for each of `custodies`, and how many of them have copies."""
     model = PlainModel(**SIZE | shape).to(device, torch.float16)
     step, optimizer = model.step(max_tokens=max_tokens), FusedAdam(model.parameters(), lr=0.01)
     for update, custody in enumerate(custodies):
         edit(model, update)
         model.zero_grad()
-        for count in (1, 3):
+        for count in (1, 5):
             batch = sentences([9, 30, 4] * count, [12, 3, 25] * count, model.projection.out_features, update)
             with fp8.enabled(custody != "16 bits", custody):
                 step(pack_batch(*batch, PAD), seed=update)[0].backward()
@@ -37,7 +37,7 @@ def train(device, custodies, max_tokens=192, edit=lambda model, update: None, **
         ({}, 22),
         ({"activation": "gelu", "pre_norm": False, "tied": False}, 22),
         ({"vocabulary": 131}, 21),
-        ({"max_tokens": 20}, 3),
+        ({"max_tokens": 36}, 3),
         ({"max_tokens": 1000}, 0),
     ],
     ids=str,
@@ -73,7 +73,7 @@ def test_there_are_no_copies_under_autocast(graph_device, fp8_products):
 
 @pytest.mark.parametrize(
     ("rows", "recompute", "mebibytes"),
-    [(1024, False, 0), (2048, False, 0), (4096, False, 144), (8192, False, 200), (8192, True, 0)],
+    [(1024, False, 0), (3072, False, 0), (4096, False, 80), (15000, False, 200), (8192, True, 0)],
 )
 def test_transformer_big_has_copies_as_far_as_its_activations_pay_for_them(rows, recompute, mebibytes):
     with torch.device("meta"):
