@@ -24,9 +24,9 @@ from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_co
 
 logger = logging.getLogger("lsaccel")
 
-# The allocator wastes up to 45% of the bytes that FP8 saves, and may waste all of a small saving.
+# The allocator often wastes half of the bytes that FP8 saves, and may waste all of a small saving.
 _SPENT_SHARE = 0.5
-LEAST_ROOM = 64 << 20
+LEAST_ROOM = 80 << 20
 
 
 class WeightCopies:

@@ -73,7 +73,7 @@ def test_there_are_no_copies_under_autocast(graph_device, fp8_products):
 
 @pytest.mark.parametrize(
     ("rows", "recompute", "mebibytes"),
-    [(1024, False, 0), (3072, False, 0), (4096, False, 80), (15000, False, 200), (8192, True, 0)],
+    [(1024, False, 0), (3584, False, 0), (4096, False, 80), (8192, False, 168), (15000, False, 200), (8192, True, 0)],
 )
 def test_transformer_big_has_copies_as_far_as_its_activations_pay_for_them(rows, recompute, mebibytes):
     with torch.device("meta"):
