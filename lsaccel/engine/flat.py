@@ -48,10 +48,6 @@ class FlatParameters:
     def offset(self, parameter: torch.Tensor) -> int:
         return self._offsets[id(parameter)]
 
-    def start_of(self, tensor: torch.Tensor) -> int:
-        """Where in `values` a tensor starts. For one that lies elsewhere, this is out of range."""
-        return (tensor.data_ptr() - self.values.data_ptr()) // self.values.element_size()
-
     def view(self, buffer: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         """The part of `buffer`, any tensor laid out like `values`, that belongs to `parameter`."""
         return buffer.as_strided(parameter.shape, parameter.stride(), buffer.storage_offset() + self.offset(parameter))

@@ -1,6 +1,6 @@
 """FP8 copies of a model's weights, which Adam writes so that the passes need not cast them.
 
-They give the same bits as casting does. They may take as much memory as FP8 saves on activations, and no more.
+They give the same bits as casting does. They take only a share of the memory that FP8 saves on activations.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.flat import FlatParameters
 from lsaccel.engine.fp8 import with_fp8
 from lsaccel.engine.loss import fp8_gradient_bytes
+from lsaccel.engine.storage import locate
 from lsaccel.ops.contract import CHUNK, Parameter
 from lsaccel.ops.fp8.cast import Scaled
 from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
@@ -38,7 +39,7 @@ class WeightCopies:
         values = flat.values
         *firsts, size = itertools.accumulate((weight.value.numel() for weight in weights), initial=0)
         matrices = [
-            Matrix(flat.start_of(weight.value), first, *weight.value.shape)
+            Matrix(locate(weight.value)[1], first, *weight.value.shape)
             for weight, first in zip(weights, firsts, strict=True)
         ]
         self._copies = copies = Copies(
@@ -63,8 +64,11 @@ class WeightCopies:
 
 def copies_for(model: Model, flat: FlatParameters, rows: int) -> WeightCopies | None:
     """Leaves out the weights that Adam does not write, such as autocast's shadows."""
-    starts = ((weight, flat.start_of(weight.value)) for weight in chosen_weights(model, rows))
-    weights = [weight for weight, start in starts if start in range(0, len(flat.values), CHUNK)]
+    weights = []
+    for weight in chosen_weights(model, rows):
+        buffer, start = locate(weight.value)
+        if buffer.data_ptr() == flat.values.data_ptr() and start % CHUNK == 0:
+            weights.append(weight)
     return WeightCopies(flat, weights) if weights else None
 
 
