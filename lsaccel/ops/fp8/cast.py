@@ -143,7 +143,7 @@ class _WeightJob:
         self._copy = weight if isinstance(weight, Scaled) else None
         self._inputs = (weight, None) if self._copy is None else (None, self._copy.data)
         expect(backend, "the weight", self._inputs[0], (None, None), dtype)
-        self.shape = shape_of(backend, weight)
+        self.shape = backend.shape(weight if self._copy is None else self._copy.data)
         self._idle = self._copy is not None and not transposed
         self.units, down = (0, 0) if self._idle else _units(backend, *self.shape)
         self._sizes = [*map(Int, (*self.shape, down))]
@@ -162,10 +162,6 @@ class _WeightJob:
 
     def result(self, settled: Iterator[Tensor]) -> Scaled:
         return self._copy or Scaled(next(settled), next(settled))
-
-
-def shape_of(backend: Backend, weight: Tensor | Scaled) -> tuple[int, ...]:
-    return backend.shape(weight.data if isinstance(weight, Scaled) else weight)
 
 
 def _units(backend: Backend, rows: int, width: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lsaccel.ops.contract import CHUNK, Backend, Int, Parameter, Tensor, expect
 from lsaccel.ops.cross_entropy import Smoothing, backward_reference
-from lsaccel.ops.fp8.cast import Factors, Source, cast, cast_kernel, shape_of
+from lsaccel.ops.fp8.cast import Factors, Source, cast, cast_kernel
 from lsaccel.ops.fp8.formats import E5M2, exponent_for
 
 
@@ -29,7 +29,7 @@ def cast_loss_gradient(
 
     `d_loss` is an fp32 scalar.
     """
-    (rows, vocabulary), dtype, width = backend.shape(logits), backend.dtype(logits), shape_of(backend, weight)[0]
+    (rows, vocabulary), dtype, width = backend.shape(logits), backend.dtype(logits), backend.shape(weight)[0]
     expect(backend, "the loss's gradient", d_loss, (), "float32")
     expect(backend, "targets", targets, (rows,), "int32")
     expect(backend, "the forward results", results, (4, rows), "float32")
