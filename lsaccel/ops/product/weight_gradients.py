@@ -33,16 +33,16 @@ class Batches:
     def __init__(self, backend: Backend, layers: Iterable[Sequence[Parameter]]) -> None:
         self._backend = backend
         self._batch_of: dict[Parameter, dict[Parameter, Pending | None]] = {}
-        left_over: list[Parameter] = []
+        left_over: dict[Parameter, int] = {}
         for weights in layers:
-            left_over += self._plan(weights)
+            left_over |= self._plan(_candidates(backend, weights))
             left_over = self._plan(left_over)
 
-    def _plan(self, weights: Sequence[Parameter]) -> list[Parameter]:
+    def _plan(self, tiles: dict[Parameter, int]) -> dict[Parameter, int]:
         """Returns the weights that found no place."""
-        batch = dict[Parameter, Pending | None].fromkeys(_choose(self._backend, weights))
+        batch = dict[Parameter, Pending | None].fromkeys(_choose(self._backend, tiles))
         self._batch_of |= dict.fromkeys(batch, batch)
-        return [weight for weight in weights if weight not in batch]
+        return {weight: count for weight, count in tiles.items() if weight not in batch}
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
@@ -79,9 +79,8 @@ def joins_batch(pending: Pending) -> bool:
     return batches is not None and batches.take(pending)
 
 
-def _choose(backend: Backend, weights: Iterable[Parameter]) -> list[Parameter]:
-    """As many tiles as the card runs at once, or none. A weight that fills it alone is better left to cuBLAS."""
-    room = backend.device.multiprocessors
+def _candidates(backend: Backend, weights: Iterable[Parameter]) -> dict[Parameter, int]:
+    """Each weight that may join a batch, with its tiles. One that fills the card alone is better left to cuBLAS."""
     shapes = {
         each: backend.shape(each.value) for each in weights if each.trainable and has_pipeline(backend, each.value)
     }
@@ -90,9 +89,15 @@ def _choose(backend: Backend, weights: Iterable[Parameter]) -> list[Parameter]:
         for weight, (outputs, inputs) in shapes.items()
         if outputs % TILE_WIDTH == inputs % TILE_WIDTH == 0
     }
+    return {weight: count for weight, count in tiles.items() if count <= 0.75 * backend.device.multiprocessors}
+
+
+def _choose(backend: Backend, tiles: dict[Parameter, int]) -> list[Parameter]:
+    """As many tiles as the card runs at once, or none."""
+    room = backend.device.multiprocessors
     chosen: list[Parameter] = []
     for weight in sorted(tiles, key=tiles.__getitem__, reverse=True):
-        if tiles[weight] <= min(room, 0.75 * backend.device.multiprocessors) and len(chosen) < _MOST_WEIGHTS:
+        if tiles[weight] <= room and len(chosen) < _MOST_WEIGHTS:
             chosen.append(weight)
             room -= tiles[weight]
     return chosen if len(chosen) > 1 and room <= (1 - _LEAST_BUSY) * backend.device.multiprocessors else []
