@@ -12,7 +12,7 @@ from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward
 from lsaccel.ops.contract import Backend, Dropout, Tensor
 from lsaccel.ops.decoding.attention import decode_cross_attention, decode_self_attention
 from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
-from lsaccel.ops.fp8.cast import Factors, cast_with_next_weight
+from lsaccel.ops.fp8.cast import Factors, Scaled, cast_weight, cast_with_next_weight
 from lsaccel.ops.layer_norm import Norm
 
 
@@ -91,8 +91,8 @@ Attention = SelfAttention | CrossAttention
 def _forward(
     part: Attention, backend: Backend, x: Tensor, kv: Tensor | None, spans: Spans, dropout: Dropout, **options: Any
 ) -> tuple[Tensor, Saved]:
-    if fused := _kernel_writes_fp8(part, backend, spans):
-        x, weight = cast_with_next_weight(backend, x, part.input.to_cast, part.output.to_cast, gradient=False)
+    if fused := _kernel_writes_for(part.output, backend, part.heads):
+        x, weight = _cast_ahead(backend, x, part.input, part.output, gradient=False)
         options["run"] = forward_in_fp8
     q, x = part.input.forward_saving(backend, x)
     attended, log_sum_exp, *layouts = attention_forward(backend, q, kv, spans, part.heads, dropout, **options)
@@ -113,9 +113,8 @@ def _backward(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the gradients of `x` and `kv`."""
     x, q, attended, log_sum_exp, factor = saved
-    if fused := _kernel_writes_fp8(part, backend, spans):
-        weights = part.output.to_cast, part.input.to_cast
-        d_branch, weight = cast_with_next_weight(backend, d_branch, *weights, gradient=True)
+    if fused := _kernel_writes_for(part.input, backend, part.heads):
+        d_branch, weight = _cast_ahead(backend, d_branch, part.output, part.input, gradient=True)
         options["run"] = backward_in_fp8
     d_attended = part.output.without_bias().backward(backend, factor, d_branch)
     d_q, d_kv = attention_backward(
@@ -124,6 +123,12 @@ def _backward(
     return part.input.without_bias().backward(backend, x, Factors(d_q[0], d_q[1], weight) if fused else d_q), d_kv
 
 
-def _kernel_writes_fp8(part: Attention, backend: Backend, spans: Spans) -> bool:
-    in_fp8 = part.input.fp8 and part.output.fp8
-    return in_fp8 and writes_fp8(backend, backend.dtype(part.output.weight.value), part.heads, spans)
+def _kernel_writes_for(product: Linear, backend: Backend, heads: Heads) -> bool:
+    return product.fp8 and writes_fp8(backend, backend.dtype(product.weight.value), heads)
+
+
+def _cast_ahead(backend: Backend, x: Tensor, before: Linear, after: Linear, gradient: bool) -> tuple[Tensor, Scaled]:
+    """`x` for the product before attention, and the weight of the one after it, which attention cannot cast."""
+    if before.fp8:
+        return cast_with_next_weight(backend, x, before.to_cast, after.to_cast, gradient=gradient)
+    return x, cast_weight(backend, after.to_cast, backend.dtype(after.weight.value), gradient=gradient)

@@ -21,8 +21,10 @@ def backend(kernel_backend):
     return kernel_backend
 
 
-def case_of(kind, targets, sources=None, heads=None, dtype=torch.float16, gap=2, filler=3, **options):
-    spans = sentence_spans(targets, sources if kind == "cross" else None, kind == "causal", gap, filler)
+def case_of(kind, targets, sources=None, heads=None, dtype=torch.float16, gap=2, filler=3, long=False, **options):
+    spans = sentence_spans(targets, sources if kind == "cross" else None, kind == "causal", gap, filler)._replace(
+        long=long
+    )
     return make_case(spans, heads or Heads(2, 64), dtype, packed=kind != "cross", **options)
 
 
@@ -58,8 +60,9 @@ def check(backend, case):
     ("kind", "dtype", "options"),
     [("self", torch.float16, {}), ("causal", torch.bfloat16, {}), ("cross", torch.float16, {"kv_start": 128})],
 )
-def test_ragged_sentences_with_nan_between_them(backend, kind, dtype, options):
-    case = case_of(kind, [5, 100, 31], [40, 150, 90], dtype=dtype, **options)
+@pytest.mark.parametrize("long", [False, True])
+def test_ragged_sentences_with_nan_between_them(backend, kind, dtype, options, long):
+    case = case_of(kind, [5, 100, 31], [40, 150, 90], dtype=dtype, long=long, **options)
     reference = ReferenceBackend()
     reference.device = backend.device
     scales, references = check(backend, case), attend(reference, case, in_fp8=True)
@@ -68,19 +71,23 @@ def test_ragged_sentences_with_nan_between_them(backend, kind, dtype, options):
         assert_close(values(own[0], format_), values(wanted[0], format_), tolerance=0.05)
 
 
-@pytest.mark.parametrize("size", [16, 48])
-def test_head_sizes_and_a_position_bias(backend, size):
-    check(backend, with_position_bias(case_of("self", [20, 9], heads=Heads(3, size)), bidirectional=True))
+@pytest.mark.parametrize(
+    ("size", "long"), [(16, False), (48, False), (80, False), (128, False), (48, True), (64, True), (128, True)]
+)
+def test_head_sizes_and_a_position_bias(backend, size, long):
+    check(backend, with_position_bias(case_of("self", [20, 9], heads=Heads(3, size), long=long), bidirectional=True))
 
 
-def test_a_card_with_less_shared_memory():
-    check(EmulatedBackend(Device(89, 2, 99 << 10), both_orders=False), case_of("causal", [90, 45]))
+@pytest.mark.parametrize("long", [False, True])
+def test_a_card_with_less_shared_memory(long):
+    check(EmulatedBackend(Device(89, 2, 99 << 10), both_orders=False), case_of("causal", [90, 45], long=long))
 
 
 @pytest.mark.parametrize("kind", ["self", "cross"])
-def test_an_outlier_that_the_sample_misses_is_not_clipped(backend, kind):
+@pytest.mark.parametrize(("size", "long"), [(64, False), (64, True), (48, True)])
+def test_an_outlier_that_the_sample_misses_is_not_clipped(backend, kind, size, long):
     """Every other row of `d_out` is sampled, and the values of each sentence's middle key."""
-    case = case_of(kind, [2, 62], [3, 70], dtype=torch.bfloat16, gap=0, filler=0)
+    case = case_of(kind, [2, 62], [3, 70], Heads(2, size), torch.bfloat16, gap=0, filler=0, long=long)
     before = check(backend, case)
     (case.q if case.kv is None else case.kv)[0, -1] = case.d_out[1, 0] = 2**24
     assert all(new > old * 2**8 for old, new in zip(before, check(backend, case), strict=True))
@@ -95,31 +102,30 @@ def test_results_far_smaller_than_the_sample_keep_their_range(backend):
 
 
 @pytest.mark.parametrize("place", ["q", "d_out"])
-def test_a_value_that_is_not_finite_spoils_the_scale(backend, place):
-    case = case_of("self", [40, 30])
+@pytest.mark.parametrize("long", [False, True])
+def test_a_value_that_is_not_finite_spoils_the_scale(backend, place, long):
+    case = case_of("self", [40, 30], long=long)
     getattr(case, place)[45, -1] = torch.inf
     out, d_q, _ = attend(backend, case, in_fp8=True)
     assert [bool(by_rows.scale.isnan()) for by_rows, _ in (out, d_q)] == [place == "q", True]
 
 
-def test_other_kernels_are_not_asked_to_write_fp8():
-    backend, case = EmulatedBackend(), case_of("self", [9])
-    long = case.spans._replace(long=True)
-    assert writes_fp8(backend, "float16", case.heads, case.spans)
-    assert not writes_fp8(backend, "float16", case.heads, long)
-    assert not any(writes_fp8(backend, "float16", Heads(2, size), case.spans) for size in (24, 128))
-    with pytest.raises(ValueError, match="cannot write FP8"):
-        attend(backend, case._replace(spans=long), in_fp8=True)
+def test_the_kernel_without_tensor_cores_is_not_asked_to_write_fp8():
+    backend = EmulatedBackend()
+    assert [writes_fp8(backend, "float16", Heads(2, size)) for size in (24, 64, 128, 256)] == [False, True, True, False]
+    with pytest.raises(ValueError, match="only attention on tensor cores"):
+        attend(backend, case_of("self", [9], heads=Heads(2, 24)), in_fp8=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["self", "causal", "cross"])
 @pytest.mark.parametrize("outlier", [1, 2**20])
-def test_a_batch_that_fills_the_card(kind, outlier):
+@pytest.mark.parametrize(("size", "long"), [(64, False), (128, False), (64, True), (128, True)])
+def test_a_batch_that_fills_the_card(kind, outlier, size, long):
     if (backend := PoisonedCudaBackend()).device.arch < FIRST_ARCH:
         pytest.skip("needs a card with FP8")
-    lengths = [3 + n * 7 % 90 for n in range(170)]
-    case = case_of(kind, lengths, lengths[::-1], Heads(16, 64), torch.bfloat16, gap=0, filler=50)
+    lengths = [300 + n * 70 % 900 for n in range(12)] if long else [3 + n * 7 % 90 for n in range(170)]
+    case = case_of(kind, lengths, lengths[::-1], Heads(16, size), torch.bfloat16, gap=0, filler=50, long=long)
     case.d_out[1] *= outlier
     (case.q if case.kv is None else case.kv)[0, -1] *= outlier
     assert all(check(backend, case) == check(backend, case) for _ in range(2))

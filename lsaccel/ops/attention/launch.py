@@ -143,7 +143,7 @@ def backward_launch(backend: Backend, problem: Problem) -> Launch:
             launch = _pipeline_launch(backend, "backward", problem, _BACKWARD_PIPELINE, queries, keys)
         else:
             launch = _sweep_launch(device, "backward", problem, _BACKWARD_SWEEPS[large])
-        return launch._replace(preparation=_facts_launch(problem))
+        return launch._replace(query_tiles=ceil_div(queries, _STRIP), preparation=_facts_launch(problem))
     row_bytes = 4 * _row_bytes(problem) + _FACTS_BYTES + 4  # Q, dO, K and V; a query's facts and a key's word
     tiling = _fitted(
         device,

@@ -76,10 +76,29 @@ def cast_with_next_weight(
     return factors, scaled
 
 
+def cast_weight(backend: Backend, weight: Tensor | Scaled, dtype: str, *, gradient: bool) -> Scaled:
+    """For the same case, where the product before that kernel stays in 16 bits, and so has no cast."""
+    job, variant = _WeightJob(backend, weight, dtype, gradient), _plain_kernel(dtype, gradient)
+    reference = functools.partial(_reference, np.asarray, None, 0, gradient, [0, job.units])
+
+    def launch(blocks: int, notes: Any, scale: Out | None, part: Sequence[Any]) -> Iterator[Any]:
+        args = [None, None, None, None, notes, scale, *[Int(0)] * 4, *part, *_NO_WEIGHT]
+        return iter(backend.run(Call(variant, (blocks,), _THREADS, args, reference)))
+
+    if job.units:
+        guessed = launch(job.units, Out((2 + job.units,), "float32"), None, job.guessing())
+        notes, part = next(guessed), job.settling(guessed)
+        if not isinstance(weight, Scaled):
+            return Scaled(*list(launch(backend.device.multiprocessors, notes, _SCALE, part))[1:])
+    return job.result(iter(()))
+
+
+def _plain_kernel(dtype: str, gradient: bool) -> Kernel:
+    return cast_kernel("plain", "cast_gradient" if gradient else "cast_input", dtype)
+
+
 def _as_source(backend: Backend, x: Tensor | Source, gradient: bool) -> Source:
-    if isinstance(x, Source):
-        return x
-    return Source(cast_kernel("plain", "cast_gradient" if gradient else "cast_input", backend.dtype(x)), x)
+    return x if isinstance(x, Source) else Source(_plain_kernel(backend.dtype(x), gradient), x)
 
 
 def cast_kernel(name: str, entry: str, dtype: str, **defines: int) -> Kernel:
@@ -186,8 +205,9 @@ def _reference(
     format_, values = E5M2 if gradient else E4M3, functools.partial(compute, x, *own)
     if scale is None:
         all_notes[...] = 0
+    if scale is None and x is not None:
         notes[0] = sampled_exponent(format_, x) if guess is None else guess(x, *own)
-    if (matrix := _cast_factor(format_, values, by_rows, notes, scale)) is not None:
+    if x is not None and (matrix := _cast_factor(format_, values, by_rows, notes, scale)) is not None:
         write_by_columns(by_columns, by_rows)
         if partials is not None:
             write_partials(partials, matrix)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -70,12 +71,12 @@ def fp8_attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor
     """Only results in 16 bits can be compared with the references', which may round to the next byte."""
     heads = Heads(2, sizes.width // sizes.heads)
     all_rows = inputs.tensor(np.tile([0, _ROWS], (_ROWS, 1)), "int32")
-    spans, results = Spans(all_rows, all_rows), []
-    in_fp8 = writes_fp8(backend, inputs.dtype, heads, spans)
+    results = []
+    in_fp8 = writes_fp8(backend, inputs.dtype, heads)
     forward, backward = (forward_in_fp8, backward_in_fp8) if in_fp8 else (run_launch, run_launch)
     d_out, q, kv, packed = (inputs.normal(_ROWS, parts * heads.width) for parts in (1, 1, 2, 3))
-    for queries, keys in ((packed, None), (q, kv)):
-        bias = Parameter(inputs.normal(backend.shape(queries)[1]))
+    for (queries, keys), long in itertools.product(((packed, None), (q, kv)), (False, True)):
+        spans, bias = Spans(all_rows, all_rows, long=long), Parameter(inputs.normal(backend.shape(queries)[1]))
         out, log_sum_exp, *_ = attention_forward(backend, queries, keys, spans, heads, run=forward)
         attention_backward(backend, d_out, queries, keys, out, log_sum_exp, spans, heads, q_bias=bias, run=backward)
         results += [out, bias.gradient]

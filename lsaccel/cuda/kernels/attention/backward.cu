@@ -2,5 +2,5 @@
 #include <attention/backward.cuh>
 
 KERNEL(THREADS, MIN_BLOCKS) attention_backward(BACKWARD_PARAMETERS) {
-  backward_tile(blockIdx.x, blockIdx.y, BACKWARD_ARGUMENTS, [](int, const Rounded&) { return false; });
+  backward_tile(blockIdx.x, blockIdx.y, BACKWARD_ARGUMENTS, NoCast());
 }

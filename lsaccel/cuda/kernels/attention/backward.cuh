@@ -9,6 +9,7 @@
 // and its sums of dS by bucket, for that of the position bias.
 #pragma once
 
+#include <attention/parameters.cuh>
 #include <attention/tiles.cuh>
 
 // The rows of Q and dO that are in shared memory.
@@ -144,20 +145,10 @@ DEVICE void store_column_sums(const float (&sums)[3][4], int parts, float* targe
   }
 }
 
-#define BACKWARD_PARAMETERS                                                                                            \
-  const T *__restrict__ d_out, const T *__restrict__ q, const T *__restrict__ kv, const T *__restrict__ out,           \
-      const float *__restrict__ log_sum_exp, const int2 *__restrict__ key_spans, const int2 *__restrict__ query_spans, \
-      T *d_q, T *d_kv, float *d_q_sums, i64 kv_start, i64 heads, const u64 *seed, i64 site, float rate, i64 queries,   \
-      i64 keys, i64 q_stride, i64 kv_stride, i64 packed, const T *bias_table, float *bias_sums
-#define BACKWARD_ARGUMENTS                                                                                        \
-  d_out, q, kv, out, log_sum_exp, key_spans, query_spans, d_q, d_kv, d_q_sums, kv_start, heads, seed, site, rate, \
-      queries, keys, q_stride, kv_stride, packed, bias_table, bias_sums
-
-// The parts are dQ, dK and dV. A warp's strip of each is stored, unless `take(part, strip)` returns true.
-template <class Take>
-DEVICE void backward_tile(u32 head, u32 index, BACKWARD_PARAMETERS, Take take) {
+template <class Cast>
+DEVICE void backward_tile(u32 head, u32 index, BACKWARD_PARAMETERS, Cast&& cast) {
   const u32 column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
-  const u32 d_q_stride = packed ? q_stride : width;
+  const Gradients gradients(d_q, d_kv, width, kv_start, kv_stride, packed, cast);
   const PairDropout dropout(seed, site, rate, head);
   const Range query_tile = tile_rows(index, queries), key_tile = tile_rows(index, keys);
   const TileSpans of_queries(key_spans, query_tile), of_keys(query_spans, key_tile);
@@ -177,10 +168,10 @@ DEVICE void backward_tile(u32 head, u32 index, BACKWARD_PARAMETERS, Take take) {
   key_window.values = key_window.keys + WINDOW * PITCH;
 
   float sums[3][4] = {};
-  const auto finish = [&](Result& result, float scale, Columns<T> target, Range tile, int part, bool summed) {
+  const auto finish = [&](Result& result, float scale, Range tile, int part) {
     const Rounded rounded(result, scale, scale);
-    if (!take(part, rounded)) rounded.store(target, tile, strip_start());
-    if (summed) rounded.add_column_sums(sums[part]);
+    gradients.store(part, head, rounded, tile, strip_start());
+    if (d_q_sums && (!part || packed)) rounded.add_column_sums(sums[part]);
   };
   const float gradient_scale = dropout.scale * score_scale();
   const PositionBias bias(bias_table, heads, head);
@@ -208,7 +199,7 @@ DEVICE void backward_tile(u32 head, u32 index, BACKWARD_PARAMETERS, Take take) {
         wait_for_copies();
       }
     }
-    finish(d_query, gradient_scale, {d_q + column, d_q_stride}, query_tile, 0, d_q_sums);
+    finish(d_query, gradient_scale, query_tile, 0);
   }
 
   if (!key_tile.empty()) {
@@ -227,9 +218,8 @@ DEVICE void backward_tile(u32 head, u32 index, BACKWARD_PARAMETERS, Take take) {
       }
       add_key_gradients(d_key, d_value, key_tile, of_keys, key_window, query_window, dropout, bias);
     }
-    T* d_k = (packed ? d_q : d_kv) + kv_start + column;
-    finish(d_key, gradient_scale, {d_k, u32(kv_stride)}, key_tile, 1, d_q_sums && packed);
-    finish(d_value, dropout.scale, {d_k + width, u32(kv_stride)}, key_tile, 2, d_q_sums && packed);
+    finish(d_key, gradient_scale, key_tile, 1);
+    finish(d_value, dropout.scale, key_tile, 2);
   }
 
   if (BIASED && bias_sums) {
@@ -237,6 +227,6 @@ DEVICE void backward_tile(u32 head, u32 index, BACKWARD_PARAMETERS, Take take) {
     d_bias.store(bias_sums + index * heads * BUCKETS, heads, head, dropout.scale);
   }
   if (d_q_sums && !query_tile.empty()) {
-    store_column_sums(sums, packed ? 3 : 1, d_q_sums + i64(index) * d_q_stride + column, width);
+    store_column_sums(sums, packed ? 3 : 1, d_q_sums + i64(index) * gradients.d_q_stride() + column, width);
   }
 }

@@ -2,5 +2,5 @@
 #include <attention/forward.cuh>
 
 KERNEL(THREADS, MIN_BLOCKS) attention_forward(FORWARD_PARAMETERS) {
-  forward_tile(blockIdx.x, blockIdx.y, FORWARD_ARGUMENTS);
+  forward_tile(blockIdx.x, blockIdx.y, FORWARD_ARGUMENTS, NoCast());
 }

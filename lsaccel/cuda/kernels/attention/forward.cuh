@@ -6,17 +6,11 @@
 // piece in base 2, rescaling whenever a row's peak rises.
 #pragma once
 
+#include <attention/parameters.cuh>
 #include <attention/tiles.cuh>
 
-#define FORWARD_PARAMETERS                                                                                          \
-  const T *__restrict__ q, const T *__restrict__ kv, const int2 *__restrict__ key_spans, T *__restrict__ out,       \
-      float *__restrict__ log_sum_exp, i64 kv_start, i64 heads, const u64 *seed, i64 site, float rate, i64 queries, \
-      i64 q_stride, i64 kv_stride, const T *bias_table
-#define FORWARD_ARGUMENTS \
-  q, kv, key_spans, out, log_sum_exp, kv_start, heads, seed, site, rate, queries, q_stride, kv_stride, bias_table
-
-// Returns the warp's strip of the result, which it has stored.
-DEVICE Rounded forward_tile(u32 head, u32 index, FORWARD_PARAMETERS) {
+template <class Cast>
+DEVICE void forward_tile(u32 head, u32 index, FORWARD_PARAMETERS, Cast&& cast) {
   const u32 column = head * HEAD_SIZE, width = heads * HEAD_SIZE;
   const PairDropout dropout(seed, site, rate, head);
   const Range tile = tile_rows(index, queries);
@@ -76,5 +70,5 @@ DEVICE Rounded forward_tile(u32 head, u32 index, FORWARD_PARAMETERS) {
   }
   const Rounded rounded(result, scales[0], scales[1]);
   rounded.store({out + column, width}, tile, strip_start());
-  return rounded;
+  cast.store(rounded, column, tile.begin + strip_start());
 }

@@ -65,6 +65,7 @@ struct OwnRows {
     every = {warp_max(span.begin), warp_min(span.end)};
   }
 
+  static DEVICE u32 tiles_for(u32 rows) { return (rows + TILE - 1) / TILE; }
   DEVICE int strip_start(int strip) const { return (threadIdx.x / WARP * STRIPS + strip) * STRIP; }
   DEVICE int offset(int strip, int row) const { return strip_start(strip) + row_in_strip(row); }
   // Rows past the tile's end attend to nothing, so the last one stands in for them.
