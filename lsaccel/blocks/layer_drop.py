@@ -41,8 +41,8 @@ class LayerDropStack(NamedTuple):
         return d_x
 
     def _layer(self, index: int) -> Stack:
-        stack = self.stack
-        return stack._replace(layers=[stack.layers[index]], final_norm=None, first_layer=stack.first_layer + index)
+        stack = self.stack._replace(final_norm=None, output_is_cast=False)
+        return stack._replace(layers=[stack.layers[index]], first_layer=stack.first_layer + index)
 
     def _final_norm(self) -> Stack:
         return self.stack._replace(layers=[])

@@ -4,8 +4,8 @@ Two tensors flow between sublayers: `hidden`, the next branch's input, and `stre
 One kernel makes both from the previous branch. Under pre-norm that kernel applies the norm of the
 sublayer that follows, and under post-norm `hidden` and `stream` are the same tensor.
 
-Before a product in FP8, that kernel leaves its last step to the product's cast. `hidden` then holds
-only the norm's statistics.
+Before a product in FP8, that kernel leaves its last step to the product's cast, and under post-norm
+to the next kernel of its kind too. `hidden` then holds the norm's statistics, and `stream` its input.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.sublayer import Context, Place, Saved, Sublayer
 from lsaccel.ops.contract import Backend, Parameter, Tensor
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
-from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
+from lsaccel.ops.layer_norm import Deferred, Norm, layer_norm_backward, layer_norm_forward
 from lsaccel.ops.product.weight_gradients import Batches
 
 _SITES_PER_LAYER = 8  # two dropout masks for each of up to four sublayers
@@ -55,18 +55,18 @@ class Stack(NamedTuple):
     recompute: bool = False  # keep only each layer's input, and run the layer again in the backward pass
     offload: Offload | None = None  # with `recompute`: where those inputs wait
     first_layer: int = 0  # for a piece of a larger stack, so that its layers keep their dropout masks and taps
+    output_is_cast: bool = False  # only a product in FP8 reads the output, which may then be a `Source`
 
     def forward(self, backend: Backend, x: Tensor, context: Context, *, keep: bool = True) -> tuple[Tensor, Tape]:
         """Returns the output and, with `keep`, a tape for `backward`. `x` is left as it is."""
         hidden = stream = x
         lone_norm: tuple[Tensor, ...] = ()
         if self.pre_norm and (norm := self._lone_norm()) is not None:
-            deferred = bool(self.layers) and self._defers_norm(self.layers[0][0])
-            hidden, _, statistics = layer_norm_forward(backend, x, norm, deferred=deferred)
+            hidden, _, statistics = layer_norm_forward(backend, x, norm, deferred=self._is_cast(0, 0))
             lone_norm = (x, statistics)
         layers: list[Any] = []
         for index in range(len(self.layers)):
-            inputs = (hidden, stream) if self.pre_norm else (hidden,)
+            inputs = (hidden,) if hidden is stream else (hidden, stream)
             hidden, stream, records = self._layer_forward(backend, index, hidden, stream, context)
             if keep and self.recompute:
                 layers.append(inputs if self.offload is None else tuple(map(self.offload.store, inputs)))
@@ -74,8 +74,10 @@ class Stack(NamedTuple):
                 layers.append(records)
             del records
         if not self.pre_norm and (norm := self._lone_norm()) is not None:
-            hidden, _, statistics = layer_norm_forward(backend, stream, norm)
+            hidden, _, statistics = layer_norm_forward(backend, stream, norm, deferred=self.output_is_cast)
             lone_norm = (stream, statistics)
+        if self.output_is_cast and (norm := self.final_norm or self._norm_before(len(self.layers), 0)) is not None:
+            hidden = normed_source(backend, Deferred(stream, hidden, norm))
         return hidden, Tape(layers, lone_norm)
 
     def backward(self, backend: Backend, d_output: Tensor, tape: Tape, context: Context) -> Tensor:
@@ -118,18 +120,27 @@ class Stack(NamedTuple):
     def _lone_norm(self) -> Norm | None:
         return self.layers[0][0].norm if self.pre_norm and self.layers else self.final_norm
 
-    def _following(self, index: int, position: int) -> Sublayer | None:
-        if position + 1 < len(self.layers[index]):
-            return self.layers[index][position + 1]
-        return self.layers[index + 1][0] if index + 1 < len(self.layers) else None
+    def _at(self, index: int, position: int) -> Sublayer | None:
+        """A position past a layer's end is the next layer's first. Past the stack's end there is None."""
+        return next(itertools.islice(itertools.chain(*self.layers[index : index + 2]), position, None), None)
 
     def _norm_after(self, index: int, position: int) -> Norm | None:
-        normed = self._following(index, position) if self.pre_norm else self.layers[index][position]
+        normed = self._at(index, position + self.pre_norm)
         return self.final_norm if normed is None else normed.norm
 
-    def _defers_norm(self, sublayer: Sublayer | None) -> bool:
-        """Whether nothing but a product in FP8 reads the output of the sublayer's norm."""
-        return self.pre_norm and sublayer is not None and sublayer.input is not None and sublayer.input.fp8
+    def _norm_before(self, index: int, position: int) -> Norm | None:
+        """The one that makes the input of the sublayer at this place."""
+        if position or index:
+            return self._norm_after(
+                *((index, position - 1) if position else (index - 1, len(self.layers[index - 1]) - 1))
+            )
+        return self._lone_norm() if self.pre_norm else None
+
+    def _is_cast(self, index: int, position: int) -> bool:
+        """Whether the input of the sublayer at this place, or of what follows the last, goes to a product in FP8."""
+        if (sublayer := self._at(index, position)) is None:
+            return self.output_is_cast and (self.pre_norm or self.final_norm is None)
+        return sublayer.input is not None and sublayer.input.fp8
 
     def _layer_forward(
         self, backend: Backend, index: int, hidden: Tensor, stream: Tensor, context: Context
@@ -137,17 +148,21 @@ class Stack(NamedTuple):
         records = []
         for position, sublayer in enumerate(self.layers[index]):
             place, norm = self._place(index, position), self._norm_after(index, position)
-            if self._defers_norm(sublayer):
-                hidden = normed_source(backend, stream, hidden, sublayer.norm)
+            if self._is_cast(index, position) and (earlier := self._norm_before(index, position)) is not None:
+                normed = Deferred(stream, hidden, earlier)
+                hidden, stream = normed_source(backend, normed), stream if self.pre_norm else normed
             branch, saved = sublayer.forward(backend, hidden, context, place)
             dropout = context.dropout(sublayer.dropout, place.site + 1)
-            deferred = self._defers_norm(self._following(index, position))
+            deferred = self._is_cast(index, position + 1)
             hidden, total, statistics = layer_norm_forward(
                 backend, branch, norm, bias=sublayer.output.bias, residual=stream, dropout=dropout, deferred=deferred
             )
-            stream = total if self.pre_norm else hidden
+            stream = total if self.pre_norm or deferred else hidden
             if (place.layer, position) in context.taps:
-                context.taps[place.layer, position] = stream
+                unfinished = deferred and not self.pre_norm
+                context.taps[place.layer, position] = (
+                    layer_norm_forward(backend, total, norm)[0] if unfinished else stream
+                )
             records.append(Record(saved, None if norm is None else total, statistics))
         return hidden, stream, records
 

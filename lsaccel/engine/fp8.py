@@ -104,6 +104,7 @@ def with_fp8(part: Any, rows: int, fused: bool = False) -> Any:
     return type(part)(*members) if hasattr(part, "_fields") else type(part)(members)
 
 
-def side_with_fp8(side: Side, rows: int) -> Side:
+def side_with_fp8(side: Side, rows: int, output_is_cast: bool = False) -> Side:
     """Leaves out the product for the source's keys and values, which has the other side's rows."""
-    return side._replace(stack=side.stack._replace(layers=with_fp8(side.stack.layers, rows)))
+    layers, output_is_cast = with_fp8(side.stack.layers, rows), output_is_cast and not side.output_dropout
+    return side._replace(stack=side.stack._replace(layers=layers, output_is_cast=output_is_cast))

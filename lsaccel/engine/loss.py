@@ -22,7 +22,7 @@ from lsaccel.ops.cross_entropy import (
     split_cross_entropy_backward,
     split_cross_entropy_forward,
 )
-from lsaccel.ops.fp8.cast import MULTIPLE
+from lsaccel.ops.fp8.cast import MULTIPLE, Source
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 
 # More logits than this are made a slice at a time, and made again in the backward pass.
@@ -34,13 +34,16 @@ _MOST_HALVED_LOGITS = 1 << 27
 
 
 class Loss:
-    """`scale` multiplies the features before the projection, which `fp8` allows to run in FP8."""
+    """`scale` multiplies the features before the projection, which `fp8` allows to run in FP8.
+
+    Where `casts_whole` holds and nothing scales them, the features may be a `Source`.
+    """
 
     def __init__(
         self,
         backend: TorchBackend,
         projection: Linear,
-        features: torch.Tensor,
+        features: Tensor,
         targets: torch.Tensor,
         smoothing: Smoothing,
         scale: float = 1.0,
@@ -48,9 +51,8 @@ class Loss:
     ) -> None:
         self._backend, self._projection, self._smoothing, self._scale = backend, projection, smoothing, scale
         self._features, self._targets = features if scale == 1 else features * scale, targets
-        rows, vocabulary = len(features), len(projection.weight.value)
-        kept = rows * vocabulary <= max(MOST_KEPT_LOGITS, KEPT_LOGITS_PER_WEIGHT * projection.weight.value.numel())
-        step = rows if kept else max(MOST_KEPT_LOGITS // 2 // vocabulary // 8, 1) * 8
+        self._outline = features.x if isinstance(features, Source) else features  # has their shape and type
+        rows, step = len(targets), _slice_rows(projection, len(targets))
         self._slices = [slice(start, start + step) for start in range(0, rows, step)]
         self._fp8_rows = min(rows, step) if fp8 else None
         self._logits: list[torch.Tensor] = []
@@ -68,7 +70,7 @@ class Loss:
 
     def backward(self, d_loss: torch.Tensor) -> torch.Tensor:
         """Returns the gradient of the features."""
-        d_features, pieces = torch.empty_like(self._features), self._pieces()
+        d_features, pieces = torch.empty_like(self._outline), self._pieces()
         if len(pieces) == 1 and pieces[0].fp8:
             count = _fp8_pieces(len(d_features), pieces[0].outputs)
             width = ceil_div(pieces[0].outputs, count * MULTIPLE) * MULTIPLE
@@ -101,7 +103,8 @@ class Loss:
     def _logits_of(self, rows: slice) -> list[torch.Tensor]:
         if self._logits:
             return self._logits
-        products = [piece.forward_saving(self._backend, self._features[rows]) for piece in self._pieces()]
+        features = self._features if len(self._slices) == 1 else self._features[rows]
+        products = [piece.forward_saving(self._backend, features) for piece in self._pieces()]
         self._saved = [saved for _, saved in products]
         return [logits for logits, _ in products]
 
@@ -126,6 +129,17 @@ class Loss:
                 yield saved[0], cast_loss_gradient(backend, d_loss, logits, *operands, *part)
         else:
             yield saved[0], cross_entropy_backward(backend, d_loss, logits, *operands, overwrite=True)
+
+
+def casts_whole(projection: Linear, rows: int) -> bool:
+    """Whether, in FP8, one cast is all that reads the features."""
+    return _slice_rows(projection, rows) >= rows and with_fp8(projection, rows, fused=True).fp8
+
+
+def _slice_rows(projection: Linear, rows: int) -> int:
+    vocabulary = len(projection.weight.value)
+    kept = rows * vocabulary <= max(MOST_KEPT_LOGITS, KEPT_LOGITS_PER_WEIGHT * projection.weight.value.numel())
+    return rows if kept else max(MOST_KEPT_LOGITS // 2 // vocabulary // 8, 1) * 8
 
 
 def fp8_gradient_bytes(rows: int, vocabulary: int) -> int:

@@ -16,7 +16,7 @@ from lsaccel.blocks.sublayer import Context
 from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.batch import SOURCE, TARGET, DeviceBatch
 from lsaccel.engine.fp8 import side_with_fp8, with_fp8
-from lsaccel.engine.loss import Loss
+from lsaccel.engine.loss import Loss, casts_whole
 from lsaccel.engine.packing import Shape
 from lsaccel.ops.contract import wide
 from lsaccel.ops.cross_entropy import LOG_SUM_EXP, Smoothing
@@ -75,9 +75,8 @@ def encoder_pass(backend: TorchBackend, model: Model, buffers: Buffers, shape: S
     encoder, memory = model.encoder, model.decoder.stack.memory
     assert encoder is not None and memory is not None
     given, context = buffers.start(backend, SOURCE, shape)
-    side, product = (
-        (side_with_fp8(encoder, shape.rows), with_fp8(memory, shape.rows)) if shape.fp8 else (encoder, memory)
-    )
+    product = with_fp8(memory, shape.rows) if shape.fp8 else memory
+    side = side_with_fp8(encoder, shape.rows, product.fp8) if shape.fp8 else encoder
     output, saved = side.forward(backend, given, context, buffers.keep)
     _, output = product.forward_saving(backend, output, into=buffers.memory_kv[: shape.rows])
     if not buffers.keep:
@@ -95,7 +94,9 @@ def decoder_pass(
 ) -> Iterator[object]:
     """From target ids to the summed loss."""
     given, context = buffers.start(backend, TARGET, shape)
-    side = side_with_fp8(model.decoder, shape.rows) if shape.fp8 else model.decoder
+    side = model.decoder
+    if shape.fp8:
+        side = side_with_fp8(side, shape.rows, model.feature_scale == 1 and casts_whole(model.projection, shape.rows))
     features, saved = side.forward(backend, given, context, buffers.keep)
     targets = buffers.batch.rows(TARGET, shape.rows).targets
     loss = Loss(backend, model.projection, features, targets, smoothing, model.feature_scale, shape.fp8)

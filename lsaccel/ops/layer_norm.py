@@ -38,6 +38,7 @@ _FORWARD_THREADS = 128
 _BACKWARD_THREADS = 256
 _BACKWARD_RESIDENT = 2  # blocks on a multiprocessor
 _MOST_ROW_THREADS = 512
+_NO_NORM = (None, None, None)
 
 
 class Norm(NamedTuple):
@@ -53,28 +54,41 @@ class Normed(NamedTuple):
     statistics: Tensor | None  # [rows, 2]: the mean and the reciprocal of the deviation
 
 
+class Deferred(NamedTuple):
+    """A norm's output that is never written, because each kernel that reads it applies the norm itself."""
+
+    total: Tensor
+    statistics: Tensor
+    norm: Norm
+
+    def args(self) -> tuple[Tensor | None, ...]:
+        """What such a kernel takes besides `total`."""
+        return self.statistics, value_of(self.norm.weight), value_of(self.norm.bias)
+
+
 def layer_norm_forward(
     backend: Backend,
     x: Tensor,
     norm: Norm | None,
     *,
     bias: Parameter | None = None,
-    residual: Tensor | None = None,
+    residual: Tensor | Deferred | None = None,
     dropout: Dropout = NO_DROPOUT,
     deferred: bool = False,
 ) -> Normed:
     """All tensors are `[rows, width]`. With a residual, `total` may overwrite `x`.
 
-    With `deferred`, a later kernel applies the norm from `total` and `statistics`, and `output` is `statistics`.
+    With `deferred`, `output` is `statistics`, and later kernels take a `Deferred`.
     """
     (rows, width), dtype = backend.shape(x), backend.dtype(x)
     gamma, beta = (None, None) if norm is None else (value_of(norm.weight), value_of(norm.bias))
+    residual, *earlier = (residual.total, *residual.args()) if isinstance(residual, Deferred) else (residual, *_NO_NORM)
     expect(backend, "the residual", residual, (rows, width), dtype)
     for name, vector in (("bias", value_of(bias)), ("the norm's weight", gamma), ("the norm's bias", beta)):
         expect(backend, name, vector, (width,), dtype)
     changed = bias is not None or residual is not None or dropout.rate > 0
     rms = norm is not None and norm.rms
-    geometry = _geometry(dtype, width, rms)
+    geometry = _geometry(dtype, width, rms, earlier[0] is not None)
     outputs = backend.run(
         Call(
             geometry.forward,
@@ -88,6 +102,7 @@ def layer_norm_forward(
                 Int(rows),
                 0.0 if norm is None else float(norm.epsilon),
                 *dropout.args(),
+                *earlier,
             ),
             functools.partial(_forward_reference, rms),
         )
@@ -154,7 +169,7 @@ class _Geometry(NamedTuple):
 
 
 @functools.cache
-def _geometry(dtype: str, width: int, rms: bool) -> _Geometry:
+def _geometry(dtype: str, width: int, rms: bool, deferred_residual: bool = False) -> _Geometry:
     def row_threads(chunks_each: int) -> int:
         return min(ceil_div(width, CHUNK * chunks_each * 32) * 32, _MOST_ROW_THREADS)
 
@@ -166,6 +181,7 @@ def _geometry(dtype: str, width: int, rms: bool) -> _Geometry:
         dtype,
         WIDTH=width,
         RMS=int(rms),
+        DEFERRED_RESIDUAL=int(deferred_residual),
         FORWARD_ROW_THREADS=forward_row,
         FORWARD_ROWS=forward_rows,
         BACKWARD_ROW_THREADS=backward_row,
@@ -176,6 +192,11 @@ def _geometry(dtype: str, width: int, rms: bool) -> _Geometry:
     return _Geometry(
         forward, forward_rows, forward_rows * forward_row, backward, backward_rows, backward_rows * backward_row
     )
+
+
+def deferred_reference(total: Any, statistics: Any, gamma: Any, beta: Any) -> Any:
+    standard = (total - statistics[:, :1]) * statistics[:, 1:]
+    return standard * (1 if gamma is None else gamma) + (0 if beta is None else beta)
 
 
 def _forward_reference(
@@ -193,7 +214,10 @@ def _forward_reference(
     seed: Any,
     site: int,
     rate: float,
+    *earlier: Any,
 ) -> None:
+    if earlier[0] is not None:
+        residual = deferred_reference(residual, *earlier)
     if total is not None:
         x = (x if bias is None else x + bias) * dropout_factors(x, seed, site, rate)
         if residual is not None:

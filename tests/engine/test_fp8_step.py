@@ -5,17 +5,31 @@ import copy
 import pytest
 import torch
 
-from lsaccel.engine import fp8
+from lsaccel.blocks.sublayer import Context
+from lsaccel.cuda.kernel import Device
+from lsaccel.engine import backend as backends
+from lsaccel.engine import fp8, passes
 from lsaccel.engine import loss as head
+from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.engine.batch import pack_batch
 from lsaccel.engine.flat import flatten
+from lsaccel.engine.weights import constants
 from lsaccel.errors import UserError
+from lsaccel.ops.contract import Out
+from tests.support.attention_cases import sentence_spans
 from tests.support.backends import relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences
 
 SIZE = {"width": 32, "heads": 2, "vocabulary": 80, "activation": "gelu"}
 # E5M2 rounds by 5% on average and E4M3 by 3%, and a gradient passes through some twenty such roundings.
 TOLERANCE = 0.25
+
+
+@pytest.fixture
+def attention_writes_fp8(monkeypatch):
+    """The CPU path makes the choices of a card."""
+    monkeypatch.setattr(backends, "CPU", card := Device(89, 2, 99 << 10))
+    monkeypatch.setattr(backends.backend_for(torch.empty(0)), "device", card)
 
 
 def batch_of(count, vocabulary=80, seed=0):
@@ -41,6 +55,7 @@ def exact_gradients(model, *batches):
     [
         {},
         {"activation": "relu", "pre_norm": False, "tied": False},
+        {"pre_norm": False, "final_norm": False, "recompute": True},
         {"vocabulary": 88},  # a multiple of 8, but not of 16
         {"vocabulary": 131, "encoder": False, "recompute": True},
     ],
@@ -59,7 +74,56 @@ def test_accumulated_gradients_are_near_the_exact_ones(shape, dtype, graph_devic
     assert (vocabulary if vocabulary % 16 == 0 else vocabulary // 64 * 64) in {columns for _, columns in fp8_products}
 
 
+@pytest.mark.usefixtures("attention_writes_fp8")
+@pytest.mark.parametrize("pre_norm", [False, True])
+@pytest.mark.parametrize("in_fp8", [(96, 32), (32, 32), (64, 32)], ids=["qkv", "attention's others", "expand"])
+def test_a_product_in_fp8_between_others_in_16_bits(monkeypatch, pre_norm, in_fp8, graph_device, fp8_products):
+    monkeypatch.setattr(fp8, "least_rows", lambda *sizes: 1 if sizes[:2] == in_fp8 else fp8.NEVER)
+    model = PlainModel(**SIZE, pre_norm=pre_norm, final_norm=pre_norm).to(graph_device, torch.float16)
+    backward(model.step(), batch_of(9))
+    assert in_fp8 in fp8_products
+    assert 0.005 < relative_error(gradients(model), exact_gradients(model, batch_of(9))) < TOLERANCE
+
+
+@pytest.mark.usefixtures("attention_writes_fp8")
+@pytest.mark.parametrize(("pre_norm", "final_norm"), [(True, True), (False, True), (False, False)])
+def test_few_matrices_are_cast_from_16_bits(monkeypatch, pre_norm, final_norm, fp8_products):
+    """The gradient of the source's keys and values is, and under post-norm each side's embeddings."""
+    widths, run = [], ReferenceBackend.run
+
+    def note(backend, call):
+        if call.kernel.file == "fp8/plain.cu" and isinstance(call.args[1], Out):
+            widths.append(call.args[0].shape[1])
+        return run(backend, call)
+
+    monkeypatch.setattr(ReferenceBackend, "run", note)
+    backward(PlainModel(**SIZE, pre_norm=pre_norm, final_norm=final_norm).half().step(), batch_of(9))
+    assert widths == ([128] if pre_norm else [32, 32, 128])
+
+
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_layer_drop_gives_the_gradients_of_the_layers_that_are_kept(pre_norm, graph_device, fp8_products):
+    model = PlainModel(**SIZE, pre_norm=pre_norm, final_norm=pre_norm).to(graph_device, torch.float16)
+    kept, plain = ((True, False), (False, True)), copy.deepcopy(model).cpu().double()
+    plain(*batch_of(9), kept).backward()
+    with fp8.enabled():
+        model.step()(pack_batch(*batch_of(9), PAD), kept)[0].backward()
+    assert 0.02 < relative_error(gradients(model), gradients(plain)) < TOLERANCE
+
+
+def test_a_tap_after_a_deferred_norm_has_its_output(fp8_products):
+    model, backend = PlainModel(**SIZE, pre_norm=False, encoder=False).half(), ReferenceBackend()
+    stack, results = model.describe_stack(model.decoder, constants(torch.float16)), []
+    for each in (stack, stack._replace(layers=fp8.with_fp8(stack.layers, 12))):
+        context = Context(sentence_spans([5, 7]), taps=dict.fromkeys([(0, 0), (0, 1), (1, 1)]))
+        x = torch.randn(12, 32, generator=torch.Generator().manual_seed(0)).half()
+        each.forward(backend, x, context)
+        results.append(torch.stack(list(context.taps.values())))
+    assert 0.01 < relative_error(*results) < 0.1
+
+
 def test_logits_in_slices_give_the_gradients_of_whole_ones(monkeypatch, graph_device, fp8_products):
+    monkeypatch.setattr(passes, "casts_whole", lambda *args: False)  # so that both round the features alike
     results = []
     for most in (head.MOST_KEPT_LOGITS, 2 * 24 * 80):
         monkeypatch.setattr(head, "MOST_KEPT_LOGITS", most)
@@ -82,12 +146,12 @@ def test_a_gradient_in_quarters_is_that_in_halves(monkeypatch, graph_device, fp8
     assert relative_error(*results) < 2**-10
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu"])
-def test_bits_depend_on_the_batch_alone(activation, graph_device, fp8_products):
+@pytest.mark.parametrize(("activation", "pre_norm"), [("relu", True), ("gelu", True), ("relu", False)])
+def test_bits_depend_on_the_batch_alone(activation, pre_norm, graph_device, fp8_products):
     """Not on graphs, on recomputation, on what ran before, or on a reduction between the layers."""
     results, ends = [], []
     for graphs, recompute, earlier in ((False, False, 0), (True, False, 2), (True, True, 0)):
-        model = PlainModel(**SIZE | {"activation": activation}, dropout=0.1, recompute=recompute)
+        model = PlainModel(**SIZE | {"activation": activation}, dropout=0.1, recompute=recompute, pre_norm=pre_norm)
         step = model.to(graph_device, torch.float16).step(graphs=graphs)
         step.on_gradients_ready = ends.append if recompute else None
         for seed in range(earlier):

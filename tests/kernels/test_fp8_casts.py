@@ -10,13 +10,13 @@ from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.contract import Dropout, Parameter
 from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_backward, cross_entropy_forward
 from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
-from lsaccel.ops.fp8.cast import cast_gradient, cast_input
+from lsaccel.ops.fp8.cast import cast_gradient, cast_input, cast_weight
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.formats import E4M3, E5M2
 from lsaccel.ops.fp8.gated_activation import cast_gated, cast_gated_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
-from lsaccel.ops.layer_norm import Norm, layer_norm_backward, layer_norm_forward
-from tests.support.backends import compare_with_reference, relative_error, to_backend
+from lsaccel.ops.layer_norm import Deferred, Norm, layer_norm_backward, layer_norm_forward
+from tests.support.backends import assert_close, compare_with_reference, relative_error, to_backend
 from tests.support.fp8 import TYPES, assert_holds, values
 
 CPU = ReferenceBackend()
@@ -42,6 +42,18 @@ def test_plain_casts_give_their_references_bytes(kernel_backend, dtype, rows, wi
     bias = Parameter(normal(width, dtype=dtype))
     factors = compare_with_reference(kernel_backend, cast_gradient, x, weight.t().contiguous(), bias)
     assert_holds(factors, x, weight, E5M2)
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+@pytest.mark.parametrize("outlier", [1, 2000], ids=["guessed", "cast again"])
+def test_a_weight_alone_gets_the_bytes_that_it_gets_beside_a_matrix(kernel_backend, gradient, outlier):
+    x, weight = normal(3, 272), normal(272, 272)
+    weight[-1, -1] *= outlier
+    for backend in (kernel_backend, CPU):
+        own_x, own = to_backend(backend, (x, weight))
+        wanted = (cast_gradient if gradient else cast_input)(backend, own_x, own).weight
+        for given in (own, cast_input(backend, own_x, own).weight):
+            assert all(map(torch.equal, cast_weight(backend, given, "float16", gradient=gradient), wanted))
 
 
 @pytest.mark.parametrize("jump", [0.0, 2.0**-90, 2.0**-20, 300.0, 2.0**20, 2.0**100])
@@ -112,7 +124,7 @@ def norm_with_deferred_steps(backend, x, d_y, weight, norm, bias, dropout):
     _, total, statistics = layer_norm_forward(backend, x, norm, bias=bias, dropout=dropout, deferred=True)
     _, d_total = layer_norm_backward(backend, d_y, total, statistics, norm, bias=bias, dropout=dropout, deferred=True)
     return (
-        cast_input(backend, normed_source(backend, total, statistics, norm), weight),
+        cast_input(backend, normed_source(backend, Deferred(total, statistics, norm)), weight),
         cast_gradient(backend, dropped_source(backend, d_total, dropout), weight),
     )
 
@@ -135,6 +147,20 @@ def test_a_norms_deferred_steps_match_the_16_bit_op(kernel_backend, kind, outlie
         assert_holds(forward, y, weight, E4M3, slack=2**-9)
         assert_holds(backward, d_x, weight.t(), E5M2, slack=2**-9)
         assert relative_error(given[4].gradient, bias.gradient) < 2**-10
+
+
+@pytest.mark.parametrize(("width", "kind"), [(272, "affine"), (1024, "rms"), (21, "bare")])
+def test_a_deferred_norm_serves_as_a_residual(kernel_backend, width, kind):
+    gamma, beta = (Parameter(normal(width, seed=seed)) for seed in range(2))
+    norm = {"affine": Norm(gamma, beta), "rms": Norm(gamma, None, rms=True), "bare": Norm(None, None)}[kind]
+    for backend in (kernel_backend, CPU):
+        x, branch, own = to_backend(backend, (normal(37, width) * 50 + 9, normal(37, width, seed=1), norm))
+        normed, total, statistics = layer_norm_forward(backend, x, own)
+        wanted, deferred = (
+            layer_norm_forward(backend, branch.clone(), own, residual=residual)
+            for residual in (normed, Deferred(total, statistics, own))
+        )
+        assert_close(deferred, wanted, tolerance=2**-10 if backend is CPU else 0)
 
 
 @pytest.mark.parametrize(("loss_scale", "first"), [(2.0**-10, 0), (1.0, 128), (3000.0, 16)])

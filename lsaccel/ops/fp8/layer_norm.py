@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from lsaccel.ops.contract import Backend, Dropout, Tensor, value_of
+from lsaccel.ops.contract import Backend, Dropout, Tensor
 from lsaccel.ops.fp8.cast import Source, cast_kernel, sampled_exponent
 from lsaccel.ops.fp8.formats import E4M3
-from lsaccel.ops.layer_norm import Norm
+from lsaccel.ops.layer_norm import Deferred, deferred_reference
 from lsaccel.ops.random import dropout_factors
 
 
-def normed_source(backend: Backend, total: Tensor, statistics: Tensor, norm: Norm) -> Source:
+def normed_source(backend: Backend, normed: Deferred) -> Source:
     """The `output` that `layer_norm_forward` leaves out with `deferred`."""
-    args = statistics, value_of(norm.weight), value_of(norm.bias)
-    return Source(cast_kernel("layer_norm", "cast_normed", backend.dtype(total)), total, args, _normed, _guess)
+    variant = cast_kernel("layer_norm", "cast_normed", backend.dtype(normed.total))
+    return Source(variant, normed.total, normed.args(), deferred_reference, _guess)
 
 
 def dropped_source(backend: Backend, d_total: Tensor, dropout: Dropout) -> Source:
@@ -22,13 +22,8 @@ def dropped_source(backend: Backend, d_total: Tensor, dropout: Dropout) -> Sourc
     return Source(cast_kernel("layer_norm", "cast_dropped", backend.dtype(d_total)), d_total, dropout.args(), _dropped)
 
 
-def _normed(total: Any, statistics: Any, gamma: Any, beta: Any) -> Any:
-    standard = (total - statistics[:, :1]) * statistics[:, 1:]
-    return standard * (1 if gamma is None else gamma) + (0 if beta is None else beta)
-
-
 def _guess(*args: Any) -> int:
-    return sampled_exponent(E4M3, _normed(*args))
+    return sampled_exponent(E4M3, deferred_reference(*args))
 
 
 def _dropped(d_total: Any, seed: Any, site: int, rate: float) -> Any:

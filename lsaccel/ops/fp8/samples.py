@@ -18,7 +18,7 @@ from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.gated_activation import cast_gated, cast_gated_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
 from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
-from lsaccel.ops.layer_norm import Norm
+from lsaccel.ops.layer_norm import Deferred, Norm, layer_norm_forward
 
 if TYPE_CHECKING:
     from lsaccel.ops.catalogue import Inputs, Sizes
@@ -33,7 +33,9 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     options = (Parameter(inputs.normal(width, dtype=dtype)), "relu", inputs.dropout(), weight)
     hidden, passed = cast_activation(backend, x, *options)
     losses = cross_entropy_forward(backend, x, targets, smoothing, 1)
-    normed = normed_source(backend, x, inputs.normal(backend.shape(x)[0], 2, dtype="float32"), Norm(None, options[0]))
+    deferred = Deferred(x, inputs.normal(backend.shape(x)[0], 2, dtype="float32"), Norm(None, options[0]))
+    normed, branch = normed_source(backend, deferred), inputs.normal(*backend.shape(x), dtype=dtype)
+    joined = layer_norm_forward(backend, branch, deferred.norm, residual=deferred).output
     halves, gate = inputs.normal(backend.shape(x)[0], 2 * width, dtype=dtype), (None, "gelu_tanh", options[2])
     casts = (
         *(cast_input(backend, x, weight), cast_gradient(backend, x, weight)),
@@ -43,7 +45,7 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
         cast_gated_gradient(backend, x, halves, *gate, inputs.normal(2 * width, width, dtype=dtype)),
         cast_loss_gradient(backend, inputs.normal(dtype="float32"), x, targets, losses, smoothing, 1, weight),
     )
-    return [tensor for factors in casts for scaled in factors for tensor in scaled]
+    return [joined, *(tensor for factors in casts for scaled in factors for tensor in scaled)]
 
 
 def fp8_weight_copies(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:

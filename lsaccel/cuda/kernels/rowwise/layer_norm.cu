@@ -1,6 +1,8 @@
 // total = residual + dropout(x + bias);  normed = (total - mean) / deviation * gamma + beta
 // over [rows, WIDTH]. A null pointer leaves its part out, and RMS takes the mean to be zero. A group of threads
 // holds one row in registers, and a block holds a few rows.
+//
+// With DEFERRED_RESIDUAL, the residual is an earlier `normed` that was never written, and `residual` is its `total`.
 #include <common/random.cuh>
 
 constexpr bool WHOLE = WIDTH % CHUNK == 0;
@@ -24,11 +26,19 @@ struct RowGroup {
   }
 };
 
+template <class Row>
+DEVICE Chunk finish_norm(Chunk centred, float reciprocal, const T* gamma, const T* beta, int item) {
+  const Chunk scale = Row::read(gamma, 0, item).widen(), shift = Row::read(beta, 0, item).widen();
+  UNROLL for (int i = 0; i < CHUNK; ++i) centred[i] = centred[i] * reciprocal * (gamma ? scale[i] : 1.f) + shift[i];
+  return centred;
+}
+
 constexpr int FORWARD_THREADS = FORWARD_ROWS * FORWARD_ROW_THREADS;
 
 KERNEL(FORWARD_THREADS) layer_norm_forward(const T* x, const T* bias, const T* residual, const T* gamma, const T* beta,
                                            T* total, T* normed, float* statistics, i64 rows, float epsilon,
-                                           const u64* seed, i64 site, float rate) {
+                                           const u64* seed, i64 site, float rate, const float2* earlier_statistics,
+                                           const T* earlier_gamma, const T* earlier_beta) {
   using Row = RowGroup<FORWARD_ROW_THREADS>;
   __shared__ float scratch[2][FORWARD_THREADS / WARP];
   const i64 row = i64(blockIdx.x) * FORWARD_ROWS + Row::index();
@@ -37,6 +47,14 @@ KERNEL(FORWARD_THREADS) layer_norm_forward(const T* x, const T* bias, const T* r
   Packed<T> inputs[Row::ITEMS] = {}, residuals[Row::ITEMS] = {};
   UNROLL for (int item = 0; item < Row::ITEMS; ++item) {
     if (live) inputs[item] = Row::read(x, row, item), residuals[item] = Row::read(residual, row, item);
+  }
+  if (DEFERRED_RESIDUAL && live) {
+    const auto [mean, reciprocal] = earlier_statistics[row];
+    UNROLL for (int item = 0; item < Row::ITEMS; ++item) {
+      Chunk chunk = residuals[item].widen();
+      UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] = Row::inside(item, i) ? chunk[i] - mean : 0.f;
+      residuals[item] = narrow<T>(finish_norm<Row>(chunk, reciprocal, earlier_gamma, earlier_beta, item));
+    }
   }
   const Dropout dropout(seed, site, rate);
   Chunk values[Row::ITEMS];
@@ -70,10 +88,7 @@ KERNEL(FORWARD_THREADS) layer_norm_forward(const T* x, const T* bias, const T* r
   if (Row::chunk(0) == 0) statistics[2 * row] = mean, statistics[2 * row + 1] = reciprocal;
   if (!normed) return;
   UNROLL for (int item = 0; item < Row::ITEMS; ++item) {
-    const Chunk scale = Row::read(gamma, 0, item).widen(), shift = Row::read(beta, 0, item).widen();
-    Chunk& chunk = values[item];
-    UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] = chunk[i] * reciprocal * (gamma ? scale[i] : 1.f) + shift[i];
-    Row::write(normed, row, item, chunk);
+    Row::write(normed, row, item, finish_norm<Row>(values[item], reciprocal, gamma, beta, item));
   }
 }
 
