@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsaccel.ops.contract import CHUNK, Backend, Call, InOut, Int, Out, Tensor, ceil_div, expect, kernel, wide
+from lsaccel.ops.contract import CHUNK, Backend, Call, InOut, Int, Out, Tensor, c_type, ceil_div, expect, kernel, wide
 from lsaccel.ops.flat_tiles import TILE, count_tiles, list_tiles
 from lsaccel.ops.fp8.weight_copies import Copies, Matrix, write_with_scale
+from lsaccel.ops.rounding import rounded
 
 _THREADS = 256
 _QUADS = 1  # runs of four elements that a thread has in flight
@@ -136,26 +137,25 @@ def adam_update(
         expect(backend, name, getattr(moments, name), state_shape, wide(dtype))
     in_fp8: Sequence[Any] = [None] * 4
     if fp8 is not None:
-        if copy is None:
-            raise ValueError(f"FP8 copies are made of 16-bit weights, and these are {dtype}")
         expect(backend, "the copies' places", fp8.places, (backend.shape(coefficients)[0], 2), "int64")
         in_fp8 = fp8.places, fp8.copies.scales, InOut(fp8.copies.data), InOut(fp8.copies.stale)
 
     follow_copy = follow_copy and copy is not None
-    defines = _defines(moments.largest is not None, follow_copy, fp8 is not None)
+    read_dtype = None if fp8 is None else fp8.copies.read_dtype(dtype)
+    defines = _defines(moments.largest is not None, follow_copy, read_dtype)
     entry = kernel("optim/adam.cu", "adam_update", dtype, **defines)
     blocks = count_tiles(backend, tiles, size) * (TILE // (_THREADS * 4 * _QUADS))
     updated = [None if tensor is None else InOut(tensor) for tensor in (*moments, copy)]
-    reference = functools.partial(_adam_update, dtype, follow_copy)
+    reference = functools.partial(_adam_update, dtype, follow_copy, read_dtype)
     args = (coefficients, gradients, tiles, Int(size), *updated, *in_fp8)
     results = iter(backend.run(Call(entry, (blocks,), _THREADS, args, reference)))
     *vectors, copy = (None if tensor is None else next(results) for tensor in updated)
     return Moments(*vectors), copy
 
 
-def _defines(amsgrad: bool = False, follow_copy: bool = False, fp8_copies: bool = False) -> dict[str, int]:
-    switches = {"AMSGRAD": +amsgrad, "FOLLOW_COPY": +follow_copy, "FP8_COPIES": +fp8_copies}
-    return {"TILE": TILE, "THREADS": _THREADS, "QUADS": _QUADS, **switches}
+def _defines(amsgrad: bool = False, follow_copy: bool = False, read_dtype: str | None = None) -> dict[str, int | str]:
+    switches = {"AMSGRAD": +amsgrad, "FOLLOW_COPY": +follow_copy, "FP8_COPIES": int(read_dtype is not None)}
+    return {"TILE": TILE, "THREADS": _THREADS, "QUADS": _QUADS, "READ": c_type(read_dtype or "float32"), **switches}
 
 
 def _adam_coefficients(
@@ -196,6 +196,7 @@ def _adam_coefficients(
 def _adam_update(
     dtype: str,
     follow_copy: bool,
+    read_dtype: Any,
     coefficients: np.ndarray,
     gradients: np.ndarray,
     tiles: np.ndarray | None,
@@ -219,7 +220,7 @@ def _adam_update(
             own, state = slice(start, end), slice(start + shift, end + shift)
             w, m, v = weights[own if copy is None else state], first[state], second[state]
             if copy is not None and follow_copy:
-                np.copyto(w, copy[own], where=_rounded(w, dtype) != copy[own])
+                np.copyto(w, copy[own], where=rounded(w, dtype) != copy[own])
             g = c.scale * gradients[own]
             if c.l2:
                 g += c.l2 * w
@@ -236,14 +237,5 @@ def _adam_update(
                 copy[own] = w
             matrix, further = (-1, 0) if places is None else places[slot]
             if matrix >= 0:
-                stale[matrix] |= not write_with_scale(
-                    _rounded(w, dtype), data[start + further : end + further], scales[matrix, 0]
-                )
-
-
-def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
-    """float32 values after a trip through a 16-bit type. NumPy has no bfloat16."""
-    if dtype == "float16":
-        return values.astype(np.float16).astype(np.float32)
-    bits = values.view(np.uint32)
-    return ((bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)).view(np.float32)
+                read = rounded(w if copy is None else rounded(w, dtype), read_dtype)
+                stale[matrix] |= not write_with_scale(read, data[start + further : end + further], scales[matrix, 0])

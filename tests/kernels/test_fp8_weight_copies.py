@@ -19,13 +19,16 @@ SIZE = sum(RANGES[-1])
 
 
 class Optimizer:
-    def __init__(self, backend, dtype):
+    def __init__(self, backend, dtype, shadow=None):
+        """With `shadow`, the products read the weights in that type, as under autocast."""
+        self.read_dtype = shadow or dtype
         weights = (torch.rand(SIZE, generator=torch.Generator().manual_seed(0)) * 1.5 - 0.75).to(dtype)
         sizes = sum(matrix.size for matrix in MATRICES), len(MATRICES)
         copies = torch.zeros(sizes[0], dtype=torch.uint8), torch.ones(sizes[1], SCALE_PITCH), torch.ones(sizes[1]).int()
         places = torch.tensor(places_among(MATRICES, [start for start, _ in RANGES]))
         self.backend, self.weights = backend, to_backend(backend, weights)
-        self.targets = to_backend(backend, Fp8Targets(Copies(torch.tensor(MATRICES), *copies), places))
+        copies = Copies(*to_backend(backend, (torch.tensor(MATRICES), *copies)), CPU.dtype(weights.to(self.read_dtype)))
+        self.targets = Fp8Targets(copies, to_backend(backend, places))
         self.copies = self.settle()
 
     def settle(self):
@@ -45,12 +48,14 @@ class Optimizer:
             ),
         )
         coefficients, _ = adam_coefficients(self.backend, settings, steps, skip=skip)
-        gradients = torch.ones_like(self.weights)
-        adam_update(self.backend, coefficients, gradients, moments, self.weights, tiles=tiles, fp8=self.targets)
+        gradients, copy = torch.ones_like(self.weights), self.weights
+        if copy.dtype == torch.float32:
+            moments, copy = moments._replace(weights=copy if skip else copy.copy_(wanted)), None
+        adam_update(self.backend, coefficients, gradients, moments, copy, tiles=tiles, fp8=self.targets)
 
     def assert_copies_are_casts(self):
         for index, matrix in enumerate(MATRICES):
-            weight = self.weights[matrix.start :][: matrix.size].view(matrix.outputs, -1).cpu()
+            weight = self.weights[matrix.start :][: matrix.size].view(matrix.outputs, -1).to("cpu", self.read_dtype)
             data, scale = cast_input(CPU, weight[:1].clone(), weight).weight
             assert_close(self.copies.scales[index, :1], scale, 0)
             if scale.isfinite():
@@ -62,9 +67,17 @@ def backend(request, kernel_backend):
     return kernel_backend if request.param == "kernels" else CPU
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_after_an_ordinary_update_adams_bytes_stand(backend, dtype):
-    optimizer = Optimizer(backend, dtype)
+@pytest.mark.parametrize(
+    ("dtype", "shadow"),
+    [
+        *((dtype, None) for dtype in (torch.float16, torch.bfloat16)),
+        *((torch.float32, shadow) for shadow in (torch.float16, torch.bfloat16)),
+        (torch.float16, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_after_an_ordinary_update_adams_bytes_stand(backend, dtype, shadow):
+    optimizer = Optimizer(backend, dtype, shadow)
     optimizer.assert_copies_are_casts()
     optimizer.update(optimizer.weights.cpu().float() * -1.01)
     optimizer.assert_copies_are_casts()
@@ -73,11 +86,18 @@ def test_after_an_ordinary_update_adams_bytes_stand(backend, dtype):
     assert (optimizer.copies.data == 7).all(), "nothing is cast again"
 
 
-@pytest.mark.parametrize("jump", [0.0, 2.0**-10, 2.0, 100.0, 2.0**12, float("inf"), float("nan")])
+@pytest.mark.parametrize(
+    ("dtype", "jump"),
+    [
+        *((torch.float16, jump) for jump in (0.0, 2.0**-10, 2.0, 100.0, 2.0**12, float("inf"), float("nan"))),
+        *((torch.float32, jump) for jump in (2.0**-30, 2.0**12, 2.0**30)),  # two lie beyond the shadows' range
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("where", ["one element", "the sample", "all"])
-def test_copies_follow_a_jump_in_range_and_the_way_back(backend, where, jump):
-    optimizer = Optimizer(backend, torch.float16)
-    usual = optimizer.weights.cpu().float()
+def test_copies_follow_a_jump_in_range_and_the_way_back(backend, where, dtype, jump):
+    optimizer = Optimizer(backend, dtype, torch.float16)
+    usual = optimizer.weights.to("cpu", torch.float32, copy=True)
     jumped = usual.clone()
     for matrix in MATRICES:
         sample = torch.arange(32) * matrix.outputs // 32
@@ -93,6 +113,11 @@ def test_copies_follow_a_jump_in_range_and_the_way_back(backend, where, jump):
 def test_a_parameter_that_adam_could_not_copy_is_refused(matrices, starts):
     with pytest.raises(ValueError, match="one FP8 copy"):
         places_among(matrices, starts)
+
+
+def test_weights_that_are_read_in_fp32_are_refused():
+    with pytest.raises(ValueError, match="made of 16-bit weights"):
+        Optimizer(CPU, torch.float32)
 
 
 def test_a_copy_that_is_marked_stale_is_cast_again(backend):

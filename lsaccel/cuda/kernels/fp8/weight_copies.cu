@@ -1,33 +1,49 @@
 // Settles the E4M3 copies of weights that Adam wrote with the scales of the update before. Afterwards each has the
 // bytes and the scale that fp8/cast.cuh would give it, so no result depends on earlier updates.
 //
+// The weights are STORED in one type, and the products read them in T. The two differ under autocast.
 // blockIdx.y is the matrix. Usually its copy stands, and neither launch reads more than a sample.
 #include <fp8/cast.cuh>
 
 constexpr float STANDS = 1000.f;  // in the place of an exponent
 
+DEVICE Chunk as_products_read(const Packed<STORED>& weights) { return narrow<T>(weights.widen()).widen(); }
+
+// As much of a Source as a sample needs.
+struct Sampled {
+  const STORED* weights;
+  int rows, width;
+  using Held = Packed<STORED>;
+
+  DEVICE void read(Held& held, int i, int row, int column) const {
+    held = load<true>(weights + i64(row) * width, column, width);
+  }
+  DEVICE void start(Held& held, int row, int column) const {}
+  DEVICE Chunk value(Held& held, int i, int row, int column) const { return as_products_read(held); }
+};
+
 struct Matrix {
   i64 start, first_byte, outputs, inputs;
 
   template <class Visit>
-  DEVICE void for_each_chunk(const T* weights, Visit visit) const {
+  DEVICE void for_each_chunk(const STORED* weights, Visit visit) const {
     constexpr int IN_FLIGHT = 4;
     const i64 size = outputs * inputs, step = gridDim.x * THREADS * CHUNK;
     for (i64 first = (blockIdx.x * THREADS + threadIdx.x) * CHUNK; first < size; first += IN_FLIGHT * step) {
-      Packed<T> chunks[IN_FLIGHT];
+      Packed<STORED> chunks[IN_FLIGHT];
       UNROLL for (int i = 0; i < IN_FLIGHT; ++i) chunks[i] = load<true>(weights + start, first + i * step, size);
       UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (first + i * step < size) visit(chunks[i].widen(), first + i * step);
+        if (first + i * step < size) visit(as_products_read(chunks[i]), first + i * step);
       }
     }
   }
 };
 
 // notes is [matrices, 1 + gridDim.x]: the guessed exponent, then each block's largest magnitude.
-KERNEL(THREADS) measure_weights(const T* weights, const Matrix* matrices, const AlignedScale* scales,
+KERNEL(THREADS) measure_weights(const STORED* weights, const Matrix* matrices, const AlignedScale* scales,
                                 const int* stale, float* notes) {
   const Matrix matrix = matrices[blockIdx.y];
-  const Plain source = {weights + matrix.start, int(matrix.outputs), int(matrix.inputs), int(matrix.inputs)};
+  const Sampled source = {weights + matrix.start, int(matrix.outputs), int(matrix.inputs)};
   const int guessed = sampled_exponent<E4M3>(source);
   // A sample of zeros says nothing of how small the other elements are.
   const bool stands = !stale[blockIdx.y] && scales[blockIdx.y].value == power_of_two(guessed) && guessed > LOWEST_SCALE;
@@ -42,7 +58,7 @@ KERNEL(THREADS) measure_weights(const T* weights, const Matrix* matrices, const 
   if (threadIdx.x == 0 && blockIdx.x == 0) notes[0] = stands ? STANDS : guessed;
 }
 
-KERNEL(THREADS) recast_weights(const T* weights, const Matrix* matrices, const float* notes, u8* bytes,
+KERNEL(THREADS) recast_weights(const STORED* weights, const Matrix* matrices, const float* notes, u8* bytes,
                                AlignedScale* scales, int* stale) {
   notes += blockIdx.y * (1 + gridDim.x);
   if (notes[0] == STANDS) return;

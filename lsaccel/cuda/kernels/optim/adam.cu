@@ -8,7 +8,7 @@
 // adam_coefficients: settings [groups], steps [slots] -> coefficients [slots]; a thread a parameter.
 // adam_update: flat buffers; a block takes one part of a tile, and a thread QUADS runs of four
 // elements, so that each fp32 access of a warp covers 512 adjacent bytes.
-// With FP8_COPIES it also writes those of fp8/weight_copies.cu.
+// With FP8_COPIES it also writes those of fp8/weight_copies.cu, from the weights as the products read them: in READ.
 #include <fp8/scales.cuh>
 #include <optim/flat_tiles.cuh>
 
@@ -69,7 +69,7 @@ DEVICE bool store_fp8(const Run<T, QUAD>& weights, float scale, u8* bytes) {
   const float factor = 1.f / scale;
   float scaled[QUAD], largest = 0.f;
   UNROLL for (int i = 0; i < QUAD; ++i) {
-    scaled[i] = to_float(weights.values[i]) * factor;
+    scaled[i] = to_float(from_float<READ>(to_float(weights.values[i]))) * factor;
     largest = max_or_nan(largest, fabsf(scaled[i]));
   }
   *reinterpret_cast<u32*>(bytes) = E4M3::round(scaled[0], scaled[1], scaled[2], scaled[3]);
