@@ -55,7 +55,7 @@ class FlatModel:
             handle.gradient = flat.joined(self._written, group)
         decoder = model.decoder._replace(stack=model.decoder.stack._replace(memory=None))
         self.fp8_copies: WeightCopies | None = None
-        self._copies_decided = False
+        self._rows_tried = 0  # of the largest batch that was asked to pay for copies
         self._decoder_handles = set(parameters_in((decoder, model.projection)))
         self._parameters = [parameter for group in groups.values() for parameter in group]
         views = dict(zip(map(id, flat.parameters), flat.gradient_views, strict=True))
@@ -70,11 +70,13 @@ class FlatModel:
     def any_trainable(self) -> bool:
         return bool(self._gradients)
 
-    def prepare_fp8(self, custody: object | None, rows: int, max_tokens: int | None) -> None:
-        """Comes before each pass in FP8. The first of a full batch decides on copies of the weights."""
-        # Batches far below `max_tokens` may be limited by something else, and would save less.
-        if not self._copies_decided and custody is not None and max_tokens is not None and max_tokens <= 2 * rows:
-            self.fp8_copies, self._copies_decided = copies_for(self.model, self.flat, max_tokens), True
+    def prepare_fp8(self, custody: object | None, rows: Sequence[int], max_tokens: int | None) -> None:
+        """Comes before each pass in FP8. The first batch that saves enough memory decides on copies of the weights."""
+        if max_tokens is not None:
+            # Batches far below `max_tokens` may be limited by something else, and would save less.
+            rows = [max_tokens if max_tokens <= 2 * max(rows) else 0] * len(rows)
+        if self.fp8_copies is None and custody is not None and sum(rows) > self._rows_tried:
+            self.fp8_copies, self._rows_tried = copies_for(self.model, self.weights.groups, self.flat, rows), sum(rows)
         if self.fp8_copies is not None:
             self.fp8_copies.follow(custody)
 

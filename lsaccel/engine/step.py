@@ -75,7 +75,9 @@ class TrainingStep:
         self._ahead: tuple[tuple[object, ...], _Run] | None = None
 
     def reset(self) -> None:
-        """Forgets the description and the graphs."""
+        """Forgets the description, the graphs and the weights' FP8 copies."""
+        for bound, _ in self._plans.values():
+            bound.flat.fp8_copies = None
         self._plans = {}
 
     def start_ahead(self, batch: PackedBatch) -> None:
@@ -104,7 +106,8 @@ class TrainingStep:
         if snapshot is not self._snapshot:
             self._snapshot = snapshot
             if any(self._describe(bound.weights) != bound.model for bound, _ in self._plans.values()):
-                self._plans, self._just_changed = {}, True
+                self.reset()
+                self._just_changed = True
 
     def __call__(
         self, batch: PackedBatch, kept: tuple[Kept, Kept] = (None, None), seed: int | None = None
@@ -148,7 +151,7 @@ class TrainingStep:
         contents, shapes = _contents(bound, batch, kept), _shapes(batch, kept)
         rows = [0 if each is None else each.packing.room() for each in contents]
         if fp8.take_request():
-            bound.prepare_fp8(fp8.custody(), max(rows), self._max_tokens)
+            bound.prepare_fp8(fp8.custody(), rows, self._max_tokens)
             shapes = {side: shape._replace(fp8=True) for side, shape in shapes.items()}
         keep, drops = torch.is_grad_enabled() and bound.any_trainable(), seed is not None
         backend = backend_for(bound.flat.values)

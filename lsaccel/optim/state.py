@@ -97,7 +97,9 @@ class AdamState:
 
     def _fp8_targets(self) -> Fp8Targets | None:
         copies = self.flat.fp8_copies
-        if copies is not None and (self._fp8 is None or self._fp8.copies is not copies):
+        if copies is None:
+            self._fp8 = None
+        elif self._fp8 is None or self._fp8.copies is not copies:
             matrices = list(map(Matrix._make, copies.matrices.tolist()))
             places = places_among(matrices, list(map(self.flat.offset, self.parameters)))
             self._fp8 = Fp8Targets(copies, to_device(np.array(places, np.int64), self.device))

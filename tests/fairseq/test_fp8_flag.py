@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.fairseq.trainer_runs import LSACCEL, STAND_IN_GRAPHS, distance, weights
-from tests.support.fairseq_runs import TINY_MODEL, train
+from tests.fairseq.trainer_runs import AMP_ON_A_CPU, LSACCEL, STAND_IN_GRAPHS, distance, weights
+from tests.support import fairseq_runs
+from tests.support.fairseq_runs import JSON_LOG, TINY_MODEL, train
 
 MODEL = (*TINY_MODEL, *(f"--{side}-{size}embed-dim=32" for side in ("encoder", "decoder") for size in ("", "ffn-")))
 RUN = (*LSACCEL, "--fp16", "--fp16-init-scale", 4, "--dropout", 0.1, "--disable-validation")
@@ -71,6 +72,21 @@ def test_adams_copies_of_the_weights_change_nothing_and_miss_no_edit(corpus, tmp
         for name, more in (("usual", ""), ("casting", WITHOUT_COPIES))
     )
     assert (COPIES in usual.output) == copies and COPIES not in casting.output
+    assert usual.losses == casting.losses and distance(weights(tmp_path / "usual"), weights(tmp_path / "casting")) == 0
+
+
+def test_copies_change_nothing_under_amp_and_without_max_tokens(corpus, tmp_path):
+    allowed = "import lsaccel.fairseq_ext.fp8 as flag\nflag.check_run = lambda *args: None\n"  # it asks for a GPU
+    flags = *LSACCEL, FP8, "--amp", "--fp16-init-scale", 4, "--disable-validation", "--max-update", 3, "--batch-size", 8
+    flags += ("--arch", "transformer", *MODEL, "--criterion", "label_smoothed_cross_entropy", *JSON_LOG)
+    flags += ("--optimizer", "adam", "--lr", 0.002, "--distributed-world-size", 1)
+    usual, casting = (
+        fairseq_runs.run(
+            "train", corpus, "--save-dir", tmp_path / name, *flags, prelude=FORCED + AMP_ON_A_CPU + allowed + more
+        )
+        for name, more in (("usual", ""), ("casting", WITHOUT_COPIES))
+    )
+    assert COPIES in usual.output and COPIES not in casting.output and "autocast torch.float16" in usual.stdout
     assert usual.losses == casting.losses and distance(weights(tmp_path / "usual"), weights(tmp_path / "casting")) == 0
 
 

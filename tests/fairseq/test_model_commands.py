@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.fairseq.models import CALM_ADAM, FUSED, FUSED_MODEL, assert_same_run, compare_training, said
-from tests.fairseq.trainer_runs import STAND_IN_GRAPHS
+from tests.fairseq.trainer_runs import AMP_ON_A_CPU, STAND_IN_GRAPHS
 from tests.support import fairseq_runs
 from tests.support.fairseq_runs import generate, load_checkpoint, make_corpus, train, validate
 
@@ -182,19 +182,6 @@ def test_a_users_own_parts_mix_with_fused_ones(flags, note, corpus, tmp_path):
         flags += ("--adafactor-eps", "(1e-8, 1e-3)")
     log = said(compare_training(corpus, tmp_path, *flags, prelude=USERS_CODE))
     assert "model: fused (4 of 4 layers)" in log and note in log and "without CUDA graphs" not in log
-
-
-AMP_ON_A_CPU = """
-import functools, torch
-torch.cuda.amp.autocast = lambda enabled=True: torch.autocast("cpu", torch.float16, enabled=enabled)
-from lsaccel.fairseq_ext.trainer import update
-from lsaccel_startup.fairseq_repairs.patching import overlay
-def on_the_cpu(device, enabled):
-    print("autocast", torch.float16)
-    return torch.autocast("cpu", torch.float16)
-update.torch = overlay(torch, autocast=on_the_cpu)
-torch.cuda.amp.GradScaler = functools.partial(torch.amp.GradScaler, "cpu")
-"""
 
 
 def test_amp_follows_stocks_amp(corpus, tmp_path):

@@ -18,6 +18,17 @@ sys.path.append({str(Path(__file__).parents[2])!r})
 from tests.support import stand_in_graphs
 capturer = stand_in_graphs.install()
 """
+AMP_ON_A_CPU = """
+import functools, torch
+torch.cuda.amp.autocast = lambda enabled=True: torch.autocast("cpu", torch.float16, enabled=enabled)
+from lsaccel.fairseq_ext.trainer import update
+from lsaccel_startup.fairseq_repairs.patching import overlay
+def on_the_cpu(device, enabled):
+    print("autocast", torch.float16)
+    return torch.autocast("cpu", torch.float16)
+update.torch = overlay(torch, autocast=on_the_cpu)
+torch.cuda.amp.GradScaler = functools.partial(torch.amp.GradScaler, "cpu")
+"""
 _CLOCKS = ("wps", "ups", "wall", "gb_free")
 
 _NOTES = """
