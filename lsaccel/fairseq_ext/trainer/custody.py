@@ -1,18 +1,16 @@
-"""Finds the stretches of a run in which only the fused optimizer can change the weights.
-
-An edit of `weight.data` leaves no trace, so FP8 copies of the weights last only while none of the user's code runs.
-"""
+"""Finds the stretches of a run in which only the fused optimizer can change the weights."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 from fairseq import checkpoint_utils
 from fairseq.trainer import Trainer
 
 from lsaccel.engine.changes import is_written_in
+from lsaccel.engine.custody import Custody
 from lsaccel.fairseq_ext.releases import is_released_train_script
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
 from lsaccel.fairseq_ext.trainer.shortcuts import ModuleWalks
@@ -22,23 +20,11 @@ _LOOP_CALLS = ("validate_and_save", "validate", "should_stop_early", "get_traini
 _TASK_METHODS = ("train_step", "optimizer_step", "reduce_metrics")
 
 
-class Custody:
-    def __init__(self) -> None:
-        self._loop: CodeType | None = None
-        self._token: object | None = None
-
-    def end(self) -> None:
-        """The user's code is about to run, or may be."""
-        self._loop = None
-
-    def for_update(self, trainer: Any, caller: FrameType) -> object | None:
-        """What `engine.fp8.enabled` takes, for an update that `caller` asks for."""
-        while caller.f_back is not None and caller.f_globals.get("__name__", "").startswith("lsaccel."):
-            caller = caller.f_back
-        if caller.f_code is not self._loop:
-            self._loop = caller.f_code
-            self._token = object() if _is_stock_loop(caller) and _updates_as_stock(trainer) else None
-        return self._token
+def custody_for_update(custody: Custody, trainer: Any, caller: FrameType) -> object | None:
+    """What `engine.fp8.enabled` takes, for an update that `caller` asks for."""
+    while caller.f_back is not None and caller.f_globals.get("__name__", "").startswith("lsaccel."):
+        caller = caller.f_back
+    return custody.token([caller.f_code], lambda: _is_stock_loop(caller) and _updates_as_stock(trainer))
 
 
 def _is_stock_loop(frame: FrameType) -> bool:

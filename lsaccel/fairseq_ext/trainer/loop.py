@@ -15,13 +15,14 @@ from fairseq.trainer import Trainer
 
 from lsaccel.engine import graphs
 from lsaccel.engine.changes import has_own_hooks
+from lsaccel.engine.custody import Custody
 from lsaccel.engine.host_copies import send
 from lsaccel.engine.step import TrainingStep
 from lsaccel.fairseq_ext import fp8, options, paths
 from lsaccel.fairseq_ext.classes import altered, overridden, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
-from lsaccel.fairseq_ext.trainer.custody import Custody
+from lsaccel.fairseq_ext.trainer.custody import custody_for_update
 from lsaccel.fairseq_ext.trainer.distributed import DataParallel
 from lsaccel.fairseq_ext.trainer.statistics import Log, scalar_keys
 from lsaccel.fairseq_ext.trainer.update import Updater, covers
@@ -130,7 +131,7 @@ class FusedTrainer(Trainer):
             self._fp8_wanted = options.fp8_wanted(self.cfg)
         if not self._fp8_wanted:
             return contextlib.nullcontext()
-        return fp8.updating(self._custody.for_update(self, sys._getframe(1)))
+        return fp8.updating(custody_for_update(self._custody, self, sys._getframe(1)))
 
     def _set_seed(self) -> None:
         if self.tpu:
