@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as _module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_map_only", "tree_unflatten"]
@@ -71,6 +72,12 @@ def module_hooks(module: torch.nn.Module) -> list[Mapping[int, Any]]:
 
 def global_module_hooks() -> list[Mapping[int, Any]]:
     return [getattr(_module, f"_global{name}") for name in _HOOKS]
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Mapping[int, Any]]:
+    """Its own, and those of all optimizers."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def gradient_hooks(parameter: torch.Tensor) -> list[Any]:

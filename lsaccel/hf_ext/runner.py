@@ -112,6 +112,8 @@ class Runner:
 
     def free_graphs(self) -> None:
         """Gives back the memory of the graphs, which are captured again when they are next needed."""
+        for step in self._steps.values():
+            step.reset()
         self._stages, self._steps, self._search = {}, {}, None
 
     def search(self) -> Search:

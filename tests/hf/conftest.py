@@ -2,7 +2,7 @@ import pytest
 from accelerate.state import AcceleratorState
 
 from tests.support.fp8 import fp8_products  # noqa: F401
-from tests.support.stand_in_graphs import stand_in_capturer  # noqa: F401
+from tests.support.stand_in_graphs import graph_device, stand_in_capturer  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
