@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lsaccel.blocks.decoding import Room, StateShape, Step
 from lsaccel.blocks.linear import Linear
-from lsaccel.blocks.sublayer import Context, Place, Saved
+from lsaccel.blocks.sublayer import Context, Place, Saved, Sublayer
 from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward, attention_forward
 from lsaccel.ops.contract import Backend, Dropout, Tensor
 from lsaccel.ops.decoding.attention import decode_cross_attention, decode_self_attention
 from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
 from lsaccel.ops.fp8.cast import Factors, Scaled, cast_weight, cast_with_next_weight
+from lsaccel.ops.fp8.kv_gradient import KvGradient
 from lsaccel.ops.layer_norm import Norm
 
 
@@ -69,9 +71,11 @@ class CrossAttention(NamedTuple):
     def backward(self, backend: Backend, d_branch: Tensor, saved: Saved, context: Context, place: Place) -> Tensor:
         assert context.cross_spans is not None
         operands = context.memory_kv, context.cross_spans, context.dropout(self.attention_dropout, place.site)
-        d_x, context.d_memory_kv = _backward(
-            self, backend, d_branch, saved, *operands, kv_start=self.kv_start, d_kv=context.d_memory_kv
+        d_x, d_kv = _backward(
+            self, backend, d_branch, saved, *operands, context.fp8_kv, kv_start=self.kv_start, d_kv=context.d_memory_kv
         )
+        if context.fp8_kv is None:
+            context.d_memory_kv = d_kv
         return d_x
 
     def state_shapes(self, room: Room, dtype: str) -> Sequence[StateShape]:
@@ -86,6 +90,14 @@ class CrossAttention(NamedTuple):
 
 
 Attention = SelfAttention | CrossAttention
+
+
+def kv_gradient_parts(backend: Backend, layers: Sequence[Sequence[Sublayer]], memory: Linear) -> int:
+    """How many cross-attentions would share a `KvGradient` for the product `memory`. Zero if they cannot write one."""
+    heads = [part.heads for layer in layers for part in layer if isinstance(part, CrossAttention)]
+    dtype = backend.dtype(memory.weight.value)
+    able = all(writes_fp8(backend, dtype, each) and 2 * each.width * len(heads) == memory.outputs for each in heads)
+    return len(heads) if able else 0
 
 
 def _forward(
@@ -109,13 +121,15 @@ def _backward(
     kv: Tensor | None,
     spans: Spans,
     dropout: Dropout,
+    fp8_kv: KvGradient | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the gradients of `x` and `kv`."""
     x, q, attended, log_sum_exp, factor = saved
     if fused := _kernel_writes_for(part.input, backend, part.heads):
         d_branch, weight = _cast_ahead(backend, d_branch, part.output, part.input, gradient=True)
-        options["run"] = backward_in_fp8
+    if fused or fp8_kv is not None:
+        options["run"] = functools.partial(backward_in_fp8, casts_d_q=fused, kv=fp8_kv)
     d_attended = part.output.without_bias().backward(backend, factor, d_branch)
     d_q, d_kv = attention_backward(
         backend, d_attended, q, kv, attended, log_sum_exp, spans, part.heads, dropout, q_bias=part.input.bias, **options

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from lsaccel.blocks.linear import Linear
 from lsaccel.ops.attention import Spans
 from lsaccel.ops.contract import NO_DROPOUT, Backend, Dropout, Tensor
+from lsaccel.ops.fp8.kv_gradient import KvGradient
 from lsaccel.ops.layer_norm import Norm
 
 Saved = tuple[Tensor, ...]
@@ -28,6 +29,7 @@ class Context:
     cross_spans: Spans | None = None
     memory_kv: Tensor | None = None  # the keys and values of every cross-attention, side by side
     d_memory_kv: Tensor | None = None  # their gradient; give a buffer if there is more than one
+    fp8_kv: KvGradient | None = None  # if given, that gradient is written here instead
     gates: Tensor | None = None  # for LayerDrop: int32, and zero for each layer that is left out
     taps: dict[Tap, Tensor] = field(default_factory=dict)  # the forward pass fills in the keys that it finds here
     d_taps: dict[Tap, Tensor] = field(default_factory=dict)  # their gradients, for the backward pass

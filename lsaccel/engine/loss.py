@@ -12,7 +12,7 @@ from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.batch import FILLER
 from lsaccel.engine.fp8 import with_fp8
 from lsaccel.engine.weights import parameters_in
-from lsaccel.ops.contract import Parameter, Tensor, ceil_div
+from lsaccel.ops.contract import Tensor, ceil_div
 from lsaccel.ops.cross_entropy import (
     LOG_SUM_EXP,
     Smoothing,
@@ -98,7 +98,7 @@ class Loss:
         if width == len(weight.value):
             return [self._projection]
         cuts = (slice(first, first + width) for first in range(0, len(weight.value), width))
-        return [Linear(_part_of(weight, cut), bias and _part_of(bias, cut)) for cut in cuts]
+        return [Linear(weight.part(cut), bias and bias.part(cut)) for cut in cuts]
 
     def _logits_of(self, rows: slice) -> list[torch.Tensor]:
         if self._logits:
@@ -149,8 +149,3 @@ def fp8_gradient_bytes(rows: int, vocabulary: int) -> int:
 
 def _fp8_pieces(rows: int, vocabulary: int) -> int:
     return 2 if rows * vocabulary <= _MOST_HALVED_LOGITS else 4
-
-
-def _part_of(parameter: Parameter, rows: slice) -> Parameter:
-    gradient = None if parameter.gradient is None else parameter.gradient[rows]
-    return Parameter(parameter.value[rows], parameter.trainable, gradient, parameter.filled)

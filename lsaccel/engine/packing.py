@@ -44,6 +44,7 @@ class Shape(NamedTuple):
     long_cross: bool = False
     gated: bool = False  # LayerDrop is on
     fp8: bool = False
+    fp8_kv: bool = False  # cross-attention writes the gradient of the source's keys and values in FP8
 
 
 class Packing:

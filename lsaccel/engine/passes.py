@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from lsaccel.blocks.attention import kv_gradient_parts
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Input, Model, Side
 from lsaccel.blocks.sublayer import Context
@@ -18,9 +19,10 @@ from lsaccel.engine.batch import SOURCE, TARGET, DeviceBatch
 from lsaccel.engine.fp8 import side_with_fp8, with_fp8
 from lsaccel.engine.loss import Loss, casts_whole
 from lsaccel.engine.packing import Shape
-from lsaccel.ops.contract import wide
+from lsaccel.ops.contract import Parameter, wide
 from lsaccel.ops.cross_entropy import LOG_SUM_EXP, Smoothing
-from lsaccel.ops.fp8.cast import Factors, cast_gradient, pitch_for
+from lsaccel.ops.fp8.cast import Factors, Scaled, cast_weight, pitch_for
+from lsaccel.ops.fp8.kv_gradient import NOTES_PITCH, KvGradient, settle_kv_gradient
 from lsaccel.ops.spans import cross_spans, self_spans
 
 SITES_PER_SIDE = 1 << 32
@@ -37,16 +39,11 @@ class Buffers:
         self.memory_kv = self.d_memory_kv = torch.empty(0)
         if (memory := sides[-1].stack.memory) is not None:
             weight = memory.weight.value
-            self._kv_memory = backend.empty((pitch_for(limits[SOURCE]), len(weight)), weight.dtype)
-            self.memory_kv = self._kv_memory[: limits[SOURCE]]
-            self.d_memory_kv = torch.empty_like(self.memory_kv) if keep else self.d_memory_kv
+            self.memory_kv = backend.empty((limits[SOURCE], len(weight)), weight.dtype)
+            self.d_memory_kv = self._new_kv_gradient() if keep else self.d_memory_kv
 
-    def cast_kv_gradient(self, backend: TorchBackend, product: Linear, rows: int) -> Factors:
-        """Its two layouts in FP8 take the place of the keys and values, which the decoder is done with."""
-        first, second = self._kv_memory.view(torch.uint8).view(2, -1)
-        width, pitch = product.outputs, pitch_for(rows)
-        into = first[: rows * width].view(rows, width), second[: width * pitch].view(width, pitch)
-        return cast_gradient(backend, self.d_memory_kv[:rows], product.to_cast, product.bias, into)
+    def _new_kv_gradient(self) -> torch.Tensor:
+        return torch.empty_like(self.memory_kv)
 
     def start(self, backend: TorchBackend, side: int, shape: Shape) -> tuple[Input, Context]:
         """Launches the kernels that make the side's spans."""
@@ -68,9 +65,23 @@ class StepBuffers(Buffers):
         super().__init__(backend, [model.encoder or model.decoder, model.decoder], limits, drops, keep)
         sums = getattr(torch, wide(backend.dtype(model.projection.weight.value)))
         self.totals, self.d_loss = backend.empty((LOG_SUM_EXP,), sums), backend.empty((), sums)
+        stack = model.decoder.stack
+        parts = kv_gradient_parts(backend, stack.layers, stack.memory) if keep and stack.memory is not None else 0
+        self.kv_notes = backend.empty((parts, NOTES_PITCH), torch.float32)
+
+    def _new_kv_gradient(self) -> torch.Tensor:
+        rows, width = self.memory_kv.shape
+        self._kv_gradient_memory = self.memory_kv.new_empty(pitch_for(rows), width)
+        return self._kv_gradient_memory[:rows]
+
+    def fp8_kv(self, bias: Parameter | None = None) -> KvGradient:
+        """Its two layouts take the place of `d_memory_kv`."""
+        first, second = self._kv_gradient_memory.view(torch.uint8).view(2, -1)
+        rows, width = self.memory_kv.shape
+        return KvGradient(first.view(-1, width)[:rows], second.view(width, -1), self.kv_notes, bias)
 
 
-def encoder_pass(backend: TorchBackend, model: Model, buffers: Buffers, shape: Shape) -> Iterator[object]:
+def encoder_pass(backend: TorchBackend, model: Model, buffers: StepBuffers, shape: Shape) -> Iterator[object]:
     """From source ids to the keys and values of every decoder layer."""
     encoder, memory = model.encoder, model.decoder.stack.memory
     assert encoder is not None and memory is not None
@@ -82,11 +93,23 @@ def encoder_pass(backend: TorchBackend, model: Model, buffers: Buffers, shape: S
     if not buffers.keep:
         return
     yield None
-    d_kv = buffers.cast_kv_gradient(backend, product, shape.rows) if product.fp8 else buffers.d_memory_kv[: shape.rows]
-    d_output = product.backward(backend, output, d_kv)
-    del output, d_kv
+    if product.fp8 and len(buffers.kv_notes):
+        d_output = product.backward(backend, output, _kv_factors(backend, product, buffers, shape.rows))
+    else:
+        d_output = product.backward(backend, output, buffers.d_memory_kv[: shape.rows])
+    del output
     yield memory
     yield from _as_layers_of(encoder, side.backward(backend, d_output, given, saved, context))
+
+
+def _kv_factors(backend: TorchBackend, product: Linear, buffers: StepBuffers, rows: int) -> Factors:
+    """What the decoder's pass left. That wrote as many rows as the buffers have, of which this source fills `rows`."""
+    by_rows, by_columns = settle_kv_gradient(backend, buffers.fp8_kv())
+    return Factors(
+        Scaled(by_rows.data[:rows], by_rows.scale),
+        Scaled(by_columns.data[:, : pitch_for(rows)], by_columns.scale),
+        cast_weight(backend, product.to_cast, backend.dtype(product.weight.value), gradient=True),
+    )
 
 
 def decoder_pass(
@@ -107,6 +130,8 @@ def decoder_pass(
     d_features = loss.backward(buffers.d_loss)
     del loss, features
     yield model.projection
+    if shape.fp8_kv and len(buffers.kv_notes) and (memory := side.stack.memory) is not None:
+        context.fp8_kv = buffers.fp8_kv(memory.bias)
     yield from _as_layers_of(model.decoder, side.backward(backend, d_features, given, saved, context))
 
 

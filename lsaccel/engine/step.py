@@ -153,6 +153,8 @@ class TrainingStep:
         if fp8.take_request():
             bound.prepare_fp8(fp8.custody(), rows, self._max_tokens)
             shapes = {side: shape._replace(fp8=True) for side, shape in shapes.items()}
+            if SOURCE in shapes and fp8.with_fp8(bound.model.decoder.stack.memory, shapes[SOURCE].rows).fp8:
+                shapes[TARGET] = shapes[TARGET]._replace(fp8_kv=True)
         keep, drops = torch.is_grad_enabled() and bound.any_trainable(), seed is not None
         backend = backend_for(bound.flat.values)
         make_buffers = functools.partial(StepBuffers, backend, bound.model, drops=drops, keep=keep)

@@ -106,6 +106,11 @@ class Parameter:
     filled: bool = False
     fp8_copy: Any = None  # `value` as a `Scaled` in E4M3, where the optimizer keeps one
 
+    def part(self, rows: slice) -> Parameter:
+        """Some rows, with their place in a gradient that is given."""
+        gradient = None if self.gradient is None else self.gradient[rows]
+        return Parameter(self.value[rows], self.trainable, gradient, self.filled)
+
 
 def value_of(parameter: Parameter | None) -> Tensor | None:
     return None if parameter is None else parameter.value

@@ -17,7 +17,7 @@ from lsaccel.engine.weights import constants
 from lsaccel.errors import UserError
 from lsaccel.ops.contract import Out
 from tests.support.attention_cases import sentence_spans
-from tests.support.backends import relative_error
+from tests.support.backends import assert_close, relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences
 
 SIZE = {"width": 32, "heads": 2, "vocabulary": 80, "activation": "gelu"}
@@ -25,11 +25,11 @@ SIZE = {"width": 32, "heads": 2, "vocabulary": 80, "activation": "gelu"}
 TOLERANCE = 0.25
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def attention_writes_fp8(monkeypatch):
-    """The CPU path makes the choices of a card."""
-    monkeypatch.setattr(backends, "CPU", card := Device(89, 2, 99 << 10))
-    monkeypatch.setattr(backends.backend_for(torch.empty(0)), "device", card)
+    """The CPU path makes the choices of a card. Heads of 8 still take the kernel that writes only 16 bits."""
+    monkeypatch.setattr(backends.backend_for(torch.empty(0)), "device", card := Device(89, 2, 99 << 10))
+    monkeypatch.setattr(backends, "CPU", card)
 
 
 def batch_of(count, vocabulary=80, seed=0):
@@ -56,7 +56,7 @@ def exact_gradients(model, *batches):
         {},
         {"activation": "relu", "pre_norm": False, "tied": False},
         {"pre_norm": False, "final_norm": False, "recompute": True},
-        {"vocabulary": 88},  # a multiple of 8, but not of 16
+        {"vocabulary": 88, "heads": 4},  # the vocabulary is a multiple of 8, but not of 16
         {"vocabulary": 131, "encoder": False, "recompute": True},
     ],
     ids=str,
@@ -74,9 +74,8 @@ def test_accumulated_gradients_are_near_the_exact_ones(shape, dtype, graph_devic
     assert (vocabulary if vocabulary % 16 == 0 else vocabulary // 64 * 64) in {columns for _, columns in fp8_products}
 
 
-@pytest.mark.usefixtures("attention_writes_fp8")
 @pytest.mark.parametrize("pre_norm", [False, True])
-@pytest.mark.parametrize("in_fp8", [(96, 32), (32, 32), (64, 32)], ids=["qkv", "attention's others", "expand"])
+@pytest.mark.parametrize("in_fp8", [(96, 32), (32, 32), (64, 32), (128, 32)], ids=["qkv", "square", "expand", "source"])
 def test_a_product_in_fp8_between_others_in_16_bits(monkeypatch, pre_norm, in_fp8, graph_device, fp8_products):
     monkeypatch.setattr(fp8, "least_rows", lambda *sizes: 1 if sizes[:2] == in_fp8 else fp8.NEVER)
     model = PlainModel(**SIZE, pre_norm=pre_norm, final_norm=pre_norm).to(graph_device, torch.float16)
@@ -85,10 +84,9 @@ def test_a_product_in_fp8_between_others_in_16_bits(monkeypatch, pre_norm, in_fp
     assert 0.005 < relative_error(gradients(model), exact_gradients(model, batch_of(9))) < TOLERANCE
 
 
-@pytest.mark.usefixtures("attention_writes_fp8")
 @pytest.mark.parametrize(("pre_norm", "final_norm"), [(True, True), (False, True), (False, False)])
 def test_few_matrices_are_cast_from_16_bits(monkeypatch, pre_norm, final_norm, fp8_products):
-    """The gradient of the source's keys and values is, and under post-norm each side's embeddings."""
+    """Only each side's embeddings are, under post-norm."""
     widths, run = [], ReferenceBackend.run
 
     def note(backend, call):
@@ -98,7 +96,26 @@ def test_few_matrices_are_cast_from_16_bits(monkeypatch, pre_norm, final_norm, f
 
     monkeypatch.setattr(ReferenceBackend, "run", note)
     backward(PlainModel(**SIZE, pre_norm=pre_norm, final_norm=final_norm).half().step(), batch_of(9))
-    assert widths == ([128] if pre_norm else [32, 32, 128])
+    assert widths == ([] if pre_norm else [32, 32])
+
+
+@pytest.mark.parametrize("jump", [1, 2**12])
+def test_attention_writes_the_sources_gradient_as_a_cast_would(monkeypatch, jump, graph_device, fp8_products):
+    """With `jump`, one layer's values get a far larger gradient than those of the layer after it."""
+    results = []
+    for parts in (passes.kv_gradient_parts, lambda *args: 0):
+        monkeypatch.setattr(passes, "kv_gradient_parts", parts)
+        model = PlainModel(**SIZE).to(graph_device, torch.bfloat16)
+        step, crosses = model.step(), [layer.cross for layer in model.decoder.layers]
+        with torch.no_grad():
+            crosses[0].v.weight /= jump
+            crosses[0].v.bias /= jump
+            crosses[0].out.weight *= jump
+        flatten(model).gradients.fill_(torch.nan)
+        for count in (20, 9):
+            backward(step, batch_of(count))
+        results.append([each.grad for cross in crosses for each in cross.v.parameters()])
+    assert_close(*results)
 
 
 @pytest.mark.parametrize("pre_norm", [False, True])

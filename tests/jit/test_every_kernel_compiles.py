@@ -20,7 +20,9 @@ SPILL_BUDGETS = {
     "long_attention_backward": 80,
     "hopper_attention_backward": 16,
     "fp8_attention_forward": 32,
-    "fp8_attention_backward": 32,
+    "fp8_attention_forward_again": 32,
+    "fp8_attention_backward": 96,  # as its 16-bit form
+    "fp8_attention_backward_again": 96,
     "fp8_product_with_relu": 48,
     "fp8_product_with_relu_gradient": 16,
     "cast_normed": 8,

@@ -1,14 +1,18 @@
 """Attention that writes FP8 gives the bytes that a cast of its 16-bit results would."""
 
+import functools
+
 import pytest
 import torch
 
 from lsaccel.cuda.kernel import Device
 from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.attention import Heads, attention_backward, attention_forward, run_launch
+from lsaccel.ops.contract import Parameter
 from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
 from lsaccel.ops.fp8.cast import FIRST_ARCH, pitch_for
 from lsaccel.ops.fp8.formats import E4M3, E5M2
+from lsaccel.ops.fp8.kv_gradient import NOTES_PITCH, KvGradient, settle_kv_gradient
 from tests.support.attention_cases import make_case, sentence_spans, with_position_bias
 from tests.support.backends import EmulatedBackend, PoisonedCudaBackend, assert_close, to_backend
 from tests.support.fp8 import TYPES, values
@@ -41,18 +45,23 @@ def attend(backend, case, in_fp8):
     return layouts or out, d_q, (out, log_sum_exp, d_kv, biases)
 
 
+def assert_is_cast_of(layouts, matrix, format_, slack=0.0):
+    """`slack` is for the elements that are rounded twice, as a share of the scale."""
+    by_rows, by_columns = layouts
+    scaled = matrix.cpu().float() / by_rows.scale.cpu()
+    assert 1 <= scaled.abs().max() <= format_.largest
+    assert (by_rows.data.cpu().view(TYPES[format_]).float() - scaled.to(TYPES[format_]).float()).abs().max() <= slack
+    assert torch.equal(by_columns.data[:, : len(matrix)], by_rows.data.t())
+    assert by_columns.data.shape[1] == pitch_for(len(matrix)) and not (by_columns.data[:, len(matrix) :] & 0x7F).any()
+
+
 def check(backend, case):
     """Returns the two scales."""
     *matrices, others = attend(backend, case, in_fp8=False)
     *factors, own_others = attend(backend, case, in_fp8=True)
     assert_close(own_others, others, tolerance=0)
-    for (by_rows, by_columns), matrix, format_ in zip(factors, matrices, (E4M3, E5M2), strict=True):
-        scaled = matrix.cpu().float() / by_rows.scale.cpu()
-        assert 1 <= scaled.abs().max() <= format_.largest
-        assert torch.equal(by_rows.data.cpu(), scaled.to(TYPES[format_]).view(torch.uint8))
-        padded = torch.nn.functional.pad(by_rows.data.t(), (0, pitch_for(len(matrix)) - len(matrix)))
-        assert torch.equal(by_columns.data & 0x7F, padded & 0x7F)
-        assert torch.equal(by_columns.data[:, : len(matrix)], by_rows.data.t())
+    for layouts, matrix, format_ in zip(factors, matrices, (E4M3, E5M2), strict=True):
+        assert_is_cast_of(layouts, matrix, format_)
     return [by_rows.scale.item() for by_rows, _ in factors]
 
 
@@ -108,6 +117,39 @@ def test_a_value_that_is_not_finite_spoils_the_scale(backend, place, long):
     getattr(case, place)[45, -1] = torch.inf
     out, d_q, _ = attend(backend, case, in_fp8=True)
     assert [bool(by_rows.scale.isnan()) for by_rows, _ in (out, d_q)] == [place == "q", True]
+
+
+def check_shared_kv_gradient(backend, case, factors, casts_d_q):
+    """Each layer has the same keys and values, and `d_out` times its factor."""
+    case, layers, width = to_backend(backend, case), len(factors), 2 * case.heads.width
+    kv, options = case.kv.repeat(1, layers), (case.spans, case.heads, case.dropout)
+    (rows, columns), d_kv = kv.shape, torch.empty_like(kv)
+    layouts = (backend.empty(shape, torch.uint8) for shape in ((rows, columns), (columns, pitch_for(rows))))
+    bias = Parameter(kv.new_zeros(columns), gradient=kv.new_ones(columns), filled=True)
+    gradient = KvGradient(*layouts, backend.empty((layers, NOTES_PITCH), torch.float32), bias)
+    run = functools.partial(backward_in_fp8, casts_d_q=casts_d_q, kv=gradient)
+    out, log_sum_exp = attention_forward(backend, case.q, kv, *options)
+    for layer, factor in reversed(list(enumerate(factors))):
+        inputs = backend, case.d_out * factor, case.q, kv, out, log_sum_exp, *options, layer * width, d_kv
+        (own, _), (wanted, _) = attention_backward(*inputs, run=run), attention_backward(*inputs)
+        assert_close(values(own[0], E5M2) if casts_d_q else own, wanted, tolerance=0.1 * casts_d_q)
+    assert_is_cast_of(settle_kv_gradient(backend, gradient), d_kv, E5M2, slack=2**-16)
+    assert_close(bias.gradient, d_kv.double().sum(0) + 1)
+
+
+@pytest.mark.parametrize("factors", [(1, 2, 1), (2**20, 1), (2**-20, 1, 0), (2**-30, 2**-40, 0), (0, 1)], ids=str)
+def test_layers_that_share_a_gradient_end_with_one_scale(backend, factors):
+    case = case_of("cross", [20, 9], [40, 30], Heads(1, 16), torch.bfloat16)
+    check_shared_kv_gradient(backend, case, factors, casts_d_q=False)
+
+
+@pytest.mark.parametrize(
+    ("size", "long", "casts_d_q"), [(64, False, False), (64, False, True), (64, True, True), (80, True, False)]
+)
+@pytest.mark.parametrize("lengths", [([5, 100], [150, 31]), ([150, 31], [5, 40])], ids=["more keys", "more queries"])
+def test_each_kernel_writes_the_gradient_of_keys_and_values(backend, size, long, casts_d_q, lengths):
+    case = case_of("cross", *lengths, Heads(2, size), torch.bfloat16, long=long)
+    check_shared_kv_gradient(backend, case, (2**20, 1), casts_d_q)
 
 
 def test_the_kernel_without_tensor_cores_is_not_asked_to_write_fp8():

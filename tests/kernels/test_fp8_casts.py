@@ -160,7 +160,7 @@ def test_a_deferred_norm_serves_as_a_residual(kernel_backend, width, kind):
             layer_norm_forward(backend, branch.clone(), own, residual=residual)
             for residual in (normed, Deferred(total, statistics, own))
         )
-        assert_close(deferred, wanted, tolerance=2**-10 if backend is CPU else 0)
+        assert_close(deferred, wanted, tolerance=2**-11)  # the residual's own rounding
 
 
 @pytest.mark.parametrize(("loss_scale", "first"), [(2.0**-10, 0), (1.0, 128), (3000.0, 16)])

@@ -11,8 +11,8 @@ from lsaccel.ops.attention.relative_bias import Buckets
 from lsaccel.ops.contract import CHUNK, Backend, Size, ceil_div, kernel, lanes_for
 
 TENSOR_CORE_HEAD_SIZES = range(16, 129, 16)
+STRIP = 16  # rows that a warp owns
 
-_STRIP = 16  # rows that a warp owns
 _GENERAL_THREADS = 128  # THREADS in attention/general.cu
 _FACTS_WARPS = 4
 _FACTS_BYTES = 16  # QueryFacts in attention/strips.cuh
@@ -53,7 +53,7 @@ class Tiling(NamedTuple):
 
     @property
     def tile(self) -> int:
-        return self.tile_warps * _STRIP
+        return self.tile_warps * STRIP
 
 
 # Each pair is for heads of up to 64 elements, and for larger ones. A card takes the first tiling that fits, which
@@ -125,7 +125,7 @@ def forward_launch(backend: Backend, problem: Problem) -> Launch:
         return _sweep_launch(device, "forward", problem, _FORWARD_SWEEPS[large])
 
     def shared_memory(tiling: Tiling) -> int:
-        return 4 * (tiling.window + _STRIP) + _row_bytes(problem) * (tiling.tile + 2 * tiling.window)
+        return 4 * (tiling.window + STRIP) + _row_bytes(problem) * (tiling.tile + 2 * tiling.window)
 
     tiling = _fitted(device, _FORWARD_TILINGS[large], shared_memory, lambda each: _bias_bytes(problem))
     variant = _variant("attention/forward.cu", "attention_forward", problem, tiling._asdict())
@@ -143,7 +143,7 @@ def backward_launch(backend: Backend, problem: Problem) -> Launch:
             launch = _pipeline_launch(backend, "backward", problem, _BACKWARD_PIPELINE, queries, keys)
         else:
             launch = _sweep_launch(device, "backward", problem, _BACKWARD_SWEEPS[large])
-        return launch._replace(query_tiles=ceil_div(queries, _STRIP), preparation=_facts_launch(problem))
+        return launch._replace(query_tiles=ceil_div(queries, STRIP), preparation=_facts_launch(problem))
     row_bytes = 4 * _row_bytes(problem) + _FACTS_BYTES + 4  # Q, dO, K and V; a query's facts and a key's word
     tiling = _fitted(
         device,
@@ -201,13 +201,13 @@ def _sweep_launch(device: Device, direction: str, problem: Problem, sweep: Sweep
     choices = sweep._asdict() | {"drops": int(problem.dropout)}
     variant = _variant(f"attention/long_{direction}.cu", f"long_attention_{direction}", problem, choices)
     owners = ((problem.queries, sweep.query_strips), (problem.keys, sweep.key_strips))
-    tiles = [ceil_div(rows, sweep.tile_warps * strips * _STRIP) for rows, strips in owners if strips]
+    tiles = [ceil_div(rows, sweep.tile_warps * strips * STRIP) for rows, strips in owners if strips]
     grid = (problem.heads, sum(tiles))
     return Launch(variant, grid, 32 * sweep.tile_warps, sweep.window * row_bytes, bias_tiles=tiles[0])
 
 
 def _pipeline_launch(backend: Backend, direction: str, problem: Problem, pipeline: Pipeline, *rows: Size) -> Launch:
-    tiles, blocks = sum(ceil_div(count, pipeline.tile_warps * _STRIP) for count in rows), backend.device.multiprocessors
+    tiles, blocks = sum(ceil_div(count, pipeline.tile_warps * STRIP) for count in rows), backend.device.multiprocessors
     if problem.buckets is None:
         heads = math.gcd(pipeline.heads_at_once, problem.heads)
     else:

@@ -57,15 +57,9 @@ def cast_input(backend: Backend, x: Tensor | Source, weight: Tensor) -> Factors:
     return cast(backend, _as_source(backend, x, gradient=False), weight, gradient=False)[0]
 
 
-def cast_gradient(
-    backend: Backend,
-    d_y: Tensor | Source,
-    weight: Tensor,
-    bias: Parameter | None = None,
-    into: Sequence[Tensor | None] = (None, None),
-) -> Factors:
-    """Also adds the sum of the rows to the gradient of `bias`. `into` may give a dead tensor for each layout."""
-    return cast(backend, _as_source(backend, d_y, gradient=True), weight, gradient=True, bias=bias, into=into)[0]
+def cast_gradient(backend: Backend, d_y: Tensor | Source, weight: Tensor, bias: Parameter | None = None) -> Factors:
+    """Also adds the sum of the rows to the gradient of `bias`."""
+    return cast(backend, _as_source(backend, d_y, gradient=True), weight, gradient=True, bias=bias)[0]
 
 
 def cast_with_next_weight(
@@ -77,7 +71,7 @@ def cast_with_next_weight(
 
 
 def cast_weight(backend: Backend, weight: Tensor | Scaled, dtype: str, *, gradient: bool) -> Scaled:
-    """For the same case, where the product before that kernel stays in 16 bits, and so has no cast."""
+    """For the same case, where no other cast comes before that kernel."""
     job, variant = _WeightJob(backend, weight, dtype, gradient), _plain_kernel(dtype, gradient)
     reference = functools.partial(_reference, np.asarray, None, 0, gradient, [0, job.units])
 
@@ -117,7 +111,6 @@ def cast(
     *weights: Tensor | Scaled,
     gradient: bool,
     bias: Parameter | None = None,
-    into: Sequence[Tensor | None] = (None, None),
 ) -> tuple[Factors, list[Any]]:
     """Takes one or two weights, `[outputs, inputs]`, each in 16 bits or `Scaled` already. The factors have the first.
 
@@ -140,7 +133,7 @@ def cast(
         return iter(backend.run(Call(source.kernel, (blocks,), _THREADS, args, reference)))
 
     sums = Out((down, width), "float32") if bias is not None and bias.trainable else None
-    layouts = Out((rows, width), "uint8", into[0]), Out((width, pitch_for(rows)), "uint8", into[1])
+    layouts = Out((rows, width), "uint8"), Out((width, pitch_for(rows)), "uint8")
     notes = Out((len(units) + sum(units),), "float32")
     guessed = launch(sum(units), source.args, (*layouts, sums, notes, None), [job.guessing() for job in jobs])
     own = [InOut(next(guessed)) if isinstance(arg, Out) else arg for arg in source.args]

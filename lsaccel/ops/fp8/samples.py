@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import TYPE_CHECKING
 
@@ -13,9 +14,10 @@ from lsaccel.ops.contract import Backend, Parameter, Tensor, ceil_div
 from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_forward
 from lsaccel.ops.fp8.activation import cast_activation, cast_activation_gradient
 from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
-from lsaccel.ops.fp8.cast import MULTIPLE, cast_gradient, cast_input
+from lsaccel.ops.fp8.cast import MULTIPLE, cast_gradient, cast_input, pitch_for
 from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.gated_activation import cast_gated, cast_gated_gradient
+from lsaccel.ops.fp8.kv_gradient import NOTES_PITCH, KvGradient, settle_kv_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
 from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
 from lsaccel.ops.layer_norm import Deferred, Norm, layer_norm_forward
@@ -33,9 +35,10 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     options = (Parameter(inputs.normal(width, dtype=dtype)), "relu", inputs.dropout(), weight)
     hidden, passed = cast_activation(backend, x, *options)
     losses = cross_entropy_forward(backend, x, targets, smoothing, 1)
-    deferred = Deferred(x, inputs.normal(backend.shape(x)[0], 2, dtype="float32"), Norm(None, options[0]))
-    normed, branch = normed_source(backend, deferred), inputs.normal(*backend.shape(x), dtype=dtype)
-    joined = layer_norm_forward(backend, branch, deferred.norm, residual=deferred).output
+    statistics = inputs.normal(backend.shape(x)[0], 2, dtype="float32")
+    normed = normed_source(backend, Deferred(x, statistics, Norm(None, options[0])))
+    branch, total = (inputs.normal(*backend.shape(x)) for _ in range(2))
+    joined = layer_norm_forward(backend, branch, None, residual=Deferred(total, statistics, Norm(None, None))).output
     halves, gate = inputs.normal(backend.shape(x)[0], 2 * width, dtype=dtype), (None, "gelu_tanh", options[2])
     casts = (
         *(cast_input(backend, x, weight), cast_gradient(backend, x, weight)),
@@ -49,9 +52,11 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
 
 
 def fp8_weight_copies(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
-    matrix, dtype = Matrix(0, 0, 3 * MULTIPLE, 2 * MULTIPLE), _in_16_bits(inputs)
+    matrix, dtype = Matrix(0, 0, 3 * MULTIPLE, 2 * MULTIPLE), inputs.dtype
     tables = [matrix], np.zeros(matrix.size), np.ones((1, SCALE_PITCH)), [1]
-    copies = Copies(*map(inputs.tensor, tables, ("int64", "uint8", "float32", "int32")))
+    copies = Copies(*map(inputs.tensor, tables, ("int64", "uint8", "float32", "int32")))._replace(
+        shadow_dtype=_in_16_bits(inputs)
+    )
     # Without a learning rate, kernel and reference round the very same weights.
     settings, steps = inputs.tensor([Settings(0.0, 0.9, 0.98, 1e-8)], "float64"), inputs.tensor([3], "int64")
     gradients, weights = (inputs.normal(matrix.size, dtype=dtype) for _ in range(2))
@@ -60,8 +65,9 @@ def fp8_weight_copies(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Te
         adam_coefficients(backend, settings, steps)[0],
         Fp8Targets(copies, inputs.tensor([[0, 0]], "int64")),
     )
-    _, weights = adam_update(backend, coefficients, gradients, moments, weights, fp8=targets)
-    copies = settle_copies(backend, weights, copies)
+    copy = None if dtype == "float32" else weights
+    moments, copy = adam_update(backend, coefficients, gradients, moments, copy, fp8=targets)
+    copies = settle_copies(backend, moments.weights if copy is None else copy, copies)
     return [copies.data, copies.scales]
 
 
@@ -82,4 +88,11 @@ def fp8_attention(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor
         out, log_sum_exp, *_ = attention_forward(backend, queries, keys, spans, heads, run=forward)
         attention_backward(backend, d_out, queries, keys, out, log_sum_exp, spans, heads, q_bias=bias, run=backward)
         results += [out, bias.gradient]
-    return results
+    shapes = (_ROWS, 2 * heads.width), (2 * heads.width, pitch_for(_ROWS))
+    by_rows, by_columns = (inputs.tensor(np.zeros(shape), "uint8") for shape in shapes)
+    gradient = KvGradient(by_rows, by_columns, inputs.normal(1, NOTES_PITCH, dtype="float32"))
+    run = functools.partial(backward_in_fp8, casts_d_q=False, kv=gradient) if in_fp8 else backward
+    d_q, _ = attention_backward(backend, d_out, q, kv, out, log_sum_exp, Spans(all_rows, all_rows), heads, run=run)
+    if in_fp8:
+        settle_kv_gradient(backend, gradient)
+    return [*results, d_q]

@@ -70,5 +70,5 @@ DEVICE void forward_tile(u32 head, u32 index, FORWARD_PARAMETERS, Cast&& cast) {
   }
   const Rounded rounded(result, scales[0], scales[1]);
   rounded.store({out + column, width}, tile, strip_start());
-  cast.store(rounded, column, tile.begin + strip_start());
+  cast.store(0, head, rounded, tile.begin + strip_start());
 }

@@ -73,6 +73,6 @@ DEVICE void forward_tile(u32 head, u32 index, FORWARD_PARAMETERS, Cast&& cast) {
     }
     const Rounded rounded(results[strip], scales[0], scales[1]);
     rounded.store({out + first_column, width}, own.tile, own.strip_start(strip));
-    cast.store(rounded, first_column, own.tile.begin + own.strip_start(strip));
+    cast.store(0, head, rounded, own.tile.begin + own.strip_start(strip));
   }
 }

@@ -19,11 +19,11 @@
   d_out, q, kv, out, log_sum_exp, key_spans, query_spans, d_q, d_kv, d_q_sums, kv_start, heads, seed, site, rate, \
       queries, keys, q_stride, kv_stride, packed, bias_table, bias_sums
 
-// A kernel hands each strip of its first PARTS results to a `Cast`: `out`, or dQ, dK and dV, in that order.
-// fp8/attention.cuh has the one that takes any.
+// A kernel's results are its parts: `out` alone, or dQ, dK and dV. A `Cast` gets each strip of those that it takes.
+// The others are in fp8/attention/.
 struct NoCast {
-  static constexpr int PARTS = 0;
-  DEVICE void store(const Rounded& strip, u32 column, int first_row) {}
+  static DEVICE constexpr bool takes(int part) { return false; }
+  DEVICE void store(int part, u32 head, const Rounded& strip, int first_row) {}
 };
 
 // The three parts of the gradient. What the cast takes is never stored in 16 bits.
@@ -40,22 +40,17 @@ struct Gradients {
   DEVICE u32 d_q_stride() const { return packed ? kv_stride : width; }
 
   DEVICE void store(int part, u32 head, const Rounded& strip, Range tile, int strip_start) const {
-    const u32 column = part * width + head * HEAD_SIZE;
-    if (part < Cast::PARTS) return cast.store(strip, column, tile.begin + strip_start);
+    if (cast.takes(part)) return cast.store(part, head, strip, tile.begin + strip_start);
     T* first = part ? (packed ? d_q : d_kv) + kv_start - width : d_q;
-    strip.store({first + column, part ? kv_stride : d_q_stride()}, tile, strip_start);
+    strip.store({first + part * width + head * HEAD_SIZE, part ? kv_stride : d_q_stride()}, tile, strip_start);
   }
 
   // `sums` has a row for each strip of `d_q`, and may be null.
-  DEVICE void store_with_sums(int part, u32 head, const Rounded& strip, Range tile, int strip_start, float* sums) const {
+  DEVICE void store_with_sums(int part, u32 head, const Rounded& strip, Range tile, int strip_start,
+                              float* sums) const {
     store(part, head, strip, tile, strip_start);
     if (!sums || (part && !packed) || strip_start >= tile.size()) return;
-    float own[4] = {};
-    strip.add_column_sums(own);
-    sums += i64(tile.begin + strip_start) / STRIP * d_q_stride() + part * width + head * HEAD_SIZE;
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const int column = 2 * lane_index() + half * 64;
-      if (column < HEAD_SIZE) *reinterpret_cast<float2*>(sums + column) = {own[2 * half], own[2 * half + 1]};
-    }
+    const i64 row = (tile.begin + strip_start) / STRIP;
+    strip.store_column_sums(sums + row * d_q_stride() + part * width + head * HEAD_SIZE);
   }
 };

@@ -113,6 +113,15 @@ struct Rounded {
       multiply_add<T>(sums, into_row_i, transpose_matrix(words[0][i]), transpose_matrix(words[1][i]));
     }
   }
+
+  DEVICE void store_column_sums(float* target) const {
+    float sums[4] = {};
+    add_column_sums(sums);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int column = 2 * lane_index() + half * 64;
+      if (column < HEAD_SIZE) *reinterpret_cast<float2*>(target + column) = {sums[2 * half], sums[2 * half + 1]};
+    }
+  }
 };
 
 // Takes a lane's share of a row's `total` weight. Writes its log_sum_exp to `target`, unless that is null, and

@@ -93,7 +93,7 @@ DEVICE void forward_tiles(FORWARD_PARAMETERS, int* handed_out, Cast&& cast) {
     }
     const Rounded rounded(pass.sum.result, scales[0], scales[1]);
     rounded.store({out + head * HEAD_SIZE, width}, tile.rows, own.start);
-    cast.store(rounded, head * HEAD_SIZE, tile.rows.begin + own.start);
+    cast.store(0, head, rounded, tile.rows.begin + own.start);
   };
 
   TileQueue& queue = ring.shared.queue;

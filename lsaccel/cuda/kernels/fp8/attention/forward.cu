@@ -1,14 +1,15 @@
-// Attention's forward pass, which also writes its result in E4M3, as fp8/attention.cuh describes.
+// Attention's forward pass, which also writes its result in E4M3, as fp8/attention/cast.cuh describes.
 #if SWEEPS
 #include <attention/long_forward.cuh>
 #else
 #include <attention/forward.cuh>
 #endif
-#include <fp8/attention.cuh>
+#include <fp8/attention/tiles.cuh>
 
 template <bool AGAIN>
 DEVICE void forward(FORWARD_PARAMETERS, CAST_PARAMETERS, u32 tiles) {
-  cast_tiles<E4M3, AGAIN>(heads, queries, CAST_ARGUMENTS, tiles, [&](u32 head, u32 index, auto& cast) {
+  CastFor<E4M3> cast = {{u32(heads * HEAD_SIZE), notes, QUERY_LAYOUTS}};
+  cast_tiles<AGAIN>(cast, scale, heads, tiles, [&](u32 head, u32 index) {
     forward_tile(head, index, FORWARD_ARGUMENTS, cast);
   });
 }
