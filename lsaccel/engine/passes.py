@@ -38,12 +38,10 @@ class Buffers:
         self.drops, self.keep = drops, keep
         self.memory_kv = self.d_memory_kv = torch.empty(0)
         if (memory := sides[-1].stack.memory) is not None:
-            weight = memory.weight.value
-            self.memory_kv = backend.empty((limits[SOURCE], len(weight)), weight.dtype)
-            self.d_memory_kv = self._new_kv_gradient() if keep else self.d_memory_kv
-
-    def _new_kv_gradient(self) -> torch.Tensor:
-        return torch.empty_like(self.memory_kv)
+            weight, rows = memory.weight.value, limits[SOURCE]
+            self.memory_kv = backend.empty((rows, len(weight)), weight.dtype)
+            if keep:  # with room for `fp8_kv`, whose rows are padded
+                self.d_memory_kv = backend.empty((pitch_for(rows), len(weight)), weight.dtype)[:rows]
 
     def start(self, backend: TorchBackend, side: int, shape: Shape) -> tuple[Input, Context]:
         """Launches the kernels that make the side's spans."""
@@ -69,15 +67,11 @@ class StepBuffers(Buffers):
         parts = kv_gradient_parts(backend, stack.layers, stack.memory) if keep and stack.memory is not None else 0
         self.kv_notes = backend.empty((parts, NOTES_PITCH), torch.float32)
 
-    def _new_kv_gradient(self) -> torch.Tensor:
-        rows, width = self.memory_kv.shape
-        self._kv_gradient_memory = self.memory_kv.new_empty(pitch_for(rows), width)
-        return self._kv_gradient_memory[:rows]
-
     def fp8_kv(self, bias: Parameter | None = None) -> KvGradient:
         """Its two layouts take the place of `d_memory_kv`."""
-        first, second = self._kv_gradient_memory.view(torch.uint8).view(2, -1)
-        rows, width = self.memory_kv.shape
+        rows, width = self.d_memory_kv.shape
+        size = pitch_for(rows) * width
+        first, second = self.d_memory_kv.view(torch.uint8).as_strided((2, size), (size, 1))
         return KvGradient(first.view(-1, width)[:rows], second.view(width, -1), self.kv_notes, bias)
 
 

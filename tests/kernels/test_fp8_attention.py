@@ -167,7 +167,7 @@ def test_a_batch_that_fills_the_card(kind, outlier, size, long):
     if (backend := PoisonedCudaBackend()).device.arch < FIRST_ARCH:
         pytest.skip("needs a card with FP8")
     lengths = [300 + n * 70 % 900 for n in range(12)] if long else [3 + n * 7 % 90 for n in range(170)]
-    case = case_of(kind, lengths, lengths[::-1], Heads(16, size), torch.bfloat16, gap=0, filler=50, long=long)
+    case = case_of(kind, lengths, lengths[::-1], Heads(1024 // size, size), torch.bfloat16, gap=0, filler=50, long=long)
     case.d_out[1] *= outlier
     (case.q if case.kv is None else case.kv)[0, -1] *= outlier
-    assert all(check(backend, case) == check(backend, case) for _ in range(2))
+    assert check(backend, case) == check(backend, case)

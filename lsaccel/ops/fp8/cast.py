@@ -71,7 +71,7 @@ def cast_with_next_weight(
 
 
 def cast_weight(backend: Backend, weight: Tensor | Scaled, dtype: str, *, gradient: bool) -> Scaled:
-    """For the same case, where no other cast comes before that kernel."""
+    """For a product whose input a kernel writes in FP8, with no earlier cast that could take the weight along."""
     job, variant = _WeightJob(backend, weight, dtype, gradient), _plain_kernel(dtype, gradient)
     reference = functools.partial(_reference, np.asarray, None, 0, gradient, [0, job.units])
 
@@ -198,8 +198,8 @@ def _reference(
     format_, values = E5M2 if gradient else E4M3, functools.partial(compute, x, *own)
     if scale is None:
         all_notes[...] = 0
-    if scale is None and x is not None:
-        notes[0] = sampled_exponent(format_, x) if guess is None else guess(x, *own)
+        if x is not None:  # a weight may come alone
+            notes[0] = sampled_exponent(format_, x) if guess is None else guess(x, *own)
     if x is not None and (matrix := _cast_factor(format_, values, by_rows, notes, scale)) is not None:
         write_by_columns(by_columns, by_rows)
         if partials is not None:
