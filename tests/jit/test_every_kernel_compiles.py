@@ -45,7 +45,7 @@ def compile_all(arch, models):
     reports, spills = {}, {}
     for dtype, sizes, call in ((*model, call) for model in models for call in list_calls(device, *model)):
         name = describe(call.kernel)
-        if arch != 90 and name.startswith("linear_attention/") and (dtype, sizes) != models[0]:
+        if arch != 90 and name.startswith(("linear_attention/", "fp8/attention/")) and (dtype, sizes) != models[0]:
             continue  # these are slow to compile, so one card checks every variant and the others one
         if name not in reports:
             log = compiler.resource_log(call.kernel, arch)

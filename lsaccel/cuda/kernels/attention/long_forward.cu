@@ -2,5 +2,6 @@
 #include <attention/long_forward.cuh>
 
 KERNEL(THREADS, MIN_BLOCKS) long_attention_forward(FORWARD_PARAMETERS) {
-  forward_tile(blockIdx.x, blockIdx.y, FORWARD_ARGUMENTS, NoCast());
+  // Under a causal mask late tiles take longest, so they go first.
+  forward_tile(blockIdx.x, gridDim.y - 1 - blockIdx.y, FORWARD_ARGUMENTS, NoCast());
 }

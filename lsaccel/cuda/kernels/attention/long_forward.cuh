@@ -17,8 +17,7 @@ DEVICE void forward_tile(u32 head, u32 index, FORWARD_PARAMETERS, Cast&& cast) {
   const PairDropout dropout(seed, site, rate, head);
   const T* k = kv + kv_start + first_column;
   const KeySource source = {{k, u32(kv_stride)}, {k + width, u32(kv_stride)}, dropout};
-  // Under a causal mask late tiles take longest, so they go first.
-  const OwnRows<STRIPS> own(key_spans, OwnRows<STRIPS>::tiles_for(queries) - 1 - index, queries);
+  const OwnRows<STRIPS> own(key_spans, index, queries);
   const Operand<STRIPS> own_queries({q + first_column, u32(q_stride)}, own);
   const PositionBias bias(bias_table, heads, head);
   const float to_base_2 = score_scale() * LOG2_E;

@@ -10,6 +10,7 @@ template <bool AGAIN>
 DEVICE void forward(FORWARD_PARAMETERS, CAST_PARAMETERS, u32 tiles) {
   CastFor<E4M3> cast = {{u32(heads * HEAD_SIZE), notes, QUERY_LAYOUTS}};
   cast_tiles<AGAIN>(cast, scale, heads, tiles, [&](u32 head, u32 index) {
+    if (SWEEPS && !AGAIN) index = gridDim.y - 1 - index;  // as in attention/long_forward.cu
     forward_tile(head, index, FORWARD_ARGUMENTS, cast);
   });
 }
