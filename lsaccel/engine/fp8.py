@@ -104,6 +104,12 @@ def with_fp8(part: Any, rows: int, fused: bool = False) -> Any:
     return type(part)(*members) if hasattr(part, "_fields") else type(part)(members)
 
 
+def layers_use_fp8(side: Side, rows: int) -> bool:
+    """The product that reads a side's output waits for this. Alone it gains little, and would take more memory."""
+    sublayers = (with_fp8(sublayer, rows) for layer in side.stack.layers for sublayer in reversed(layer))
+    return any(isinstance(part, Linear) and part.fp8 for sublayer in sublayers for part in sublayer)
+
+
 def side_with_fp8(side: Side, rows: int, output_is_cast: bool = False) -> Side:
     """Leaves out the product for the source's keys and values, which has the other side's rows."""
     layers, output_is_cast = with_fp8(side.stack.layers, rows), output_is_cast and not side.output_dropout

@@ -16,7 +16,7 @@ from lsaccel.blocks.model import Input, Model, Side
 from lsaccel.blocks.sublayer import Context
 from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.batch import SOURCE, TARGET, DeviceBatch
-from lsaccel.engine.fp8 import side_with_fp8, with_fp8
+from lsaccel.engine.fp8 import layers_use_fp8, side_with_fp8, with_fp8
 from lsaccel.engine.loss import Loss, casts_whole
 from lsaccel.engine.packing import Shape
 from lsaccel.ops.contract import Parameter, wide
@@ -80,8 +80,10 @@ def encoder_pass(backend: TorchBackend, model: Model, buffers: StepBuffers, shap
     encoder, memory = model.encoder, model.decoder.stack.memory
     assert encoder is not None and memory is not None
     given, context = buffers.start(backend, SOURCE, shape)
-    product = with_fp8(memory, shape.rows) if shape.fp8 else memory
-    side = side_with_fp8(encoder, shape.rows, product.fp8) if shape.fp8 else encoder
+    side, product = encoder, memory
+    if shape.fp8 and layers_use_fp8(side, shape.rows):
+        product = with_fp8(memory, shape.rows)
+        side = side_with_fp8(side, shape.rows, product.fp8)
     output, saved = side.forward(backend, given, context, buffers.keep)
     _, output = product.forward_saving(backend, output, into=buffers.memory_kv[: shape.rows])
     if not buffers.keep:
@@ -94,6 +96,12 @@ def encoder_pass(backend: TorchBackend, model: Model, buffers: StepBuffers, shap
     del output
     yield memory
     yield from _as_layers_of(encoder, side.backward(backend, d_output, given, saved, context))
+
+
+def kv_product_is_fp8(model: Model, rows: int) -> bool:
+    """What the decoder's `Shape` needs to know of a source of `rows` rows."""
+    encoder, memory = model.encoder, model.decoder.stack.memory
+    return encoder is not None and with_fp8(memory, rows).fp8 and layers_use_fp8(encoder, rows)
 
 
 def _kv_factors(backend: TorchBackend, product: Linear, buffers: StepBuffers, rows: int) -> Factors:
@@ -112,11 +120,11 @@ def decoder_pass(
     """From target ids to the summed loss."""
     given, context = buffers.start(backend, TARGET, shape)
     side = model.decoder
-    if shape.fp8:
+    if in_fp8 := shape.fp8 and layers_use_fp8(side, shape.rows):
         side = side_with_fp8(side, shape.rows, model.feature_scale == 1 and casts_whole(model.projection, shape.rows))
     features, saved = side.forward(backend, given, context, buffers.keep)
     targets = buffers.batch.rows(TARGET, shape.rows).targets
-    loss = Loss(backend, model.projection, features, targets, smoothing, model.feature_scale, shape.fp8)
+    loss = Loss(backend, model.projection, features, targets, smoothing, model.feature_scale, in_fp8)
     loss.forward(buffers.totals)
     if not buffers.keep:
         return

@@ -22,7 +22,7 @@ from lsaccel.engine.flat import flatten
 from lsaccel.engine.graphs import Capturer, capturer_for, taking_turns
 from lsaccel.engine.layout import Describe, FlatModel
 from lsaccel.engine.packing import Shape
-from lsaccel.engine.passes import StepBuffers, decoder_pass, encoder_pass
+from lsaccel.engine.passes import StepBuffers, decoder_pass, encoder_pass, kv_product_is_fp8
 from lsaccel.engine.slots import Slots
 from lsaccel.engine.weights import autocast_dtype, without_autocast
 from lsaccel.errors import UserError
@@ -153,7 +153,7 @@ class TrainingStep:
         if fp8.take_request():
             bound.prepare_fp8(fp8.custody(), rows, self._max_tokens)
             shapes = {side: shape._replace(fp8=True) for side, shape in shapes.items()}
-            if SOURCE in shapes and fp8.with_fp8(bound.model.decoder.stack.memory, shapes[SOURCE].rows).fp8:
+            if SOURCE in shapes and kv_product_is_fp8(bound.model, shapes[SOURCE].rows):
                 shapes[TARGET] = shapes[TARGET]._replace(fp8_kv=True)
         keep, drops = torch.is_grad_enabled() and bound.any_trainable(), seed is not None
         backend = backend_for(bound.flat.values)

@@ -75,12 +75,13 @@ def test_accumulated_gradients_are_near_the_exact_ones(shape, dtype, graph_devic
 
 
 @pytest.mark.parametrize("pre_norm", [False, True])
-@pytest.mark.parametrize("in_fp8", [(96, 32), (32, 32), (64, 32), (128, 32)], ids=["qkv", "square", "expand", "source"])
+@pytest.mark.parametrize("in_fp8", [(96, 32), (32, 32), (64, 32)], ids=["qkv", "square", "expand"])
 def test_a_product_in_fp8_between_others_in_16_bits(monkeypatch, pre_norm, in_fp8, graph_device, fp8_products):
-    monkeypatch.setattr(fp8, "least_rows", lambda *sizes: 1 if sizes[:2] == in_fp8 else fp8.NEVER)
+    """The product for the source's keys and values is in FP8 as well."""
+    monkeypatch.setattr(fp8, "least_rows", lambda *sizes: 1 if sizes[:2] in (in_fp8, (128, 32)) else fp8.NEVER)
     model = PlainModel(**SIZE, pre_norm=pre_norm, final_norm=pre_norm).to(graph_device, torch.float16)
     backward(model.step(), batch_of(9))
-    assert in_fp8 in fp8_products
+    assert {in_fp8, (128, 32)} <= set(fp8_products)
     assert 0.005 < relative_error(gradients(model), exact_gradients(model, batch_of(9))) < TOLERANCE
 
 
@@ -223,6 +224,16 @@ def test_small_products_and_passes_without_gradients_stay_in_16_bits(graph_devic
     with torch.no_grad(), fp8.enabled() as usage:
         assert step(pack_batch(*batch_of(12), PAD))[0].item() == results[0][0]
     assert not products and not usage.passes
+
+
+@pytest.mark.parametrize("lengths", [([40], [40]), ([40], [9]), ([9], [40]), ([9], [9])], ids=str)
+def test_the_product_after_a_side_waits_for_that_sides_layers(monkeypatch, lengths, graph_device, fp8_products):
+    monkeypatch.setattr(fp8, "least_rows", lambda outputs, *others: 1 if outputs in (80, 128) else 64)
+    model, batch = PlainModel(**SIZE).to(graph_device, torch.float16), sentences(*lengths, 80)
+    backward(model.step(graphs=False), batch)
+    widths = {columns for _, columns in fp8_products}
+    assert [128 in widths, 80 in widths] == [each == [40] for each in lengths]
+    assert relative_error(gradients(model), exact_gradients(model, batch)) < TOLERANCE
 
 
 def test_the_choice_of_products_follows_their_size():
