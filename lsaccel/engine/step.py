@@ -37,6 +37,7 @@ class _Plan(NamedTuple):
 
     bound: FlatModel
     slots: Slots[StepBuffers]
+    kv_is_fp8: Callable[[int], bool]  # for the source's rows. Small models wait on the host, so it is cached
 
 
 class _Variant(NamedTuple):
@@ -76,7 +77,7 @@ class TrainingStep:
 
     def reset(self) -> None:
         """Forgets the description, the graphs and the weights' FP8 copies."""
-        for bound, _ in self._plans.values():
+        for bound, *_ in self._plans.values():
             bound.flat.fp8_copies = None
         self._plans = {}
 
@@ -105,7 +106,7 @@ class TrainingStep:
         """Keeps the graphs through a change of the module that leaves its description as it was."""
         if snapshot is not self._snapshot:
             self._snapshot = snapshot
-            if any(self._describe(bound.weights) != bound.model for bound, _ in self._plans.values()):
+            if any(self._describe(bound.weights) != bound.model for bound, *_ in self._plans.values()):
                 self.reset()
                 self._just_changed = True
 
@@ -140,20 +141,22 @@ class TrainingStep:
             flat = flatten(self._module, recount=True)
             self._device = flat.values.device
             dtype = autocast_dtype(self._device)
-            self._plans[dtype] = _Plan(FlatModel(self._describe, flat, dtype), Slots("the model", self._max_tokens))
+            bound = FlatModel(self._describe, flat, dtype)
+            kv_is_fp8 = functools.cache(functools.partial(kv_product_is_fp8, bound.model))
+            self._plans[dtype] = _Plan(bound, Slots("the model", self._max_tokens), kv_is_fp8)
         return self._plans[dtype]
 
     def _forward(
         self, plan: _Plan, batch: PackedBatch, kept: tuple[Kept, Kept], seed: int | None, first: bool = False
     ) -> _Run:
         """With `first`, the gradients that the parameters hold will be gone by the backward pass."""
-        bound, slots = plan
+        bound, slots = plan.bound, plan.slots
         contents, shapes = _contents(bound, batch, kept), _shapes(batch, kept)
         rows = [0 if each is None else each.packing.room() for each in contents]
         if fp8.take_request():
             bound.prepare_fp8(fp8.custody(), rows, self._max_tokens)
             shapes = {side: shape._replace(fp8=True) for side, shape in shapes.items()}
-            if SOURCE in shapes and kv_product_is_fp8(bound.model, shapes[SOURCE].rows):
+            if SOURCE in shapes and plan.kv_is_fp8(shapes[SOURCE].rows):
                 shapes[TARGET] = shapes[TARGET]._replace(fp8_kv=True)
         keep, drops = torch.is_grad_enabled() and bound.any_trainable(), seed is not None
         backend = backend_for(bound.flat.values)

@@ -236,6 +236,16 @@ def test_the_product_after_a_side_waits_for_that_sides_layers(monkeypatch, lengt
     assert relative_error(gradients(model), exact_gradients(model, batch)) < TOLERANCE
 
 
+def test_a_replay_makes_no_choice_of_products_again(monkeypatch, graph_device, fp8_products):
+    step = PlainModel(**SIZE).to(graph_device, torch.float16).step(graphs=True)
+    for _ in range(2):  # the second adds to the gradients, with graphs of its own
+        backward(step, batch_of(9))
+    asked, least_rows = [], fp8.least_rows
+    monkeypatch.setattr(fp8, "least_rows", lambda *sizes: asked.append(sizes) or least_rows(*sizes))
+    backward(step, batch_of(9))
+    assert step.replays == 3 and not asked
+
+
 def test_the_choice_of_products_follows_their_size():
     assert 1024 < fp8.least_rows(4096, 1024) == fp8.least_rows(1024, 4096) < 4000
     assert fp8.least_rows(32768, 1024) <= fp8.least_rows(4096, 1024) < fp8.least_rows(1024, 1024)
