@@ -29,6 +29,7 @@ _CAST_WEIGHT = 2.2e-6
 _FUSED_SHARE = 0.3
 _LAUNCHES = 11.0
 _FEWEST_ROWS = 1536  # below this a product waits for its weight, not for the tensor cores
+_LEAST_WORK = _FEWEST_ROWS * 4096 * 1024  # multiplications. A model with less waits on the host, and FP8 adds launches
 
 
 @dataclass
@@ -88,7 +89,8 @@ def least_rows(outputs: int, inputs: int, fused: bool = False) -> int:
     saved = outputs * inputs * _SAVED - columns * _CAST_ROW
     if saved <= 0 or outputs % MULTIPLE or inputs % MULTIPLE:
         return NEVER
-    return max(math.ceil((_LAUNCHES + outputs * inputs * _CAST_WEIGHT) / saved), _FEWEST_ROWS)
+    break_even = (_LAUNCHES + outputs * inputs * _CAST_WEIGHT) / saved
+    return math.ceil(max(break_even, _LEAST_WORK / (outputs * inputs), _FEWEST_ROWS))
 
 
 def with_fp8(part: Any, rows: int, fused: bool = False) -> Any:

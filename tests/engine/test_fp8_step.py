@@ -249,6 +249,7 @@ def test_a_replay_makes_no_choice_of_products_again(monkeypatch, graph_device, f
 def test_the_choice_of_products_follows_their_size():
     assert 1024 < fp8.least_rows(4096, 1024) == fp8.least_rows(1024, 4096) < 4000
     assert fp8.least_rows(32768, 1024) <= fp8.least_rows(4096, 1024) < fp8.least_rows(1024, 1024)
+    assert fp8.least_rows(2048, 512, fused=True) == 4 * fp8.least_rows(4096, 1024, fused=True) == 6144
     assert fp8.least_rows(256, 256) == fp8.least_rows(4104, 4096) == fp8.NEVER
 
 
