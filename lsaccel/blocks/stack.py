@@ -121,8 +121,10 @@ class Stack(NamedTuple):
         return self.layers[0][0].norm if self.pre_norm and self.layers else self.final_norm
 
     def _at(self, index: int, position: int) -> Sublayer | None:
-        """A position past a layer's end is the next layer's first. Past the stack's end there is None."""
-        return next(itertools.islice(itertools.chain(*self.layers[index : index + 2]), position, None), None)
+        """The position after a layer's last is the next layer's first. After the stack's last there is None."""
+        if index < len(self.layers) and position == len(self.layers[index]):
+            index, position = index + 1, 0
+        return self.layers[index][position] if index < len(self.layers) else None
 
     def _norm_after(self, index: int, position: int) -> Norm | None:
         normed = self._at(index, position + self.pre_norm)
@@ -130,10 +132,10 @@ class Stack(NamedTuple):
 
     def _norm_before(self, index: int, position: int) -> Norm | None:
         """The one that makes the input of the sublayer at this place."""
-        if position or index:
-            return self._norm_after(
-                *((index, position - 1) if position else (index - 1, len(self.layers[index - 1]) - 1))
-            )
+        if position:
+            return self._norm_after(index, position - 1)
+        if index:
+            return self._norm_after(index - 1, len(self.layers[index - 1]) - 1)
         return self._lone_norm() if self.pre_norm else None
 
     def _is_cast(self, index: int, position: int) -> bool:
