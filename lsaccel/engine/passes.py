@@ -80,10 +80,8 @@ def encoder_pass(backend: TorchBackend, model: Model, buffers: StepBuffers, shap
     encoder, memory = model.encoder, model.decoder.stack.memory
     assert encoder is not None and memory is not None
     given, context = buffers.start(backend, SOURCE, shape)
-    side, product = encoder, memory
-    if shape.fp8 and layers_use_fp8(side, shape.rows):
-        product = with_fp8(memory, shape.rows)
-        side = side_with_fp8(side, shape.rows, product.fp8)
+    product = memory._replace(fp8=shape.fp8 and kv_product_is_fp8(model, shape.rows))
+    side = side_with_fp8(encoder, shape.rows, product.fp8) if shape.fp8 else encoder
     output, saved = side.forward(backend, given, context, buffers.keep)
     _, output = product.forward_saving(backend, output, into=buffers.memory_kv[: shape.rows])
     if not buffers.keep:
@@ -99,7 +97,7 @@ def encoder_pass(backend: TorchBackend, model: Model, buffers: StepBuffers, shap
 
 
 def kv_product_is_fp8(model: Model, rows: int) -> bool:
-    """What the decoder's `Shape` needs to know of a source of `rows` rows."""
+    """For a source of `rows` rows. Both passes go by this: the decoder writes the gradient that the encoder reads."""
     encoder, memory = model.encoder, model.decoder.stack.memory
     return encoder is not None and with_fp8(memory, rows).fp8 and layers_use_fp8(encoder, rows)
 
