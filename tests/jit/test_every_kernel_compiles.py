@@ -21,8 +21,8 @@ SPILL_BUDGETS = {
     "hopper_attention_backward": 16,
     "fp8_attention_forward": 32,
     "fp8_attention_forward_again": 32,
-    "fp8_attention_backward": 96,  # as its 16-bit form
-    "fp8_attention_backward_again": 96,
+    "fp8_attention_backward": 64,
+    "fp8_attention_backward_again": 80,
     "fp8_product_with_relu": 48,
     "fp8_product_with_relu_gradient": 16,
     "cast_normed": 8,
@@ -45,7 +45,7 @@ def compile_all(arch, models):
     reports, spills = {}, {}
     for dtype, sizes, call in ((*model, call) for model in models for call in list_calls(device, *model)):
         name = describe(call.kernel)
-        if arch != 90 and name.startswith(("linear_attention/", "fp8/attention/")) and (dtype, sizes) != models[0]:
+        if arch != 90 and name.startswith("linear_attention/") and (dtype, sizes) != models[0]:
             continue  # these are slow to compile, so one card checks every variant and the others one
         if name not in reports:
             log = compiler.resource_log(call.kernel, arch)
