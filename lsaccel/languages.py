@@ -1,14 +1,48 @@
-"""Recognise a language under any usual spelling: `en`, `eng`, `English`, `en-US` or `eng_Latn`."""
+"""Recognise a language under any usual spelling (`en`, `eng`, `English`, `eng_Latn`), and record a folder's."""
 
+import dataclasses
 import functools
+import json
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from lsaccel.errors import UserError
 
 if TYPE_CHECKING:
     from langcodes import Language
 
+LANGUAGES_FILE = "languages.json"
 _LONGEST_NAME = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Multilingual:
+    """What marks a folder as multilingual. The fields are flags of fairseq's `translation_multi_simple_epoch`.
+
+    fairseq appends a tag to the dictionary for each of `langs`, in that order, so the order fixes the tags' ids.
+    """
+
+    langs: list[str]
+    lang_pairs: list[str]
+    encoder_langtok: str | None = "src"
+    decoder_langtok: bool = True
+    lang_tok_style: str = "multilingual"
+
+    def write(self, folder: Path) -> None:
+        (folder / LANGUAGES_FILE).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
+
+
+def read_multilingual(folder: Path) -> Multilingual | None:
+    """The record of a data or model folder; None for a folder of one language pair, which has none."""
+    path = folder / LANGUAGES_FILE
+    if not path.is_file():
+        return None
+    try:
+        return Multilingual(**json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({error}). Make the folder again") from None
 
 
 @functools.lru_cache(maxsize=1024)
