@@ -1,9 +1,10 @@
 # Each target sets up the environment that it needs. It takes Python 3.10-3.14, make and a C++ compiler.
 #
 #   make demo [CORPUS=DIR]   train and score a small translation model
-#   make test                the whole suite: test-torch, then test-tensorflow
-#   make test-install        the README's install line in a new environment, then a few updates
+#   make test                the test suite: test-torch, then test-tensorflow
+#   make test-install        each documented install line in a new environment, then a few updates
 #   make lint                ruff and mypy
+#   make lock [UPGRADE=1]    bring locks/ in step with pyproject.toml
 #   make clean               remove the environments and build products
 
 SUPPORTED := import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 14))
@@ -16,17 +17,16 @@ ifeq ($(origin CUDA),undefined)
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
 	awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? 13 : 12 }')
 endif
-# PyPI's torch is built for CUDA 12 up to 2.10, and for CUDA 13 after it. So is torchaudio, which fairseq needs.
-TORCH ?= $(if $(filter 12,$(CUDA)),torch==2.10.0 torchaudio==2.10.0,torch==2.13.0)
+LOCK := locks/cuda$(or $(CUDA),13).txt
 DEMO_EXTRAS := fairseq$(CUDA:%=,cuda%)
-# The tests compile every kernel, which takes CuPy and NVRTC but no GPU.
+# The tests compile kernels, which takes CuPy and NVRTC but no GPU.
 TEST_EXTRAS := fairseq,hf,cuda$(or $(CUDA),13),dev
 
 # The path goes by environment variable, so that neither make nor the shell reads anything into it.
 unexport CORPUS
 demo: export DEMO_CORPUS := $(value CORPUS)
 
-.PHONY: demo test test-torch test-tensorflow test-install lint clean python-is-supported
+.PHONY: demo test test-torch test-tensorflow test-install lint lock clean python-is-supported
 .NOTPARALLEL:
 
 demo: .venv/installed-$(DEMO_EXTRAS)
@@ -42,7 +42,7 @@ test-tensorflow: .venv-tensorflow/installed
 	OMP_NUM_THREADS=1 .venv-tensorflow/bin/python -m pytest -q -n $(WORKERS) --dist worksteal tests/tensorflow
 
 test-install: python-is-supported
-	PYTHON="$(PYTHON)" .ci/install-from-readme uv
+	PYTHON="$(PYTHON)" .ci/install-as-documented clone wheel git
 
 lint: .venv/installed-$(TEST_EXTRAS)
 	.venv/bin/ruff check .
@@ -56,18 +56,32 @@ python-is-supported:
 	@"$(PYTHON)" -c '$(SUPPORTED)' 2>/dev/null || \
 		{ echo 'Python 3.10 to 3.14 is needed: name one with `make PYTHON=/path/to/python`' >&2; exit 1; }
 
-# pip 24.1 and later reject the metadata of omegaconf 2.0, which fairseq needs.
-.venv/created .venv-tensorflow/created: | python-is-supported
+# Versions stay as they are unless pyproject.toml rules them out, or UPGRADE is set. torch is chosen here: PyPI's is built
+# for CUDA 12 up to 2.10, and so is torchaudio, which fairseq needs.
+COMPILE = .venv/bin/uv pip compile pyproject.toml --quiet --universal --python-version 3.10 --no-annotate \
+	--custom-compile-command 'make lock' $(if $(UPGRADE),--upgrade)
+WITH_TORCH := --extra fairseq --extra hf --extra dev --constraints -
+
+lock: .venv/has-uv
+	echo torch==2.13.0 | $(COMPILE) $(WITH_TORCH) --extra cuda13 --output-file locks/cuda13.txt
+	printf '%s\n' torch==2.10.0 torchaudio==2.10.0 | $(COMPILE) $(WITH_TORCH) --extra cuda12 --output-file locks/cuda12.txt
+	$(COMPILE) --extra neurst --group tensorflow-tests --output-file locks/tensorflow.txt
+
+# uv is locked like everything else. It also gets the folder of wheels, if any, that pip is told to look in.
+INSTALL = $(@D)/bin/uv pip install --quiet --python $(@D) --compile-bytecode $(PIP_FIND_LINKS:%=--find-links %)
+BUILD_FILES := pyproject.toml setup.py lsaccel_startup.pth
+
+.venv/has-uv .venv-tensorflow/has-uv: | python-is-supported
 	"$(PYTHON)" -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet 'pip>=23,<24.1' wheel
+	$(@D)/bin/python -m pip install --quiet --constraint $(LOCK) uv
 	touch $@
 
-.venv/installed-%: pyproject.toml setup.py lsaccel_startup.pth | .venv/created
-	@echo "Installing $(TORCH) and lsaccel[$*] in .venv. The first time takes a few minutes."
-	.venv/bin/python -m pip install --quiet $(TORCH:%='%') --editable '.[$*]'
+.venv/installed-%: $(BUILD_FILES) $(LOCK) | .venv/has-uv
+	@echo "Installing lsaccel[$*] in .venv. The first time takes a few minutes."
+	$(INSTALL) --constraints $(LOCK) --editable '.[$*]'
 	touch $@
 
-.venv-tensorflow/installed: pyproject.toml setup.py lsaccel_startup.pth | .venv-tensorflow/created
+.venv-tensorflow/installed: $(BUILD_FILES) locks/tensorflow.txt | .venv-tensorflow/has-uv
 	@echo "Installing lsaccel[neurst] in .venv-tensorflow. The first time takes a few minutes."
-	.venv-tensorflow/bin/python -m pip install --quiet --editable '.[neurst]' pytest pytest-xdist
+	$(INSTALL) --constraints locks/tensorflow.txt --editable '.[neurst]' --group tensorflow-tests
 	touch $@

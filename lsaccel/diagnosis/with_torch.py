@@ -19,8 +19,8 @@ from lsaccel.engine.backend import DTYPES, TorchBackend, backend_for
 def examine(has_gpu: bool) -> Iterator[Finding]:
     cuda = torch.version.cuda
     text = f"{torch.__version__}, built for {f'CUDA {cuda}' if cuda else 'the CPU'}"
-    if torch.__version__ < "2.4":
-        yield Finding(Status.PROBLEM, "torch", f"{text}; lsaccel needs 2.4 or later", "pip install --upgrade torch")
+    if torch.__version__ < "2.8":
+        yield Finding(Status.PROBLEM, "torch", f"{text}; lsaccel needs 2.8 or later", "pip install --upgrade torch")
         return
     yield Finding(Status.OK, "torch", text)
     yield _check_fairseq()

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-CUDA_12_TORCH, CUDA_13_TORCH = "'torch==2.10.0' 'torchaudio==2.10.0'", "'torch==2.13.0'"
 pytestmark = pytest.mark.skipif(shutil.which("make") is None, reason="needs make")
 
 
@@ -22,6 +21,7 @@ def write_script(path, body):
 def make(folder, nvidia_smi, *args, check=True):
     for name in ("Makefile", "pyproject.toml", "setup.py", "lsaccel_startup.pth"):
         shutil.copy(ROOT / name, folder)
+    shutil.copytree(ROOT / "locks", folder / "locks")
     write_script(folder / "tools" / "nvidia-smi", nvidia_smi)
     variables = {"PATH": f"{folder / 'tools'}{os.pathsep}{os.environ['PATH']}"}
     result = subprocess.run(["make", *args], cwd=folder, env=variables, capture_output=True, text=True, check=check)
@@ -29,16 +29,17 @@ def make(folder, nvidia_smi, *args, check=True):
 
 
 @pytest.mark.parametrize(
-    ("nvidia_smi", "torch", "extras"),
+    ("nvidia_smi", "lock", "extras"),
     [
-        ("echo NVIDIA-SMI has failed; exit 9", CUDA_13_TORCH, "fairseq"),
-        ("echo 580.65.06, 9.0; echo 580.65.06, 9.0", CUDA_13_TORCH, "fairseq,cuda13"),
-        ("echo 535.104.05, 8.0", CUDA_12_TORCH, "fairseq,cuda12"),
-        ("echo 580.65.06, 7.0", CUDA_12_TORCH, "fairseq,cuda12"),
+        ("echo NVIDIA-SMI has failed; exit 9", "cuda13", "fairseq"),
+        ("echo 580.65.06, 9.0; echo 580.65.06, 9.0", "cuda13", "fairseq,cuda13"),
+        ("echo 535.104.05, 8.0", "cuda12", "fairseq,cuda12"),
+        ("echo 580.65.06, 7.0", "cuda12", "fairseq,cuda12"),
     ],
 )
-def test_torch_and_cupy_match_the_driver_and_the_card(tmp_path, nvidia_smi, torch, extras):
-    assert f"{torch} --editable '.[{extras}]'" in make(tmp_path, nvidia_smi, "--dry-run", "PYTHON=python3", "demo")
+def test_torch_and_cupy_match_the_driver_and_the_card(tmp_path, nvidia_smi, lock, extras):
+    commands = make(tmp_path, nvidia_smi, "--dry-run", "PYTHON=python3", "demo")
+    assert f"--constraints locks/{lock}.txt --editable '.[{extras}]'" in commands
 
 
 def only_python(folder, minor):
