@@ -34,7 +34,7 @@ _CLEAN_UP = ("demo", "prepare", "translate", "export")
 
 _EXTRA_OF_MODULE = {
     **dict.fromkeys(("fairseq", "fairseq_cli", "omegaconf", "torch", "sentencepiece", "sacrebleu", "tqdm"), "fairseq"),
-    **dict.fromkeys(("xopen", "charset_normalizer", "langcodes", "language_data"), "fairseq"),
+    **dict.fromkeys(("chardet", "pyarrow", "xz", "langcodes", "language_data"), "fairseq"),
     **dict.fromkeys(("transformers", "accelerate"), "hf"),
     **dict.fromkeys(("neurst", "tensorflow", "tf_keras"), "neurst"),
 }

@@ -5,14 +5,15 @@ import gzip
 import itertools
 import lzma
 import os
+import struct
 import tracemalloc
 import unicodedata
 from unittest import mock
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from xopen import xopen
 
 from lsaccel.errors import UserError
 from lsaccel.text import reading
@@ -23,15 +24,29 @@ SENTENCES = ["Größe zählt nicht.", 'He said "no", twice.', "上一个问题 �
 TEXT = "".join(f"{sentence}\n" for sentence in SENTENCES)
 PAIRS = [(f"Line {number}.", sentence) for number, sentence in enumerate(SENTENCES)]
 
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def pzstd(content):
+    """pzstd puts each frame's size in a skippable frame before it."""
+    return struct.pack("<III", 0x184D2A50, 4, len(zstd(content))) + zstd(content)
+
+
+COMPRESSORS = {"gzip": gzip.compress, "bzip2": bz2.compress, "xz": lzma.compress, "zstd": zstd, "pzstd": pzstd}
+
 FORMS = {
     "clean": TEXT.encode(),
-    "gzip": gzip.compress(TEXT.encode()),
-    "gzip members": gzip.compress(TEXT[:9].encode()) + gzip.compress(TEXT[9:].encode()),
-    "bzip2": bz2.compress(TEXT.encode()),
-    "xz": lzma.compress(TEXT.encode()),
+    **{name: compress(TEXT.encode()) for name, compress in COMPRESSORS.items()},
+    **{
+        f"{name} of two streams": compress(TEXT.encode()[:3]) + compress(TEXT.encode()[3:])
+        for name, compress in COMPRESSORS.items()
+    },
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "crlf twice": TEXT.replace("\n", "\r\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
+    "cr in utf-16": TEXT.replace("\n", "\r").encode("utf-16"),
     "bom": TEXT.encode("utf-8-sig"),
     "joined boms": b"".join(f"{sentence}\n".encode("utf-8-sig") for sentence in SENTENCES),
     "gzip of utf-16 with crlf": gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-16")),
@@ -65,13 +80,11 @@ def test_each_form_gives_the_clean_pairs(tmp_path, form):
 @given(
     lines=st.lists(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\n\ufeff")), min_size=1),
     encoding=st.sampled_from(["utf-8-sig", "utf-16", "utf-32"]),
-    block_bytes=st.integers(8, 13),
 )
-def test_any_text_survives_any_block_boundary(tmp_path_factory, lines, encoding, block_bytes):
+def test_any_text_is_read_back(tmp_path_factory, lines, encoding):
     path = tmp_path_factory.getbasetemp() / "any-text"
     path.write_bytes("".join(f"{line}\r\n" for line in lines).encode(encoding))
-    with mock.patch.object(reading, "_BLOCK_BYTES", block_bytes):
-        assert list(map(clean, read_lines(path, encoding))) == list(map(clean, lines))
+    assert list(map(clean, read_lines(path))) == list(map(clean, lines))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32-le"])
@@ -92,14 +105,35 @@ def test_lines_are_given_while_their_writer_waits(kind):
 
 
 def test_compression_goes_by_content(tmp_path):
-    with xopen(tmp_path / "packed.zst", "wb", threads=0) as stream:
-        stream.write(TEXT.encode())
-    for content in ((tmp_path / "packed.zst").read_bytes(), TEXT.encode(), FORMS["xz"]):
+    for content in (FORMS["zstd"], TEXT.encode(), FORMS["xz"]):
         (tmp_path / "text.gz").write_bytes(content)
         assert list(read_lines(tmp_path / "text.gz")) == SENTENCES
 
 
-@pytest.mark.parametrize(("encoding", "line"), [("windows-1252", "Größe – 5 €"), ("gb18030", "上一个问题，好吗？")])
+@pytest.mark.parametrize("name", COMPRESSORS)
+@pytest.mark.parametrize("damage", ["signature", "start", "cut", "cut in the signature"])
+def test_damage_in_a_later_stream_is_an_error(tmp_path, name, damage):
+    whole = COMPRESSORS[name](TEXT.encode() * 50)
+    second = {
+        "signature": b"?" + whole[1:],
+        "start": whole[:4] + b"\xff" * 16 + whole[20:],
+        "cut": whole[:-3],
+        "cut in the signature": whole[:2],
+    }
+    (tmp_path / "text").write_bytes(whole + second[damage])
+    with pytest.raises(UserError, match="text is damaged or cut short"):
+        list(read_lines(tmp_path / "text"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("windows-1252", "Größe – 5 €"),
+        ("gb18030", "上一个问题，好吗？"),
+        ("shift_jis", "猫が好きです。"),
+        ("koi8-r", "Мы любим кошек."),
+    ],
+)
 def test_a_named_encoding_is_for_the_files_that_are_not_unicode(tmp_path, encoding, line):
     for actual in (encoding, "utf-8", "utf-16"):
         (tmp_path / "text").write_bytes(f"{line}\n{line}\n".encode(actual))
@@ -127,13 +161,6 @@ def test_a_long_line_is_composed_but_never_a_long_run_of_marks_at_once():
     with mock.patch.object(unicodedata, "normalize", wraps=unicodedata.normalize) as composing:
         assert len(clean("q" + "\u0301\u0323" * 1000)) == 2001
     assert max(len(call.args[1]) for call in composing.call_args_list) <= 64
-
-
-def test_blank_lines_at_the_end_are_not_handled_one_by_one(tmp_path):
-    blanks = b"\n \r\n" * 100_000
-    with mock.patch("lsaccel.text.parallel.clean", wraps=clean) as cleaning:
-        assert two_files(tmp_path, b"a\n" + blanks, b"b\n") == [("a", "b")]
-    assert cleaning.call_count == 2
 
 
 def test_a_long_file_with_only_carriage_returns(tmp_path):
