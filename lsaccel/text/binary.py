@@ -34,10 +34,14 @@ class DatasetWriter:
 
     def add(self, sentences: Sequence[Sequence[int]]) -> None:
         ids = np.fromiter(itertools.chain.from_iterable(sentences), self._id_type)
-        with open(self._tokens, "ab") as tokens, open(self._lengths, "ab") as lengths:
-            tokens.write(ids.tobytes())
-            lengths.write(np.fromiter(map(len, sentences), "<i4").tobytes())
-        self.sentences += len(sentences)
+        self.add_joined(ids, np.fromiter(map(len, sentences), int))
+
+    def add_joined(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        """Add sentences whose ids lie end to end."""
+        with open(self._tokens, "ab") as token_file, open(self._lengths, "ab") as length_file:
+            token_file.write(ids.astype(self._id_type).tobytes())
+            length_file.write(lengths.astype("<i4").tobytes())
+        self.sentences += len(lengths)
         self.token_counts += np.bincount(ids, minlength=len(self.token_counts))
 
     def finish(self, repeat: int = 1) -> None:

@@ -12,24 +12,53 @@ _SOURCE_WORDS = {"source", "src", "original"}
 _TARGET_WORDS = {"target", "tgt", "trg", "translation", "translated"}
 _TEXT_WORDS = {"text", "sentence", "sentences", "sent", "segment", "string"}
 _OTHER_WORDS = {"input", "output", "reference", "ref", "col", "column", "lang", "language", "side", "id", "a", "b"}
+_CODE_WORDS = {"lang", "language", "code", "locale"}
 _LONGEST_LABEL = 60
 _SHORTEST_BOILERPLATE = 6  # characters at the start of every cell, as in a licence
 
 
 def match_header(labels: Sequence[str], languages: tuple[str, str]) -> Columns | None:
     """The columns that are named for the two languages or, failing that, as source and target."""
-    if any(len(label) > _LONGEST_LABEL for label in labels):
-        labels = [label if len(label) <= _LONGEST_LABEL else "" for label in labels]
+    return match_languages(labels, languages) or _match_roles(labels, _TEXT_WORDS)
+
+
+def match_languages(labels: Sequence[str], languages: tuple[str, str]) -> Columns | None:
+    labels = [label if len(label) <= _LONGEST_LABEL else "" for label in labels]
     for spellings in (labels, [_language_in(label) for label in labels]):
         source, target = (closest(language, spellings) for language in languages)
         if source is not None and target is not None and source != target:
             return source, target
-    roles = [set(_words(label.rpartition(".")[2])) - _TEXT_WORDS for label in labels]
+    return None
+
+
+def _match_roles(labels: Sequence[str], filler: set[str]) -> Columns | None:
+    roles = [set(_words(label.rpartition(".")[2])) - filler for label in labels]
     sources, targets = (
         [index for index, words in enumerate(roles) if words and words <= role]
         for role in (_SOURCE_WORDS, _TARGET_WORDS)
     )
     return (sources[0], targets[0]) if len(sources) == len(targets) == 1 else None
+
+
+def code_columns(rows: Sequence[Sequence[object]]) -> Columns | None:
+    """The two columns in which each row states its own languages, as in `deu, eng, Ja., Yes.`"""
+    rows = [row for row in rows if len(row) >= 4]
+    found = [
+        index
+        for index, cells in enumerate(zip(*rows, strict=False))
+        if sum(isinstance(cell, str) and _is_language_code(cell) for cell in cells) > len(rows) / 2
+    ]
+    return (found[0], found[1]) if len(found) == 2 else None
+
+
+def codes_of(columns: Columns, labels: Sequence[str], rows: Sequence[Sequence[object]]) -> Columns | None:
+    """The column that states the language of each of `columns`: by its label, or else in the same order."""
+    codes = code_columns(rows)
+    if codes is None or set(codes) & set(columns):
+        return None
+    if by_role := _match_roles([label * (index in codes) for index, label in enumerate(labels)], _CODE_WORDS):
+        return by_role
+    return codes if columns[0] < columns[1] else (codes[1], codes[0])
 
 
 def match_names(labels: Sequence[str], names: tuple[str, str]) -> Columns | None:
@@ -96,6 +125,10 @@ def _language_in(label: str) -> str:
     filler = "|".join(_SOURCE_WORDS | _TARGET_WORDS | _TEXT_WORDS)
     rest = re.sub(rf"(?i)(?<![a-z])({filler})(?![a-z])", "", label).strip("_-:. ")
     return rest.strip("()[]") if rest.startswith(("(", "[")) else rest.rpartition(".")[2]
+
+
+def _is_language_code(cell: str) -> bool:
+    return re.fullmatch(r"([a-z]{2,3}|[A-Z]{2,3})([-_]\w+)*", cell) is not None and parse_language(cell) is not None
 
 
 def _is_plainly_a_language(spelling: str) -> bool:

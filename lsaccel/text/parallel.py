@@ -1,8 +1,9 @@
 """Find a parallel corpus by its prefix and stream its sentence pairs."""
 
-import collections
 import glob
 import itertools
+import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,17 +11,28 @@ from pathlib import Path
 
 from lsaccel.errors import UserError
 from lsaccel.languages import closest
-from lsaccel.text.reading import COMPRESSED_SUFFIXES, clean, read_lines
-from lsaccel.text.tables import DelimitedText, JsonLines, Pair, Table
+from lsaccel.text.delimited import DelimitedText
+from lsaccel.text.reading import COMPRESSED_SUFFIXES, TOO_LONG, File, clean, read_lines
+from lsaccel.text.records import JsonLines, Parquet
+from lsaccel.text.tables import OtherLanguages, Pair, Reader, Table, plain_name
+from lsaccel.text.tmx import TranslationMemory
 
-_TABLE_SUFFIXES = (".tsv", "", ".csv", ".jsonl", ".json")
+_TABLE_SUFFIXES = (".tsv", "", ".csv", ".jsonl", ".json", ".parquet", ".tmx", ".zip", ".txt.zip")
+
+
+class NoText(UserError):
+    """No file has the prefix."""
+
+
+class OneSide(UserError):
+    """Only one of the two languages has a file with the prefix."""
 
 
 @dataclass(frozen=True)
 class ParallelText:
     """Two aligned files, or one table. Iterating reads it afresh and yields clean pairs."""
 
-    files: tuple[Path, ...]
+    files: tuple[File, ...]
     languages: Pair
     columns: Pair | None = None
     encoding: str | None = None
@@ -41,10 +53,10 @@ class ParallelText:
         return cls(_find_files(prefix, languages), languages, columns, encoding, skip_long)
 
     @cached_property
-    def table(self) -> JsonLines | DelimitedText | None:
+    def table(self) -> Reader | None:
         if len(self.files) == 2:
             return None
-        return Table(self.files[0], self.languages, self.columns, self.encoding, self.skip_long).open()
+        return _reader(Table(self.files[0], self.languages, self.columns, self.encoding, self.skip_long))
 
     def __iter__(self) -> Iterator[Pair]:
         if self.table is not None:
@@ -58,32 +70,42 @@ class ParallelText:
 
 def align(sources: Iterable[str], targets: Iterable[str], names: Pair) -> Iterator[Pair]:
     """Pair two files' lines, up to the last sentence. Their counts must agree, with or without blank lines there."""
-    lines = itertools.zip_longest(map(str.strip, sources), map(str.strip, targets))
-    last_sentences, number, blanks, even = [0, 0], 0, 0, True
-    for filled, run in itertools.groupby(lines, key=any):
-        if not filled:  # a run of blank lines may be very long, so it is only counted
-            ((count, last),) = collections.deque(enumerate(run, start=1), maxlen=1)
-            number, blanks, even = number + count, blanks + count, None not in last
-            continue
-        for source, target in run:
-            number += 1
-            pair = (clean(source or ""), clean(target or ""))
-            last_sentences = [number if pair[0] else last_sentences[0], number if pair[1] else last_sentences[1]]
-            even = source is not None and target is not None
-            if not any(pair):
-                blanks += 1
-            elif even:
+    last_source, last_target, blanks, even = 0, 0, 0, True
+    for number, (source, target) in enumerate(itertools.zip_longest(map(clean, sources), map(clean, targets)), 1):
+        even = source is not None and target is not None
+        if source:
+            last_source = number
+        if target:
+            last_target = number
+        if not source and not target:
+            blanks += 1
+        elif even:
+            if blanks:
                 yield from itertools.repeat(("", ""), blanks)
-                yield pair
                 blanks = 0
-    if not even and last_sentences[0] != last_sentences[1]:
+            yield source, target
+    if not even and last_source != last_target:
         raise UserError(
-            f"{names[0]} has {last_sentences[0]} lines but {names[1]} has {last_sentences[1]}. "
+            f"{names[0]} has {last_source} lines but {names[1]} has {last_target}. "
             "Each line of one must be the translation of the same line of the other"
         )
 
 
-def _find_files(prefix: Path, languages: Pair) -> tuple[Path, ...]:
+def _reader(table: Table) -> Reader:
+    """By the file's suffix or, for text, by the form of its first line."""
+    if table.suffix == ".parquet":
+        return Parquet(table)
+    if table.suffix == ".tmx":
+        return TranslationMemory(table)
+    first = next((line.strip() for _, line in table.filled_lines() if line != TOO_LONG), "")
+    if first.startswith(("<?xml", "<tmx")):
+        return TranslationMemory(table)
+    named_json = table.suffix in (".jsonl", ".ndjson", ".json") and first != ""
+    is_json = "\t" not in first and (named_json or re.match(r'\{\s*"[^"]*"\s*:', first))
+    return JsonLines(table) if is_json or (named_json and first.startswith("{")) else DelimitedText(table)
+
+
+def _find_files(prefix: Path, languages: Pair) -> tuple[File, ...]:
     """`PREFIX.<source>` with `PREFIX.<target>`; failing that a table; failing that other spellings of the two."""
     source, target = (_find_file(f"{prefix}.{language}") for language in languages)
     if not source and not target:
@@ -91,15 +113,38 @@ def _find_files(prefix: Path, languages: Pair) -> tuple[Path, ...]:
             if table := _find_file(f"{prefix}{suffix}"):
                 if stem := _prefix_of_side(prefix, languages):
                     raise UserError(f"{prefix} is one side of a pair of files. Give their prefix, {stem}")
-                return (table,)
+                return _find_members(table, languages) if table.suffix.lower() == ".zip" else (table,)
     source, target = source or _find_side(prefix, languages[0]), target or _find_side(prefix, languages[1])
     if source and target and source != target:
         return source, target
     if source or target:
-        raise UserError(f"found {source or target} but not its other side, {prefix}.{languages[bool(source)]}")
-    raise UserError(
-        f"found neither {prefix}.{languages[0]} with {prefix}.{languages[1]}, nor {prefix}.tsv, .csv or .jsonl, "
-        "plain or compressed"
+        raise OneSide(f"found {source or target} but not its other side, {prefix}.{languages[bool(source)]}")
+    raise NoText(
+        f"found neither {prefix}.{languages[0]} with {prefix}.{languages[1]}, nor {prefix}.tsv, .csv, .jsonl, "
+        ".parquet, .tmx or .zip"
+    )
+
+
+def _find_members(archive: Path, languages: Pair) -> tuple[File, ...]:
+    """The two sides in a zip file, as OPUS has them beside a README and a licence, or else its one table."""
+    try:
+        opened = zipfile.ZipFile(archive)
+    except zipfile.BadZipFile as error:
+        raise UserError(f"{archive} is damaged or cut short: {error}") from None
+    if any(member.flag_bits & 1 for member in opened.infolist()):
+        raise UserError(f"{archive} has a password. Unpack it first")
+    members = [zipfile.Path(opened, name) for name in opened.namelist()]
+    members = [member for member in members if member.is_file() and not member.name.startswith(".")]
+    endings = [plain_name(member).suffix[1:] for member in members]
+    source, target = (closest(language, endings) for language in languages)
+    if source is not None and target is not None and source != target:
+        return members[source], members[target]
+    tables = [member for member, end in zip(members, endings, strict=True) if f".{end}" in _TABLE_SUFFIXES]
+    if len(tables) == 1:
+        return (tables[0],)
+    raise OtherLanguages(
+        f"{archive} does not hold one file for each of {' and '.join(languages)}, or one table, but "
+        f"{', '.join(member.name for member in members[:10]) or 'nothing'}. Unpack it, and give the prefix of a corpus"
     )
 
 
@@ -110,14 +155,14 @@ def _find_file(name: str) -> Path | None:
 
 def _find_side(prefix: Path, language: str) -> Path | None:
     endings = {name[len(str(prefix)) + 1 :].partition(".")[0] for name in glob.glob(f"{glob.escape(str(prefix))}.*")}
-    spellings = sorted(endings)
+    spellings = sorted(ending for ending in endings if _find_file(f"{prefix}.{ending}"))
     index = closest(language, spellings)
     return None if index is None else _find_file(f"{prefix}.{spellings[index]}")
 
 
 def _prefix_of_side(path: Path, languages: Pair) -> str | None:
     """The prefix, if `path` is `PREFIX.<language>`, plain or compressed, and both languages' files exist."""
-    name = path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path
+    name = path.with_name(plain_name(path).name)
     if name.suffix[1:] not in languages:
         return None
     stem = str(name.with_suffix(""))

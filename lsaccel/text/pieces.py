@@ -69,14 +69,25 @@ class Tokenizer:
             if model.decode(model.encode(stand_in)) == stand_in
         }
 
-    def encode(self, sentences: list[str]) -> list[list[int]]:
-        """Ids without an end mark."""
+    def encode(self, sentences: list[str], threads: int = -1) -> list[list[int]]:
+        """Ids without an end mark. By default, on all cores."""
         for character, stand_in in self._stand_ins.items():
             sentences = [sentence.replace(character, stand_in) for sentence in sentences]
         if self._same_ids:
-            return self.model.encode(sentences)
-        encoded = self.model.encode(sentences, out_type=str)
+            return self.model.encode(sentences, num_threads=threads)
+        encoded = self.model.encode(sentences, out_type=str, num_threads=threads)
         return [[self._indices.get(piece, UNK) for piece in pieces] for pieces in encoded]
+
+    def splits_at_spaces(self) -> bool:
+        """Whether a sentence's ids are always those of its words, one after another.
+
+        A unigram model's may not be, since it breaks ties by a rounded sum over the sentence. BPE's scores are ranks.
+        """
+        ids = range(len(self.model))
+        both, first, second = self.encode(["a b", "a", "b"], threads=1)
+        return both == first + second and all(
+            self.model.get_score(index).is_integer() and "▁" not in self.model.id_to_piece(index)[1:] for index in ids
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         text = self.model.decode_pieces([self.symbols[index] for index in ids]) or ""

@@ -1,93 +1,179 @@
 """Turn raw parallel text into a fairseq data folder with its SentencePiece model."""
 
+import dataclasses
+import functools
 import re
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from lsaccel.errors import UserError
+from lsaccel.languages import Multilingual, closeness, read_multilingual
+from lsaccel.text import cleaning
+from lsaccel.text.binarizing import binarize, nothing_left
 from lsaccel.text.binary import DatasetWriter
+from lsaccel.text.chunks import StoredCorpus, store
+from lsaccel.text.cleaning import Rules
+from lsaccel.text.corpora import Corpus, Weighted, find_corpora
 from lsaccel.text.parallel import ParallelText
-from lsaccel.text.pieces import EOS, SPECIAL_SYMBOLS, UNK, Tokenizer, check_model_fits, load_model, read_dictionary
-from lsaccel.text.progress import in_batches, progress_bar, remark
-from lsaccel.text.reading import TOO_LONG
+from lsaccel.text.pieces import SPECIAL_SYMBOLS, Tokenizer, check_model_fits, load_model, read_dictionary
+from lsaccel.text.progress import remark
+from lsaccel.text.sampling import sample_sentences
 from lsaccel.text.tables import Pair
-from lsaccel.text.vocabulary import MODEL_FILE, VocabularySettings, find_dictionary, learn_vocabulary, sample_sentences
+from lsaccel.text.tmx import TranslationMemory
+from lsaccel.text.vocabulary import MODEL_FILE, VocabularySettings, find_dictionary, learn_vocabulary
+from lsaccel.text.workers import default_workers
 from lsaccel.text.writing import new_folder
 
-_BATCH_PAIRS = 2000
-_FAIRSEQ_MAX_POSITIONS = 1024
+Prefixes = Path | str | list[Path | str | Weighted] | None
+Part = tuple[str, Pair]  # a split and a direction
 
 
 def prepare(
     *,
-    source_lang: str,
-    target_lang: str,
-    trainpref: Path | str,
-    validpref: Path | str | None = None,
-    testpref: Path | str | None = None,
+    source_lang: str | None = None,
+    target_lang: str | None = None,
+    lang_pairs: Sequence[str] = (),
+    trainpref: Prefixes = None,
+    validpref: Prefixes = None,
+    testpref: Prefixes = None,
     destdir: Path | str,
     vocab_size: int = VocabularySettings.size,
     character_coverage: float = VocabularySettings.character_coverage,
-    normalization: str | None = None,
+    normalization: str = VocabularySettings.normalization,
     byte_fallback: bool = True,
+    reserve: Sequence[str] = (),
     vocab_from: Path | None = None,
-    max_length: int = 250,
+    max_length: int = Rules.max_length,
+    max_ratio: float = Rules.max_ratio,
+    clean: bool = False,
     columns: Pair | None = None,
     encoding: str | None = None,
+    workers: int | None = None,
     repeat: int = 1,
 ) -> dict[str, int]:
     """Write `destdir` whole or not at all, and return the number of pairs in each split.
 
-    `repeat` stores the training pairs that many times, so that a small corpus batches as tightly as a large one.
+    The arguments are the flags of `lsaccel prepare`. `repeat` stores the training pairs that many times, so that a
+    small corpus batches as tightly as a large one.
     """
-    languages = (source_lang, target_lang)
-    _check_languages(*languages)
-    prefixes = {"train": trainpref, "valid": validpref, "test": testpref}
-    texts = {
-        split: ParallelText.find(
-            Path(prefix), *languages, columns=columns, encoding=encoding, skip_long=split == "train"
-        )
-        for split, prefix in prefixes.items()
-        if prefix is not None
-    }
-    if columns and not any(text.table for text in texts.values()):
-        raise UserError(f"--columns is for tables, but the text is in two files, {texts['train']}")
-    with new_folder(Path(destdir)) as folder:
-        tokenizers = _copy_vocabulary(vocab_from, folder, languages) if vocab_from else None
-        # Counting reads everything, so that a fault in any file is reported before the long work.
-        totals = {split: _count_pairs(split, text) for split, text in texts.items()}
-        if tokenizers is None:
-            settings = VocabularySettings(vocab_size, character_coverage, normalization, byte_fallback)
-            tokenizers = [_learn(texts["train"], totals["train"], settings, max_length, folder)] * 2
-        written = {}
-        for split, text in texts.items():
-            writers = [
-                DatasetWriter(folder / f"{split}.{source_lang}-{target_lang}.{language}", len(tokenizer.symbols))
-                for language, tokenizer in zip(languages, tokenizers, strict=True)
-            ]
-            _encode(split, text, totals[split], tokenizers, writers, max_length)
+    directions = _directions(source_lang, target_lang, lang_pairs)
+    record = _multilingual_record(directions, bool(lang_pairs), vocab_from)
+    languages = record.langs if record else directions[0]
+    settings = VocabularySettings(vocab_size, character_coverage, normalization, byte_fallback, tuple(reserve))
+    rules, workers = Rules(max_length, max_ratio, clean), workers or default_workers()
+    if not trainpref and not (vocab_from and (validpref or testpref)):
+        raise UserError("give --trainpref, or --vocab-from with --validpref or --testpref")
+    corpora = _find({"train": trainpref, "valid": validpref, "test": testpref}, directions, columns, encoding)
+    labels = {part: f"{part[0]} {'-'.join(part[1])}" if len(directions) > 1 else part[0] for part in corpora}
+
+    with new_folder(Path(destdir)) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
+        if vocab_from:
+            tokenizers = _copy_vocabulary(vocab_from, folder, languages, reserve, shared=record is not None)
+        stored = _read(corpora, labels, rules, Path(scratch), workers)
+        if not vocab_from:
+            training = [one for (split, _), ones in stored.items() if split == "train" for one in ones]
+            tokenizer = _learn(training, settings, rules, record is not None, folder, workers)
+            tokenizers = dict.fromkeys(languages, tokenizer)
+
+        written: dict[str, int] = {}
+        training_counts = []
+        for (split, direction), ones in stored.items():
+            sides = [tokenizers[language] for language in direction]
+            stems = [folder / f"{split}.{'-'.join(direction)}.{language}" for language in direction]
+            writers = [DatasetWriter(stem, len(side.symbols)) for stem, side in zip(stems, sides, strict=True)]
+            binarize(labels[split, direction], ones, sides, writers, rules if split == "train" else None, workers)
             for writer in writers:
                 writer.finish(repeat if split == "train" else 1)
-            if split == "train" and not vocab_from:
-                counts = writers[0].token_counts + writers[1].token_counts
-                for language in languages:
-                    _write_dictionary(folder / f"dict.{language}.txt", tokenizers[0], counts)
-            written[split] = writers[0].sentences
+            if split == "train":
+                training_counts += [writer.token_counts for writer in writers]
+            written[split] = written.get(split, 0) + writers[0].sentences
+        if not vocab_from:
+            _write_dictionaries(folder, languages, tokenizer, np.sum(training_counts, 0))
+        if record:
+            record.write(folder)
     return written
 
 
-def _check_languages(source_lang: str, target_lang: str) -> None:
-    for language in (source_lang, target_lang):
-        if not re.fullmatch(r"\w[\w-]*", language):
-            raise UserError(f"{language!r} cannot name a language: use letters, digits, _ and -, as in en or pt_BR")
-    if source_lang == target_lang:
-        raise UserError(f"both languages are called {source_lang!r}. Give them different names, such as src and tgt")
+def _directions(source_lang: str | None, target_lang: str | None, lang_pairs: Sequence[str]) -> list[Pair]:
+    if source_lang and target_lang and not lang_pairs:
+        directions = [(source_lang, target_lang)]
+    elif lang_pairs and not source_lang and not target_lang:
+        directions = list(dict.fromkeys(map(_split_pair, lang_pairs)))
+    else:
+        raise UserError("give either --source-lang and --target-lang, or --lang-pairs")
+    for source, target in directions:
+        for language in (source, target):
+            if not re.fullmatch(r"\w[\w-]*", language):
+                raise UserError(f"{language!r} cannot name a language: use letters, digits, _ and -, as in en or pt_BR")
+        if source == target:
+            raise UserError(f"both languages are called {source!r}. Give them different names, such as src and tgt")
+    return directions
 
 
-def _copy_vocabulary(origin: Path, folder: Path, languages: Pair) -> list[Tokenizer]:
+def _split_pair(pair: str) -> Pair:
+    if pair.count("-") != 1:
+        raise UserError(f"{pair!r} is not a language pair. Join two languages with one hyphen, as in de-en or en-pt_BR")
+    source, _, target = pair.partition("-")
+    return source, target
+
+
+def _multilingual_record(directions: list[Pair], asked: bool, vocab_from: Path | None) -> Multilingual | None:
+    """A reused vocabulary keeps its languages in their order, so that each tag keeps its id."""
+    earlier = read_multilingual(vocab_from) if vocab_from else None
+    if not earlier and not asked:
+        return None
+    pairs = ["-".join(_split_pair("-".join(direction))) for direction in directions]
+    languages = sorted({language for direction in directions for language in direction})
+    if not earlier:
+        return Multilingual(languages, pairs)
+    new = [language for language in languages if language not in earlier.langs]
+    for language in new:
+        if known := [other for other in earlier.langs if closeness(language, other) >= 3]:
+            raise UserError(f"{vocab_from} calls {language} {known[0]}. Use that name, so that it keeps its tag")
+        remark(f"{language} is new to the vocabulary of {vocab_from}: no model trained with it has learned that tag")
+    return dataclasses.replace(earlier, langs=[*earlier.langs, *new], lang_pairs=pairs)
+
+
+def _find(
+    prefixes: dict[str, Prefixes], directions: list[Pair], columns: Pair | None, encoding: str | None
+) -> dict[Part, list[Corpus]]:
+    corpora: dict[Part, list[Corpus]] = {}
+    for split, given in prefixes.items():
+        if given:
+            listed = given if isinstance(given, list) else [given]
+            weighted = [prefix if isinstance(prefix, Weighted) else Weighted(Path(prefix)) for prefix in listed]
+            find = functools.partial(ParallelText.find, columns=columns, encoding=encoding, skip_long=split == "train")
+            corpora |= {(split, pair): found for pair, found in find_corpora(weighted, directions, find).items()}
+    texts = [corpus.text for found in corpora.values() for corpus in found]
+    if columns and all(text.table is None or isinstance(text.table, TranslationMemory) for text in texts):
+        raise UserError(f"--columns is for tables, but the text is in {texts[0]}")
+    return corpora
+
+
+def _read(
+    corpora: dict[Part, list[Corpus]], labels: dict[Part, str], rules: Rules, scratch: Path, workers: int
+) -> dict[Part, list[StoredCorpus]]:
+    """Read everything, so that a fault in any file is reported before the long work."""
+    stored = {
+        part: [StoredCorpus(corpus, list(store(corpus, scratch))) for corpus in found]
+        for part, found in corpora.items()
+        if part[0] != "train"
+    }
+    held_out = cleaning.held_out_hashes([one for ones in stored.values() for one in ones])
+    for part, found in corpora.items():
+        if part[0] == "train":
+            stored[part] = cleaning.check(labels[part], found, held_out, rules, scratch, workers)
+            cleaning.report(labels[part], stored[part], rules)
+    return {part: stored[part] for part in corpora}
+
+
+def _copy_vocabulary(
+    origin: Path, folder: Path, languages: Sequence[str], reserved: Sequence[str], shared: bool
+) -> dict[str, Tokenizer]:
     if not (origin / MODEL_FILE).is_file():
         fault = f"has no {MODEL_FILE}" if origin.is_dir() else "is not a folder"
         raise UserError(
@@ -95,104 +181,42 @@ def _copy_vocabulary(origin: Path, folder: Path, languages: Pair) -> list[Tokeni
         )
     model = load_model(origin / MODEL_FILE)
     shutil.copyfile(origin / MODEL_FILE, folder / MODEL_FILE)
-    tokenizers = []
+    tokenizers: dict[str, Tokenizer] = {}
+    by_content: dict[tuple[str, ...], Tokenizer] = {}
     for language in languages:
         path = find_dictionary(origin, language)
-        symbols = read_dictionary(path)
-        check_model_fits(model, symbols, origin / MODEL_FILE, origin)
+        symbols = tuple(read_dictionary(path))
+        if symbols not in by_content:
+            check_model_fits(model, symbols, origin / MODEL_FILE, origin)
+            by_content[symbols] = Tokenizer(model, symbols)
         shutil.copyfile(path, folder / f"dict.{language}.txt")
-        tokenizers.append(Tokenizer(model, symbols))
+        tokenizers[language] = by_content[symbols]
+    if shared and len(by_content) > 1:
+        raise UserError(f"the languages of {origin} have different dictionaries, and --lang-pairs needs one for all")
+    for symbol in reserved:
+        if model.encode(symbol, out_type=str)[-1:] != [symbol] or not any(symbol in known for known in by_content):
+            raise UserError(
+                f"the vocabulary of {origin} has no piece {symbol}. Reserve it when a vocabulary is learned"
+            )
     return tokenizers
 
 
-def _batches(text: ParallelText) -> Iterator[list[Pair]]:
-    return in_batches(text, _BATCH_PAIRS, lambda pair: len(pair[0]) + len(pair[1]))
-
-
-def _count_pairs(split: str, text: ParallelText) -> int:
-    if text.table:
-        remark(f"{text}: reading {text.table.description}")
-    total = 0
-    with progress_bar(f"checking {split}", "pairs") as bar:
-        for batch in _batches(text):
-            total += len(batch)
-            bar.update(len(batch))
-    if total == 0:
-        raise UserError(f"there are no sentences in {text}")
-    return total
-
-
-def _learn(text: ParallelText, total: int, settings: VocabularySettings, max_length: int, folder: Path) -> Tokenizer:
-    def sentences() -> Iterator[str]:
-        with progress_bar("sampling train", "pairs", total) as bar:
-            for pair in text:
-                bar.update()
-                # Leave out the pairs that will be dropped whatever the vocabulary is.
-                if all(pair) and TOO_LONG not in pair and max(pair[0].count(" "), pair[1].count(" ")) < max_length:
-                    yield from pair
-
-    sample = sample_sentences(sentences())
+def _learn(
+    training: list[StoredCorpus], settings: VocabularySettings, rules: Rules, balanced: bool, folder: Path, workers: int
+) -> Tokenizer:
+    sample = sample_sentences(training, rules, settings.size, balanced, workers)
     if not sample:
-        raise _nothing_left(text, max_length)
+        raise nothing_left(training, rules)
     remark(f"learning {settings.size:,} pieces from {len(sample):,} sentences")
-    (folder / MODEL_FILE).write_bytes(learn_vocabulary(sample, settings, str(text)))
+    origin = str(training[0].corpus.text) if len(training) == 1 else "the training text"
+    (folder / MODEL_FILE).write_bytes(learn_vocabulary(sample, settings, origin))
     model = load_model(folder / MODEL_FILE)
-    if settings.byte_fallback and not model.is_byte(len(SPECIAL_SYMBOLS)):
+    if settings.byte_fallback and not model.is_byte(model.piece_to_id("<0x00>")):
         remark(f"{settings.size:,} pieces leave no room for byte pieces, so unseen characters will be <unk>")
     return Tokenizer(model, model.id_to_piece(list(range(len(model)))))
 
 
-def _encode(
-    split: str,
-    text: ParallelText,
-    total: int,
-    tokenizers: list[Tokenizer],
-    writers: list[DatasetWriter],
-    max_length: int,
-) -> None:
-    training = split == "train"
-    limit = max_length if training else _FAIRSEQ_MAX_POSITIONS - 1
-    longest = limit * max(tokenizer.longest_piece for tokenizer in tokenizers)  # in characters
-    empty, too_long = 0, 0
-    with progress_bar(f"encoding {split}", "pairs", total) as bar:
-        for batch in _batches(text):
-            bar.update(len(batch))
-            if training:  # drop what cannot fit without encoding it
-                fitting = [pair for pair in batch if TOO_LONG not in pair and max(map(len, pair)) <= longest]
-                too_long += len(batch) - len(fitting)
-                batch = fitting
-            sides = (tokenizer.encode([pair[side] for pair in batch]) for side, tokenizer in enumerate(tokenizers))
-            kept = []
-            for pair in zip(*sides, strict=True):
-                is_empty = not all(pair)
-                is_too_long = not is_empty and max(map(len, pair)) > limit
-                empty += is_empty
-                too_long += is_too_long
-                if not training or not (is_empty or is_too_long):
-                    kept.append(pair)
-            for side, writer in enumerate(writers):
-                writer.add([[*pair[side], EOS] for pair in kept])
-    if writers[0].sentences == 0:
-        raise _nothing_left(text, max_length)
-    report = f"{split}: {writers[0].sentences:,} pairs"
-    if empty or too_long:
-        action = "dropped" if training else "kept"
-        report += f"; {action} {empty:,} with an empty side and {too_long:,} longer than {limit:,} pieces"
-    if too_long and not training:
-        report += ", for which fairseq needs --skip-invalid-size-inputs-valid-test or more positions"
-    rates = (_unknown_rate(writer, language) for writer, language in zip(writers, text.languages, strict=True))
-    remark(f"{report}; unknown pieces: {', '.join(rates)}")
-
-
-def _unknown_rate(writer: DatasetWriter, language: str) -> str:
-    unknown, pieces = int(writer.token_counts[UNK]), int(writer.token_counts.sum()) - writer.sentences
-    return f"{language} {100 * unknown / pieces:.3g}% ({unknown:,} of {pieces:,})" if unknown else f"{language} 0%"
-
-
-def _nothing_left(text: ParallelText, max_length: int) -> UserError:
-    return UserError(f"every pair in {text} has an empty side or is longer than {max_length} pieces")
-
-
-def _write_dictionary(path: Path, tokenizer: Tokenizer, counts: np.ndarray) -> None:
+def _write_dictionaries(folder: Path, languages: Sequence[str], tokenizer: Tokenizer, counts: np.ndarray) -> None:
     entries = [f"{symbol} {count}\n" for symbol, count in zip(tokenizer.symbols, counts, strict=True)]
-    path.write_text("".join(entries[len(SPECIAL_SYMBOLS) :]), encoding="utf-8")
+    for language in languages:
+        (folder / f"dict.{language}.txt").write_text("".join(entries[len(SPECIAL_SYMBOLS) :]), encoding="utf-8")

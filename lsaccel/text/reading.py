@@ -39,7 +39,7 @@ def read_lines(path: File, encoding: str | None = None, skip_long: bool = False)
 
 def stream_lines(stream: IO[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
     """Like `read_lines`, for an open file or pipe, which stays open. A typed line is yielded at once."""
-    with open(stream.fileno(), "rb", _HEAD_BYTES, closefd=False) as own, _decompressed(own, name) as plain:
+    with _buffered(io.FileIO(stream.fileno(), closefd=False)) as own, _decompressed(own, name) as plain:
         yield from _lines(plain, name, encoding, skip_long=False)
 
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import random
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,14 +12,12 @@ from sentencepiece import SentencePieceProcessor
 from lsaccel.errors import UserError
 from lsaccel.languages import closest
 from lsaccel.text.pieces import BOS, EOS, PAD, SPECIAL_SYMBOLS, STAND_INS, UNK, read_dictionary
-from lsaccel.text.progress import remark
+from lsaccel.text.reading import clean
 
 MODEL_FILE = "sentencepiece.model"
 
-# SentencePiece holds all that it learns from in memory, so a large corpus is sampled.
-_SAMPLE_SENTENCES = 400_000
 # SentencePiece's BPE trainer aborts the process on a word of over 65,535 characters.
-_LONGEST_SENTENCE = 4096
+LONGEST_SENTENCE = 4096
 # There is room for the 256 byte pieces if this many pieces of several characters remain.
 _FEWEST_MERGED_PIECES = 128
 # The trainer cuts the names of its own pieces out of the text, and so never sees their characters.
@@ -32,64 +28,31 @@ _PIECE_NAME = re.compile(r"<(?=(unk|/?s|pad|0x[0-9A-F]{2})>)")
 class VocabularySettings:
     size: int = 8000
     character_coverage: float = 1.0
-    normalization: str | None = None  # "nfc" or "nfkc"; by default NFC, unless only NFKC fits the size
+    normalization: str = "nfc"  # or "nfkc"
     byte_fallback: bool = True
+    reserved: tuple[str, ...] = ()  # symbols that are always one piece
 
-
-def sample_sentences(sentences: Iterable[str], size: int = _SAMPLE_SENTENCES) -> list[str]:
-    """A repeatable uniform sample, with every character of the text in it."""
-    generator = random.Random(0)
-    sample: list[str] = []
-    first_uses: list[str] = []
-    characters: set[str] = set()
-    seen = 0
-    for sentence in sentences:
-        sentence, rest = sentence[:_LONGEST_SENTENCE], sentence[_LONGEST_SENTENCE:]
-        if rest:
-            first_uses += sorted(set(rest) - characters - set(sentence))
-            characters.update(set(rest) - set(sentence))
-        if not characters.issuperset(sentence):
-            characters.update(sentence)
-            first_uses.append(sentence)
-            continue
-        seen += 1
-        if seen <= size:
-            sample.append(sentence)
-        elif (slot := int(generator.random() * seen)) < size:
-            sample[slot] = sentence
-    return first_uses + sample
+    def __post_init__(self) -> None:
+        for symbol in self.reserved:
+            if _PIECE_NAME.match(symbol):
+                raise UserError(f"{symbol} cannot be reserved: the vocabulary has its own use for it")
+            if clean(symbol) != symbol or not re.fullmatch(r"[^ ▁▅]+", symbol):
+                raise UserError(f"{symbol!r} cannot be reserved: a symbol is one word, such as <BT>")
 
 
 def learn_vocabulary(sentences: list[str], settings: VocabularySettings, origin: str) -> bytes:
     """A serialised BPE model of exactly `settings.size` pieces, the special ones included."""
-    try:
-        return _learn(sentences, settings, settings.normalization == "nfkc", origin)
-    except UserError as refusal:
-        if settings.normalization:
-            raise
-        try:
-            model = _learn(sentences, settings, True, origin)
-        except UserError:
-            raise refusal from None
-    remark(
-        f"warning: {settings.size:,} pieces suit this text only under NFKC, so full-width punctuation and the like "
-        "will not come back as they went in. To keep them, pass --normalization nfc and another --vocab-size"
-    )
-    return model
-
-
-def _learn(sentences: list[str], settings: VocabularySettings, nfkc: bool, origin: str) -> bytes:
     size = settings.size
-    if not nfkc:
+    if settings.normalization != "nfkc":
         sentences = list(map(_in_plain_sight, sentences))
     with_bytes = None
     if settings.byte_fallback:
         with contextlib.suppress(UserError):  # if the cause is not the byte pieces, it is reported below
-            with_bytes = _train(sentences, settings, nfkc, True, origin)
+            with_bytes = _train(sentences, settings, True, origin)
     if with_bytes and _merged_pieces(with_bytes) >= _FEWEST_MERGED_PIECES:
         model = with_bytes
     else:
-        model = _train(sentences, settings, nfkc, False, origin)
+        model = _train(sentences, settings, False, origin)
         if with_bytes and len(model) < size:
             model = with_bytes
     if len(model) < size:
@@ -113,21 +76,24 @@ def _merged_pieces(model: SentencePieceProcessor) -> int:
 
 
 def _train(
-    sentences: list[str], settings: VocabularySettings, nfkc: bool, byte_fallback: bool, origin: str
+    sentences: list[str], settings: VocabularySettings, byte_fallback: bool, origin: str
 ) -> SentencePieceProcessor:
     """A model of up to `settings.size` pieces."""
     model = io.BytesIO()
+    fewest = len(SPECIAL_SYMBOLS) + len(settings.reserved) + 1  # below this, the trainer's error does not say why
     try:
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(sentences),
             model_writer=model,
             model_type="bpe",
-            vocab_size=max(settings.size, len(SPECIAL_SYMBOLS) + 1),  # below this, its error does not say what is wrong
+            vocab_size=max(settings.size, fewest),
             hard_vocab_limit=False,
             character_coverage=settings.character_coverage,
-            normalization_rule_name="nmt_nfkc" if nfkc else "identity",  # the reader has already composed the text
+            # The reader has already composed the text.
+            normalization_rule_name="nmt_nfkc" if settings.normalization == "nfkc" else "identity",
+            user_defined_symbols=list(dict.fromkeys(settings.reserved)),
             byte_fallback=byte_fallback,
-            max_sentence_length=5 * _LONGEST_SENTENCE,
+            max_sentence_length=5 * LONGEST_SENTENCE,
             minloglevel=2,
             bos_id=BOS,
             pad_id=PAD,
@@ -138,7 +104,7 @@ def _train(
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
             raise UserError(
                 f"a vocabulary of {settings.size} is too small for {origin}: the characters alone need {needed[1]}. "
-                "Raise --vocab-size"
+                "Raise --vocab-size, or leave out the rarest with --character-coverage 0.9995"
             ) from None
         raise UserError(f"SentencePiece could not learn a vocabulary from {origin}: {error}") from None
     return SentencePieceProcessor(model_proto=model.getvalue())

@@ -47,7 +47,7 @@ def test_version(capsys):
     [
         ("", "required: COMMAND"),
         ("tarin", "invalid choice"),
-        ("prepare -s en", "required: -t/--target-lang, --trainpref"),
+        ("prepare --trainpref train:0", "a weight is above 0"),
         ("prepare -s en -t de --trainpref x --vocab-size 8k", "expected a whole number"),
         ("translate x --beam 0", "expected a whole number"),
         ("translate x --fp16 --bf16", "not allowed with"),

@@ -2,6 +2,7 @@
 
 import gzip
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from sentencepiece import SentencePieceProcessor
 
 from lsaccel.cli.main import main
 from lsaccel.errors import UserError
-from lsaccel.text import binary, vocabulary
-from lsaccel.text import prepare as preparing
+from lsaccel.text import binary, chunks, sampling
 from lsaccel.text.grammar import synthetic_pairs
 from lsaccel.text.prepare import prepare
+from lsaccel.text.vocabulary import learn_vocabulary
 from lsaccel.text.writing import new_folder
 from tests.support.fairseq_runs import run
 
@@ -44,7 +45,7 @@ def sentences(folder, stem):
 
 
 def test_the_folder_is_what_fairseq_preprocess_writes(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "_BATCH_PAIRS", 7)
+    monkeypatch.setattr(chunks, "_CHUNK_PAIRS", 7)
     monkeypatch.setattr(binary, "_BLOCK_SENTENCES", 11)
     valid = [*PAIRS[:5], ("", "Hund"), ("Ω unseen", "Hund")]
     ours = prepared(tmp_path, validpref=write(tmp_path / "valid", valid))
@@ -191,28 +192,33 @@ def test_an_empty_folder_is_filled_and_a_full_one_is_kept(tmp_path):
     assert contents(tmp_path / "bin") == before
 
 
-def test_the_sample_is_bounded_spread_out_and_has_every_character():
-    text = [f"{number:05}" for number in range(10_000)] + ["Ω"]
-    sample = vocabulary.sample_sentences(text, size=200)
-    assert 200 <= len(sample) <= 211
-    assert set("".join(sample)) == set("".join(text))
-    assert 70 < sum(sentence >= "05000" for sentence in sample) < 130
-    assert sample == vocabulary.sample_sentences(text, size=200)
+@pytest.mark.parametrize("filler", ["", "猫" * 100])
+def test_the_sample_is_bounded_in_bytes_spread_out_and_has_every_character(tmp_path, monkeypatch, filler):
+    monkeypatch.setattr(sampling, "_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr(sampling, "_BYTES_PER_PIECE", 1)
+    pairs = [(f"{number:05}{filler}", f"{number:05}!") for number in range(4001)] + [("Ω", "ω")]
+    with mock.patch("lsaccel.text.prepare.learn_vocabulary", wraps=learn_vocabulary) as learning:
+        prepared(tmp_path, pairs, vocab_size=40)
+    sample = learning.call_args.args[0]
+    assert 19_000 < len("".join(sample).encode()) < 21_000
+    assert set("".join(sample)) == set("".join(map("".join, pairs)))
+    assert 0.45 < np.mean([sentence >= "02000" for sentence in sample]) < 0.55
 
 
-def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "sample_sentences", lambda text: vocabulary.sample_sentences(text, size=500))
-    monkeypatch.setattr(preparing, "_BATCH_PAIRS", 100)
+def test_memory_grows_by_only_a_few_bytes_for_each_pair(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr(sampling, "_BYTES_PER_PIECE", 1)
+    monkeypatch.setattr(chunks, "_CHUNK_PAIRS", 100)
     monkeypatch.setattr(binary, "_BLOCK_SENTENCES", 100)
 
     def peak_bytes(copies):
         prefix = write(tmp_path / f"train{copies}", PAIRS * copies)
         tracemalloc.start()
         try:
-            prepare(source_lang="en", target_lang="de", trainpref=prefix, destdir=f"{prefix}-bin", vocab_size=150)
+            prepare(lang_pairs=["en-de"], trainpref=prefix, destdir=f"{prefix}-bin", vocab_size=150, workers=1)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
     small = peak_bytes(15)
-    assert peak_bytes(60) < 1.2 * small
+    assert peak_bytes(60) - small < 30 * 45 * len(PAIRS)

@@ -56,12 +56,9 @@ def test_nfkc_is_an_option(tmp_path):
     assert stored(folder, "train")[-1] == ("fine", "好,吗?")
 
 
-def test_a_size_that_fits_only_under_nfkc_still_works_and_says_so(tmp_path, capsys):
-    pairs = [("abcdefgh", "ａｂｃｄｅｆｇｈ")]
-    assert stored(prepared(tmp_path, pairs, vocab_size=14), "train") == [("abcdefgh", "abcdefgh")]
-    assert "only under NFKC" in capsys.readouterr().err
+def test_a_small_size_never_changes_the_text_unasked(tmp_path):
     with pytest.raises(UserError, match="the characters alone need 21"):
-        prepared(tmp_path, pairs, name="nfc", vocab_size=14, normalization="nfc")
+        prepared(tmp_path, [("abcdefgh", "ａｂｃｄｅｆｇｈ")], vocab_size=14)
 
 
 def test_the_size_that_a_tiny_text_allows_works(tmp_path):
