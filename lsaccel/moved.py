@@ -6,17 +6,19 @@ import importlib
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# A module that is gone -> the modules that now hold its classes.
+_MODEL = "lsaccel.fairseq_ext.model"
+_FLAT = dict.fromkeys(("FlatParameters", "Transient"), "lsaccel.engine.params.flat")
+# For each module that is gone, the classes that stored pickles name in it, and where each of them is now.
 MOVED = {
-    "lsaccel.nn.flat": ["lsaccel.engine.flat"],
-    "lsaccel.nn.backend": ["lsaccel.engine.backend"],
-    "lsaccel.optim.launches": ["lsaccel.engine.launches"],
-    "lsaccel.fairseq_ext.coders": ["lsaccel.fairseq_ext.model.encoder", "lsaccel.fairseq_ext.model.decoder"],
-    "lsaccel.fairseq_ext.layers": ["lsaccel.fairseq_ext.model.layers"],
-    "lsaccel.fairseq_ext.whole_step": ["lsaccel.fairseq_ext.model.whole_step"],
-    "lsaccel.fairseq_ext.twins": ["lsaccel.fairseq_ext.registry"],
-    "lsaccel.fairseq_ext.optimizer": ["lsaccel.fairseq_ext.registry"],
-    "lsaccel.fairseq_ext.optimizer_fused": ["lsaccel.fairseq_ext.trainer.fused_optimizer"],
+    "lsaccel.nn.flat": _FLAT,
+    "lsaccel.engine.flat": _FLAT,
+    "lsaccel.fairseq_ext.coders": {"FusedEncoder": f"{_MODEL}.encoder", "FusedDecoder": f"{_MODEL}.decoder"},
+    "lsaccel.fairseq_ext.layers": dict.fromkeys(("FusedEncoderLayer", "FusedDecoderLayer"), f"{_MODEL}.layers"),
+    "lsaccel.fairseq_ext.whole_step": {"WholeStep": f"{_MODEL}.whole_step"},
+    "lsaccel.fairseq_ext.twins": dict.fromkeys(
+        ("LSTransformerModel", "LSBARTModel", "LSTransformerLanguageModel"), "lsaccel.fairseq_ext.registry"
+    ),
+    "lsaccel.fairseq_ext.optimizer": {"LSAdam": "lsaccel.fairseq_ext.registry"},
 }
 
 
@@ -30,5 +32,5 @@ class MovedModules:
         """Python's own empty module will do."""
 
     def exec_module(self, module: ModuleType) -> None:
-        for home in map(importlib.import_module, MOVED[module.__name__]):
-            vars(module).update((name, value) for name, value in vars(home).items() if not name.startswith("__"))
+        for name, home in MOVED[module.__name__].items():
+            setattr(module, name, getattr(importlib.import_module(home), name))

@@ -57,7 +57,7 @@ class CrossAttention(NamedTuple):
     norm: Norm
     dropout: float = 0.0
     attention_dropout: float = 0.0
-    kv_start: int = 0  # the first column of its keys in `Context.memory_kv`
+    kv_start: int = 0  # the first column of its keys in `Context.memory_kv`, which `with_kv_starts` sets
 
     @property
     def input(self) -> Linear:
@@ -90,6 +90,19 @@ class CrossAttention(NamedTuple):
 
 
 Attention = SelfAttention | CrossAttention
+
+
+def with_kv_starts(layers: Sequence[Sequence[Sublayer]]) -> list[Sequence[Sublayer]]:
+    """Tells each cross-attention where its keys and values lie, if `Stack.memory` makes them in the layers' order."""
+    placed: list[Sequence[Sublayer]] = []
+    start = 0
+    for layer in layers:
+        placed.append(sublayers := list(layer))
+        for position, sublayer in enumerate(sublayers):
+            if isinstance(sublayer, CrossAttention):
+                sublayers[position] = sublayer._replace(kv_start=start)
+                start += 2 * sublayer.heads.width
+    return placed
 
 
 def kv_gradient_parts(backend: Backend, layers: Sequence[Sequence[Sublayer]], memory: Linear) -> int:
@@ -144,5 +157,5 @@ def _kernel_writes_for(product: Linear, backend: Backend, heads: Heads) -> bool:
 def _cast_ahead(backend: Backend, x: Tensor, before: Linear, after: Linear, gradient: bool) -> tuple[Tensor, Scaled]:
     """`x` for the product before attention, and the weight of the one after it, which attention cannot cast."""
     if before.fp8:
-        return cast_with_next_weight(backend, x, before.to_cast, after.to_cast, gradient=gradient)
-    return x, cast_weight(backend, after.to_cast, backend.dtype(after.weight.value), gradient=gradient)
+        return cast_with_next_weight(backend, x, before.weight.value, after.weight.value, gradient=gradient)
+    return x, cast_weight(backend, after.weight.value, gradient=gradient)

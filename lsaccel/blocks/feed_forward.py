@@ -57,7 +57,9 @@ class FeedForward(NamedTuple):
         expanded, x = self.expand.without_bias().forward_saving(backend, x)
         options = self.expand.bias, self.activation, dropout
         if self._activation_writes_fp8():
-            return x, *(cast_gated if self.gated else cast_activation)(backend, expanded, *options, self.output.to_cast)
+            return x, *(cast_gated if self.gated else cast_activation)(
+                backend, expanded, *options, self.output.weight.value
+            )
         return x, *activation_forward(backend, expanded, *options, self.gated)
 
     def _forward_fused(self, backend: Backend, x: Tensor, dropout: Dropout) -> tuple[Tensor, Tensor, Tensor]:
@@ -65,7 +67,7 @@ class FeedForward(NamedTuple):
         if not self.expand.fp8:
             return x, *product_with_relu(backend, x, weight, bias, dropout)
         factors, next_weight = cast_with_next_weight(
-            backend, x, self.expand.to_cast, self.output.to_cast, gradient=False
+            backend, x, self.expand.weight.value, self.output.weight.value, gradient=False
         )
         return factors.by_columns, *fp8_product_with_relu(
             backend, factors, backend.dtype(weight), bias, dropout, next_weight
@@ -80,7 +82,7 @@ class FeedForward(NamedTuple):
         options = kept, self.expand.bias, self.activation, dropout
         if self._activation_writes_fp8():
             cast = cast_gated_gradient if self.gated else cast_activation_gradient
-            return cast(backend, d_hidden, *options, self.expand.to_cast)
+            return cast(backend, d_hidden, *options, self.expand.weight.value)
         return activation_backward(backend, d_hidden, *options, self.gated)
 
     def _backward_fused(
@@ -91,7 +93,7 @@ class FeedForward(NamedTuple):
             add_weight_gradient(backend, hidden, d_branch, weight)
             return product_with_relu_gradient(backend, d_branch, weight.value, *options)
         factors, next_weight = cast_with_next_weight(
-            backend, d_branch, self.output.to_cast, self.expand.to_cast, gradient=True
+            backend, d_branch, self.output.weight.value, self.expand.weight.value, gradient=True
         )
         add_fp8_weight_gradient(backend, hidden, factors, weight)
         return fp8_product_with_relu_gradient(backend, factors, backend.dtype(weight.value), *options, next_weight)

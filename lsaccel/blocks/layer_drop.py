@@ -22,9 +22,10 @@ class LayerDropStack(NamedTuple):
     def forward(self, backend: Backend, x: Tensor, context: Context, *, keep: bool = True) -> tuple[Tensor, Tape]:
         tapes = []
         for index in range(len(self.stack.layers)):
-            output, tape = self._layer(index).forward(backend, x, context, keep=keep)
+            keeps = keep and index >= self.stack.frozen_layers
+            output, tape = self._layer(index).forward(backend, x, context, keep=keeps)
             x = apply_gate(backend, context.gates, index, output, x)
-            if keep:
+            if keeps:
                 tapes.append(tape)
         output, tape = self._final_norm().forward(backend, x, context, keep=keep)
         return output, Tape(tapes, tape.lone_norm)
@@ -33,7 +34,7 @@ class LayerDropStack(NamedTuple):
         self, backend: Backend, d_output: Tensor, tape: Tape, context: Context
     ) -> Generator[Sequence[Sublayer], None, Tensor]:
         d_x = self._final_norm().backward(backend, d_output, Tape([], tape.lone_norm), context)
-        for index in reversed(range(len(self.stack.layers))):
+        for index in reversed(range(self.stack.frozen_layers, len(self.stack.layers))):
             d_layer = apply_gate(backend, context.gates, index, d_x, None)
             d_layer = finish(self._layer(index).backward_by_layer(backend, d_layer, tape.layers.pop(), context))
             d_x = apply_gate(backend, context.gates, index, d_layer, d_x)
@@ -41,8 +42,8 @@ class LayerDropStack(NamedTuple):
         return d_x
 
     def _layer(self, index: int) -> Stack:
-        stack = self.stack._replace(final_norm=None, output_is_cast=False)
+        stack = self.stack._replace(final_norm=None, output_is_cast=False, frozen_layers=0)
         return stack._replace(layers=[stack.layers[index]], first_layer=stack.first_layer + index)
 
     def _final_norm(self) -> Stack:
-        return self.stack._replace(layers=[])
+        return self.stack._replace(layers=[], frozen_layers=0)

@@ -22,11 +22,6 @@ class Linear(NamedTuple):
     def outputs(self) -> int:
         return self.weight.value.shape[self.inputs_first]
 
-    @property
-    def to_cast(self) -> Tensor:
-        """The weight as a cast takes it at the least cost."""
-        return self.weight.fp8_copy or self.weight.value
-
     def without_bias(self) -> Linear:
         """For a product whose bias, and its gradient, the next kernel takes over."""
         return Linear(self.weight, None, self.inputs_first, self.fp8)
@@ -39,7 +34,7 @@ class Linear(NamedTuple):
         weight, bias = self.weight.value, value_of(self.bias)
         if not self.fp8:
             return matmul_forward(backend, x, weight, bias, into, self.inputs_first), x
-        factors = x if isinstance(x, Factors) else cast_input(backend, x, self.to_cast)
+        factors = x if isinstance(x, Factors) else cast_input(backend, x, self.weight.value)
         return fp8_matmul_forward(backend, factors, backend.dtype(weight), bias, into), factors.by_columns
 
     def backward(
@@ -49,7 +44,7 @@ class Linear(NamedTuple):
         if not self.fp8:
             return matmul_backward(backend, x, d_y, self.weight, self.bias, into, accumulate, self.inputs_first)
         if not isinstance(x, Scaled):
-            x = cast_input(backend, x, self.to_cast).by_columns
+            x = cast_input(backend, x, self.weight.value).by_columns
         if not isinstance(d_y, Factors):
-            d_y = cast_gradient(backend, d_y, self.to_cast, self.bias)
+            d_y = cast_gradient(backend, d_y, self.weight.value, self.bias)
         return fp8_matmul_backward(backend, x, d_y, self.weight, into, accumulate)

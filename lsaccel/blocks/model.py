@@ -48,10 +48,12 @@ class Side(NamedTuple):
     def backward(
         self, backend: Backend, d_output: Tensor, given: Input, saved: tuple[Saved, Tape], context: Context
     ) -> Generator[Sequence[Sublayer], None, Tensor]:
-        """Yields each layer once it is done, and returns the gradient of the first layer's input."""
+        """Yields each layer once it is done, and returns the gradient of the first layer's input if it gets there."""
         embedded, tape = saved
         d_output = self._drop_output(backend, d_output, context)
         d_x = yield from self._layers(context).backward_by_layer(backend, d_output, tape, context)
+        if self.stack.frozen_layers:
+            return None
         d_x = add_gradients(backend, d_x, context.d_taps.get(INPUT))
         if self.embedding is not None:
             self.embedding.backward(backend, d_x, given.ids, given.positions, embedded, context)
@@ -66,7 +68,15 @@ class Side(NamedTuple):
 
 
 class Model(NamedTuple):
+    """Without an encoder, the decoder is given what it attends to. Without a projection there is no loss."""
+
     encoder: Side | None
     decoder: Side
-    projection: Linear
+    projection: Linear | None = None
     feature_scale: float = 1.0  # multiplies the decoder's output before the projection
+
+    @property
+    def head(self) -> Linear:
+        """The projection of a model that must have one."""
+        assert self.projection is not None
+        return self.projection

@@ -56,6 +56,7 @@ class Stack(NamedTuple):
     offload: Offload | None = None  # with `recompute`: where those inputs wait
     first_layer: int = 0  # for a piece of a larger stack, so that its layers keep their dropout masks and taps
     output_is_cast: bool = False  # only a product in FP8 reads the output, which may then be a `Source`
+    frozen_layers: int = 0  # nothing in or before the first so many needs a gradient, so the backward pass stops there
 
     def forward(self, backend: Backend, x: Tensor, context: Context, *, keep: bool = True) -> tuple[Tensor, Tape]:
         """Returns the output and, with `keep`, a tape for `backward`. `x` is left as it is."""
@@ -68,9 +69,9 @@ class Stack(NamedTuple):
         for index in range(len(self.layers)):
             inputs = (hidden,) if hidden is stream else (hidden, stream)
             hidden, stream, records = self._layer_forward(backend, index, hidden, stream, context)
-            if keep and self.recompute:
+            if keep and self.recompute and index >= self.frozen_layers:
                 layers.append(inputs if self.offload is None else tuple(map(self.offload.store, inputs)))
-            elif keep:
+            elif keep and index >= self.frozen_layers:
                 layers.append(records)
             del records
         if not self.pre_norm and (norm := self._lone_norm()) is not None:
@@ -93,7 +94,7 @@ class Stack(NamedTuple):
         batches, done = self._batches(backend), []
         if not self.pre_norm and norm is not None:
             d_hidden, _ = layer_norm_backward(backend, d_hidden, total, statistics, norm)
-        for index in reversed(range(len(self.layers))):
+        for index in reversed(range(self.frozen_layers, len(self.layers))):
             records = tape.layers.pop()
             if self.recompute:
                 inputs = records if self.offload is None else tuple(map(self.offload.fetch, records))
@@ -107,6 +108,8 @@ class Stack(NamedTuple):
                 yield from done
                 done = []
         assert not done, "a layer left out the gradient of a weight that it describes"
+        if self.frozen_layers:
+            return None
         if self.pre_norm and norm is not None:
             return layer_norm_backward(backend, d_hidden, total, statistics, norm, d_stream=d_stream)[0]
         return add_gradients(backend, d_hidden, d_stream)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from lsaccel.cuda.compiler import Compiler, describe
 from lsaccel.cuda.driver import Driver
 from lsaccel.cuda.kernel import Kernel, TensorMap
-from lsaccel.cuda.memset_nodes import replace_word_memsets
 from lsaccel.cuda.toolchain import install_command
 from lsaccel.errors import UserError
 
@@ -104,15 +103,6 @@ class Gpu:
                 f"cannot launch {kernel.entry} of {describe(kernel)} with grid {tuple(grid)}, {block} threads "
                 f"and {shared_memory} bytes of shared memory: {error}"
             ) from error
-
-    def replace_word_memsets(self, graph: int, kernel: Kernel) -> None:
-        """Edits the raw `graph`; see `memset_nodes`."""
-
-        def load() -> int:
-            return (self._functions.get(kernel) or self._load(kernel, [0])).handle
-
-        with self._driver.using(self._context):
-            replace_word_memsets(self._driver, ctypes.c_void_p(graph), load)
 
     def _load(self, kernel: Kernel, words: Sequence[int | float]) -> _Function:
         api = self._api

@@ -13,7 +13,6 @@ from lsaccel.blocks.stack import Offload
 from lsaccel.cuda.kernel import CPU, Device, TensorMap
 from lsaccel.engine.torch_private import raw_stream, scaled_mm
 from lsaccel.ops.contract import Call, InOut, Int, Out
-from lsaccel.ops.counter import CLEAR_COUNTER
 from lsaccel.ops.fp8.cast import Scaled
 
 DTYPES = {
@@ -156,9 +155,6 @@ class CudaBackend(TorchBackend):
         maps = {index: tensor_map(args[index], rows) for index, rows in call.boxes.items()} if call.boxes else None
         stream = raw_stream(self.torch_device.index)
         self._gpu.launch(call.kernel, call.grid, call.block, call.shared_memory, words, stream, maps)
-
-    def replace_word_memsets(self, graph: torch.cuda.CUDAGraph) -> None:
-        self._gpu.replace_word_memsets(graph.raw_cuda_graph(), CLEAR_COUNTER)
 
 
 def tensor_map(matrix: torch.Tensor | None, box_rows: int) -> TensorMap:

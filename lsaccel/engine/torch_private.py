@@ -23,6 +23,7 @@ scaled_mm = torch._scaled_mm
 copy_on_write = torch._lazy_clone  # a clone that shares its memory until one of the two is written to
 is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 address = torch._C._data_address  # type: ignore[attr-defined]  # unlike `data_ptr`, it does not count as a write
+storage_users = torch._C._storage_Use_Count
 builtin_kl_div = torch._C._VariableFunctions.kl_div  # PyTorch's own, even if `torch.kl_div` was replaced
 assert_on_device = torch._assert_async
 without_compiling = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler at once
@@ -35,6 +36,16 @@ def raw_stream(device_index: int) -> int:
 
 def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def accumulates_every_leaf() -> bool:
+    """In a backward pass: False under `autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def storage_handle(tensor: torch.Tensor) -> int:
+    """What `storage_users` takes."""
+    return tensor.untyped_storage()._cdata
 
 
 def in_function_transform() -> bool:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from lsaccel.engine.changes import is_written_in
+from lsaccel.engine.checks.snapshot import is_written_in
 
 
 def insert_class(instance: Any, fused: type) -> None:

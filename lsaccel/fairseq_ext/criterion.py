@@ -16,10 +16,10 @@ from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.models import BaseFairseqModel
 
-from lsaccel.engine.autograd import cross_entropy
-from lsaccel.engine.batch import FILLER, PackedBatch, check_ids, pack_batch, value_range
-from lsaccel.engine.host_copies import on_host
-from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.batch.host_copies import on_host
+from lsaccel.engine.batch.tokens import FILLER, PackedBatch, check_ids, pack_batch, value_range
+from lsaccel.engine.run.cross_entropy import cross_entropy
+from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.engine.torch_private import children
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import altered, patched
@@ -114,20 +114,18 @@ class FusedCriterion:
         vocabulary = logits.shape[-1]
         check_ids("target", id_range or id_range_of(target, self.padding_idx), vocabulary)
         smoothing = Smoothing.over_others(self.eps, vocabulary)
-        losses, results = cross_entropy(logits.reshape(-1, vocabulary), target.reshape(-1), smoothing, self.padding_idx)
-        totals = results.sum(dim=1)
+        rows = cross_entropy(logits.reshape(-1, vocabulary), target.reshape(-1), smoothing, self.padding_idx)
         scored = target.ne(self.padding_idx).sum() if self.report_accuracy else 0
-        if reduce:
-            return self._result(sample, losses.sum(), totals[NLL], totals[CORRECT], scored)
-        loss, nll = (self._by_token(values.view(target.shape)) for values in (losses, results[NLL]))
-        return self._result(sample, loss, nll, totals[CORRECT], scored)
+        correct = rows.correct.sum() if self.report_accuracy else 0
+        loss, nll = (each.sum() if reduce else self._by_token(each.view(target.shape)) for each in rows[:2])
+        return self._result(sample, loss, nll.detach(), correct, scored)
 
     def _by_token(self, values: torch.Tensor) -> torch.Tensor:
         """`[batch, length]` losses in the shape that stock gives them with `reduce=False`."""
         return values.reshape(-1)
 
     def _result(
-        self, sample: dict[str, Any], loss: torch.Tensor, nll: torch.Tensor, correct: torch.Tensor, scored: Any
+        self, sample: dict[str, Any], loss: torch.Tensor, nll: torch.Tensor, correct: Any, scored: Any
     ) -> Result:
         sentences, tokens = len(sample["target"]), sample["ntokens"]
         size = sentences if self.sentence_avg else tokens

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lsaccel.engine import fp8
+from lsaccel.engine.run import fp8
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.model.convert import fused_layers
 from lsaccel.fairseq_ext.model.layers import forward_obstacle
@@ -40,8 +40,8 @@ def check_run(cfg: Any, model: torch.nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def updating(custody: object | None) -> Iterator[None]:
-    with fp8.enabled(custody=custody) as usage:
+def updating() -> Iterator[None]:
+    with fp8.enabled() as usage:
         yield
     if not usage.passes:
         raise UserError("--lsaccel-fp8 cannot apply, because this update ran none of the fused layers with gradients.")

@@ -8,7 +8,7 @@ import logging
 import torch
 
 from lsaccel.engine.backend import backend_for
-from lsaccel.engine.graphs import capturer_for
+from lsaccel.engine.graphs.capture import capturer_for
 
 logger = logging.getLogger("lsaccel")
 

@@ -29,7 +29,6 @@ _CHECKSUMS = {
     "sequence_generator.py": (0xBEEE88C8, 0xD991018E),
     "trainer.py": (0x999BCF4C, 0x999BCF4C),
 }
-_TRAIN_SCRIPT = 0x66BCBC03  # fairseq_cli/train.py, in both
 
 
 def check_version() -> None:
@@ -50,10 +49,6 @@ def warn_of_edits() -> None:
             "may not run. Move it to a subclass, or leave that part to fairseq with --lsaccel-parts.",
             *(root, " and ".join(VERSIONS), ", ".join(edited)),
         )
-
-
-def is_released_train_script(path: Path) -> bool:
-    return _checksum(path) == _TRAIN_SCRIPT
 
 
 def _checksum(path: Path) -> int | None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 
-from lsaccel.engine.batch import check_ids
-from lsaccel.engine.changes import is_written_in
-from lsaccel.engine.shared_logits import loss_and_nll
+from lsaccel.engine.batch.tokens import check_ids
+from lsaccel.engine.checks.snapshot import is_written_in
+from lsaccel.engine.run.cross_entropy import cross_entropy
 from lsaccel.fairseq_ext.classes import altered, insert_class
 from lsaccel.fairseq_ext.criterion import id_range_of, patched_loss, without_prefix
 from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
@@ -29,7 +29,7 @@ class FusedComputeLoss(LabelSmoothedCrossEntropyCriterion):
         target = without_prefix(target, prefix, self.padding_idx)
         check_ids("target", id_range_of(target, self.padding_idx), vocabulary)
         smoothing = Smoothing.over_others(self.eps, vocabulary)
-        results = loss_and_nll(logits.flatten(0, 1), target.flatten(), smoothing, self.padding_idx)
+        results = cross_entropy(logits.flatten(0, 1), target.flatten(), smoothing, self.padding_idx, shared=True)[:2]
         loss, nll = (rows.sum() if reduce else rows.view(target.shape)[:, prefix:].reshape(-1, 1) for rows in results)
         return loss, nll
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from lsaccel.engine.layout import Group, parameter_groups
+from lsaccel.engine.params.layout import Group, parameter_groups
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.generation import generate
 from lsaccel.hf_ext.methods import is_replaced, replace_method

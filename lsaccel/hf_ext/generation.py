@@ -10,8 +10,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel, generation
 from transformers.modeling_outputs import BaseModelOutput
 
+from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.decoding import Rules, Stop
-from lsaccel.engine.packing import Packing
 from lsaccel.hf_ext.inputs import NotFusedError, read_ids, read_mask, refuse_other_arguments
 from lsaccel.hf_ext.methods import has_stock_method
 from lsaccel.hf_ext.runner import Runner, runner_for

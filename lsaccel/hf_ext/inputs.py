@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from lsaccel.engine.batch import Kept, PackedBatch, Tokens
-from lsaccel.engine.host_copies import on_host
-from lsaccel.engine.packing import Packing, count_runs
+from lsaccel.engine.batch.host_copies import on_host
+from lsaccel.engine.batch.packing import Packing, count_runs
+from lsaccel.engine.batch.tokens import Kept, PackedBatch, Tokens
 from lsaccel.hf_ext.families.family import Family
 
 IGNORED = -100  # the label of a position that the loss leaves out

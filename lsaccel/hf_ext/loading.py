@@ -8,7 +8,7 @@ from collections.abc import Callable, MutableMapping
 from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import get_worker_info
 
-from lsaccel.engine.piping import piped
+from lsaccel.engine.batch.piping import piped
 
 
 def keep_batches_on_host(loader: DataLoaderShard) -> None:

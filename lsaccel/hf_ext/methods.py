@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from lsaccel.engine.changes import is_written_in
+from lsaccel.engine.checks.snapshot import is_written_in
 
 
 class _Method(functools.partial):

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lsaccel.engine import torch_private
-from lsaccel.engine.changes import alteration, is_written_in
+from lsaccel.engine.checks.snapshot import alteration, is_written_in
 from lsaccel.hf_ext.families import NAMES, family_of
 from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
 from lsaccel.hf_ext.methods import has_stock_method

@@ -11,12 +11,10 @@ import torch
 from transformers import PreTrainedModel
 
 from lsaccel.engine.backend import draw_seed
-from lsaccel.engine.changes import Snapshot, snapshot, transient
+from lsaccel.engine.checks.snapshot import Snapshot, snapshot, transient
 from lsaccel.engine.decoding import Search
-from lsaccel.engine.stage import Stage
-from lsaccel.engine.step import TrainingStep
-from lsaccel.engine.torch_private import gradient_hooks
-from lsaccel.engine.weights import compute_dtype
+from lsaccel.engine.params.weights import compute_dtype
+from lsaccel.engine.run.stage import Stage, TrainingStep
 from lsaccel.hf_ext import obstacles
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.families.family import Family
@@ -97,11 +95,10 @@ class Runner:
     def summed_loss(
         self, inputs: Mapping[str, object], label_smoothing: float, on_gradients_ready: Callable[[int], None] | None
     ) -> tuple[torch.Tensor, int]:
-        """With the number of labels. Its backward pass writes the gradients itself, past autograd's hooks."""
+        """Also returns the number of labels."""
         batch = read_batch(self.model, self.family, inputs)
         packed = pack_batch(self.model, self.family, batch)
         current, step = self.check_whole_model(), self._step(label_smoothing)
-        _refuse_hooks(current.cached(_gradient_hooks))
         step.follow(current)
         step.on_gradients_ready = on_gradients_ready
         encoder, decoder = self.family.stacks(self.model)
@@ -141,10 +138,6 @@ def _examine(model: PreTrainedModel, family: Family, _attention: str) -> _Findin
         obstacles.hook_tables([model, model.base_model, model.lm_head, *stacks]),
         modules,
     )
-
-
-def _gradient_hooks(model: PreTrainedModel) -> list[HookTable]:
-    return [table for parameter in model.parameters() for table in gradient_hooks(parameter)]
 
 
 def _has_dropout(model: PreTrainedModel) -> bool:

@@ -10,7 +10,7 @@ import operator
 
 import torch
 
-from lsaccel.engine.changes import snapshot
+from lsaccel.engine.checks.snapshot import snapshot
 
 _TRAINING = operator.attrgetter("training")
 

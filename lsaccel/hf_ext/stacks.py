@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPastAndCrossAttentions
 from transformers.utils import ModelOutput
 
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.batch.packing import Packing
 from lsaccel.hf_ext.inputs import (
     NotFusedError,
     draw_kept_layers,

@@ -13,12 +13,12 @@ from accelerate.utils import DistributedType
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import LabelSmoother
 
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.fp8 import enabled as fp8_enabled
-from lsaccel.engine.host_copies import send
+from lsaccel.engine.batch.host_copies import send
+from lsaccel.engine.params.delivery import loss_is_private
+from lsaccel.engine.params.flat import flatten_by_type, weights_of
+from lsaccel.engine.run.fp8 import enabled as fp8_enabled
 from lsaccel.errors import UserError
 from lsaccel.hf_ext.converting import convert, is_converted
-from lsaccel.hf_ext.custody import TrainerCustody
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError
 from lsaccel.hf_ext.loading import keep_batches_on_host
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
@@ -53,7 +53,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     _warned_of: str | None = None
 
     def __init__(self, *args: object, fp8: bool = False, **kwargs: object) -> None:
-        self._fp8, self._custody = fp8, TrainerCustody()
+        self._fp8 = fp8
         super().__init__(*args, **kwargs)
         self._convert_model()
 
@@ -98,14 +98,15 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         if self._runner is not None and self.args.world_size > 1:
             self._join_ranks()
         elif self._runner is not None:
-            flatten(self.model, recount=True)  # before the optimizer, which would otherwise move the parameters first
+            # This comes before the optimizer, which would otherwise move the parameters first.
+            flatten_by_type(self.model, recount=True)
         return super()._prepare_for_training(*args, **kwargs)
 
     def _join_ranks(self) -> None:
         """Does the work of DistributedDataParallel, which would never hear of gradients that are written in place."""
         # Accelerate does not wrap a model that it has already prepared.
         self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
-        for tensor in (flatten(self.model, recount=True).values, *self.model.buffers()):
+        for tensor in (*weights_of(self.model), *self.model.buffers()):
             torch.distributed.broadcast(tensor, 0)
         bucket_bytes = (self.args.ddp_bucket_cap_mb or _BUCKET_MB) << 20
         self._reducer = GradientReducer(self.model, None, bucket_bytes, find_unused=self._leaves_some_unused())
@@ -138,20 +139,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             return send(data, self.args.device)
         return super()._prepare_input(data)
 
-    # FP8 copies of the weights are made again wherever the user's code may have run.
-
-    def _run_epoch(self, *args: object, **kwargs: object) -> object:
-        with self._custody.epoch():
-            return super()._run_epoch(*args, **kwargs)
-
-    def _save_checkpoint(self, *args: object, **kwargs: object) -> object:
-        self._custody.end()
-        return super()._save_checkpoint(*args, **kwargs)
-
     # The step
 
     def training_step(self, model: torch.nn.Module, inputs: Inputs, *args: object, **kwargs: object) -> torch.Tensor:
-        with fp8_enabled(self._fp8, self._custody.for_step(self) if self._fp8 else None) as usage:
+        with fp8_enabled(self._fp8) as usage, loss_is_private(not self._overrides("compute_loss")):
             loss = super().training_step(model, inputs, *args, **kwargs)
         if self._fp8 and not usage.passes:
             raise UserError("fp8=True cannot apply, because this step ran none of the fused layers; see the warning.")
@@ -171,13 +162,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         num_items_in_batch: torch.Tensor | int | None = None,
     ) -> torch.Tensor | tuple[torch.Tensor, object]:
         if not return_outputs and (loss := self._fused_loss(model, inputs, num_items_in_batch)) is not None:
-            self._custody.called_modules = False
             return loss
-        self._custody.called_modules = model.training
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def evaluation_loop(self, *args: object, **kwargs: object) -> object:
-        self._custody.end()
         output = super().evaluation_loop(*args, **kwargs)
         if self._runner is not None and self.is_in_train:
             self._runner.search().make_way()

@@ -9,9 +9,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
-from lsaccel.engine.autograd import run_loss
-from lsaccel.engine.batch import FILLER, check_ids, value_range
-from lsaccel.engine.packing import Packing, to_device
+from lsaccel.engine.batch.packing import Packing, to_device
+from lsaccel.engine.batch.tokens import FILLER, check_ids, value_range
+from lsaccel.engine.run.parts import run_loss
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, read_batch
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.stacks import inspection_defaults, named_arguments, run_stack

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from lsaccel.engine.graphs import capturer_for
-from lsaccel.engine.weights import compute_dtype
+from lsaccel.engine.graphs.capture import capturer_for
+from lsaccel.engine.params.weights import compute_dtype
 
 logger = logging.getLogger("lsaccel")
 

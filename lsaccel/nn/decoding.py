@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from lsaccel.engine.weights import compute_dtype
+from lsaccel.engine.params.weights import compute_dtype
 from lsaccel.nn.describing import runs_as
 from lsaccel.nn.masks import require_indices
 from lsaccel.nn.running import Sentences, runner_for

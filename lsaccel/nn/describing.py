@@ -10,14 +10,14 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules import transformer as torch_transformer
 
-from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.attention import CrossAttention, SelfAttention, with_kv_starts
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
-from lsaccel.engine.changes import has_own_hooks, is_written_in
-from lsaccel.engine.weights import Bind, Slice, linear, norm
+from lsaccel.engine.checks.snapshot import has_own_hooks, is_written_in
+from lsaccel.engine.params.weights import Bind, Slice, linear, norm
 from lsaccel.ops.attention import Heads
 
 _FUNCTIONS = {
@@ -87,7 +87,6 @@ def describe_layers(
 
     described = []
     key_values: list[tuple[Any, Any]] = []
-    kv_start = 0
     for layer in layers:
         own = layer.self_attn
         qkv = Linear(bind(own.in_proj_weight), bind(own.in_proj_bias))
@@ -98,15 +97,14 @@ def describe_layers(
             q_weight, kv_weight = _query_and_rest(cross.in_proj_weight)
             q_bias, kv_bias = _query_and_rest(cross.in_proj_bias)
             query = Linear(bind(q_weight), bind(q_bias))
-            sublayers.append(CrossAttention(query, *tail(cross, layer.norm2, layer.dropout2), kv_start=kv_start))
+            sublayers.append(CrossAttention(query, *tail(cross, layer.norm2, layer.dropout2)))
             key_values.append((kv_weight, kv_bias))
-            kv_start += 2 * cross.embed_dim
             last_norm, last_dropout = layer.norm3, layer.dropout3
         products = linear(bind, layer.linear1), linear(bind, layer.linear2)
         activation, rates = _activation_name(layer.activation), (rate(last_dropout), rate(layer.dropout))
         described.append([*sublayers, FeedForward(*products, activation, norm(bind, last_norm), *rates)])
     memory = Linear(*(bind(*tensors) for tensors in zip(*key_values, strict=True))) if key_values else None
-    return Side(None, Stack(described, layers[0].norm_first, norm(bind, final_norm), memory))
+    return Side(None, Stack(with_kv_starts(described), layers[0].norm_first, norm(bind, final_norm), memory))
 
 
 def _query_and_rest(packed: torch.Tensor | None) -> tuple[Slice | None, Slice | None]:

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from lsaccel.blocks import embedding as block
-from lsaccel.engine.autograd import run_embedding
-from lsaccel.engine.weights import Bind
+from lsaccel.engine.params.weights import Bind
+from lsaccel.engine.run.parts import run_embedding
 from lsaccel.nn.masks import require_indices
 from lsaccel.nn.tracing import untraced
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from lsaccel.engine import autograd
-from lsaccel.engine.autograd import run_block
 from lsaccel.engine.backend import backend_for, draw_seed
-from lsaccel.engine.binding import Weights
-from lsaccel.engine.packing import Packing
-from lsaccel.engine.weights import compute_dtype
+from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.params.binding import Weights
+from lsaccel.engine.params.weights import compute_dtype
+from lsaccel.engine.run.autograd import run_block
+from lsaccel.engine.run.cross_entropy import cross_entropy as fused_cross_entropy
 from lsaccel.nn.flash_attention import hand_over, should_hand_over
 from lsaccel.nn.linear_attention import gated_linear_attention
 from lsaccel.nn.masks import hidden_by, require_indices
@@ -153,7 +153,7 @@ def cross_entropy(
     classes, scored = logits.shape[-1], target != ignore_index
     require_indices(target, ~scored | ((target >= 0) & (target < classes)), f"targets must lie in [0, {classes})")
     smoothing = Smoothing.over_all(label_smoothing, classes)
-    losses, _ = autograd.cross_entropy(logits.reshape(-1, classes), target.reshape(-1), smoothing, ignore_index)
+    losses = fused_cross_entropy(logits.reshape(-1, classes), target.reshape(-1), smoothing, ignore_index).loss
     if reduction == "none":
         return losses.view(target.shape)
     return losses.sum() if reduction == "sum" else losses.sum() / scored.sum()

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from lsaccel.blocks.linear_attention import Branch, Gate
-from lsaccel.engine.autograd import run_block
 from lsaccel.engine.backend import backend_for
-from lsaccel.engine.binding import Weights
-from lsaccel.engine.changes import alteration, snapshot
-from lsaccel.engine.packing import Packing
-from lsaccel.engine.weights import Bind, autocast_dtype, compute_dtype, linear
+from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.checks.snapshot import alteration, snapshot
+from lsaccel.engine.params.binding import Weights
+from lsaccel.engine.params.weights import Bind, autocast_dtype, compute_dtype, linear
+from lsaccel.engine.run.autograd import run_block
 from lsaccel.nn.masks import hidden_by
 from lsaccel.nn.tracing import untraced
 from lsaccel.ops.linear_attention import (

@@ -13,9 +13,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lsaccel.engine.graphs import Capturer, Pool, Recording, capturer_for, suspended
+from lsaccel.engine.graphs.capture import Capturer, Pool, Recording, capturer_for, suspended
+from lsaccel.engine.params.weights import autocast_dtype
 from lsaccel.engine.torch_private import tree_flatten, tree_map_only, tree_unflatten, version
-from lsaccel.engine.weights import autocast_dtype
 from lsaccel.nn.tracing import untraced
 from lsaccel.optim import FusedAdam
 

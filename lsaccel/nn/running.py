@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lsaccel.engine.changes import Snapshot, transient
+from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.checks.snapshot import Snapshot, transient
 from lsaccel.engine.decoding import IncrementalDecoder
-from lsaccel.engine.packing import Packing
-from lsaccel.engine.stage import Stage
-from lsaccel.engine.weights import Slice, Weight
+from lsaccel.engine.params.weights import Slice, Weight
+from lsaccel.engine.run.stage import Stage
 from lsaccel.nn.budget import Budget
 from lsaccel.nn.describing import check_layer, describe_layers, dropping_modules, runs_as
 from lsaccel.nn.masks import hidden_by, is_causal_mask
@@ -56,8 +56,8 @@ class _CausalOnDevice(Packing):
         super().__init__(packing.batch, packing.length, packing.bounds)
         self._causal = causal
 
-    def self_spans(self, device: torch.device, causal: bool) -> Spans:
-        masked, unmasked = super().self_spans(device, True), super().self_spans(device, False)
+    def self_spans(self, device: torch.device, causal: bool, rows: int | None = None) -> Spans:
+        masked, unmasked = super().self_spans(device, True, rows), super().self_spans(device, False, rows)
         assert masked.queries is not None and unmasked.queries is not None
         return unmasked._replace(
             keys=masked.keys.where(self._causal, unmasked.keys),
@@ -168,7 +168,7 @@ def _reads_only_parameters(modules: nn.Module, describe: Any, name: str) -> bool
     """A graph would go on reading a weight that a parametrization or `functional_call` has since replaced."""
     bound: list[Tensor] = []
 
-    def bind(*weights: Weight | None) -> None:
+    def bind(*weights: Weight | None, dtype: torch.dtype | None = None) -> None:
         bound.extend(each.tensor if isinstance(each, Slice) else each for each in weights if each is not None)
 
     describe((), bind)

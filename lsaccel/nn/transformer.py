@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lsaccel.engine.changes import is_written_in
-from lsaccel.engine.fp8 import enabled as fp8_enabled
+from lsaccel.engine.checks.snapshot import is_written_in
+from lsaccel.engine.run.fp8 import enabled as fp8_enabled
 from lsaccel.nn.describing import check_layer
 from lsaccel.nn.masks import require_unmasked
 from lsaccel.nn.running import Sentences, drop_runner, runner_for

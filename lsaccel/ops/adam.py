@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsaccel.ops.contract import CHUNK, Backend, Call, InOut, Int, Out, Tensor, c_type, ceil_div, expect, kernel, wide
+from lsaccel.ops.contract import Backend, Call, InOut, Int, Out, Tensor, ceil_div, expect, kernel, wide
 from lsaccel.ops.flat_tiles import TILE, count_tiles, list_tiles
-from lsaccel.ops.fp8.weight_copies import Copies, Matrix, write_with_scale
 from lsaccel.ops.rounding import rounded
 
 _THREADS = 256
@@ -59,22 +57,6 @@ class Moments(NamedTuple):
     largest: Tensor | None = None
 
 
-class Fp8Targets(NamedTuple):
-    copies: Copies
-    places: Tensor  # int64 [slots, 2], from `places_among`
-
-
-def places_among(matrices: Sequence[Matrix], starts: Sequence[int]) -> list[tuple[int, int]]:
-    """For each slot's start, the matrix that holds it or else -1, and how much further on its bytes lie."""
-    places = [(-1, 0)] * len(starts)
-    for index, matrix in enumerate(matrices):
-        for slot in (slot for slot, start in enumerate(starts) if 0 <= start - matrix.start < matrix.size):
-            if starts[slot] % CHUNK or places[slot][0] >= 0:
-                raise ValueError(f"a parameter may have one FP8 copy, and must then start at a multiple of {CHUNK}")
-            places[slot] = index, matrix.first_byte - matrix.start
-    return places
-
-
 def adam_coefficients(
     backend: Backend,
     settings: Tensor,
@@ -99,7 +81,7 @@ def adam_coefficients(
     expect(backend, "norm", norm, (1,), "float64")
     expect(backend, "loss_scale", loss_scale, (1,), "float32")
     expect(backend, "skip", skip, (1,), "float32")
-    entry = kernel("optim/adam.cu", "adam_coefficients", "float32", **_defines())
+    entry = kernel("optim/adam.cu", "adam_coefficients", "float32", **_defines(amsgrad=False, follow_copy=False))
     result = Out((slots, len(_Coefficients._fields)), "float64")
     args = (settings, groups, norm, loss_scale, skip, Int(slots), InOut(steps), result)
     steps, coefficients = backend.run(Call(entry, (ceil_div(slots, _THREADS),), _THREADS, args, _adam_coefficients))
@@ -115,14 +97,12 @@ def adam_update(
     *,
     tiles: Tensor | None = None,
     follow_copy: bool = False,
-    fp8: Fp8Targets | None = None,
 ) -> tuple[Moments, Tensor | None]:
     """Updates `moments` and `copy`, the model's weights when they and the `gradients` have 16 bits.
 
     Without `tiles`, all the vectors are one parameter, in slot 0. With them, the gradients and the model's
     own weights are indexed by the tiles' ranges, and the rest is packed as `cut_into_tiles` says.
     With `follow_copy`, an element of `copy` that someone has changed replaces its fp32 weight.
-    The `fp8` copies are updated in place, and still need `settle_copies`.
     """
     dtype = backend.dtype(gradients)
     expect(backend, "gradients", gradients, (None,), dtype)
@@ -135,27 +115,20 @@ def adam_update(
     expect(backend, "weights", moments.weights, (size,) if copy is None else state_shape, wide(dtype))
     for name in ("first", "second", "largest"):
         expect(backend, name, getattr(moments, name), state_shape, wide(dtype))
-    in_fp8: Sequence[Any] = [None] * 4
-    if fp8 is not None:
-        expect(backend, "the copies' places", fp8.places, (backend.shape(coefficients)[0], 2), "int64")
-        in_fp8 = fp8.places, fp8.copies.scales, InOut(fp8.copies.data), InOut(fp8.copies.stale)
 
     follow_copy = follow_copy and copy is not None
-    read_dtype = None if fp8 is None else fp8.copies.read_dtype(dtype)
-    defines = _defines(moments.largest is not None, follow_copy, read_dtype)
-    entry = kernel("optim/adam.cu", "adam_update", dtype, **defines)
+    entry = kernel("optim/adam.cu", "adam_update", dtype, **_defines(moments.largest is not None, follow_copy))
     blocks = count_tiles(backend, tiles, size) * (TILE // (_THREADS * 4 * _QUADS))
     updated = [None if tensor is None else InOut(tensor) for tensor in (*moments, copy)]
-    reference = functools.partial(_adam_update, dtype, follow_copy, read_dtype)
-    args = (coefficients, gradients, tiles, Int(size), *updated, *in_fp8)
+    reference = functools.partial(_adam_update, followed_dtype=dtype if follow_copy else None)
+    args = (coefficients, gradients, tiles, Int(size), *updated)
     results = iter(backend.run(Call(entry, (blocks,), _THREADS, args, reference)))
     *vectors, copy = (None if tensor is None else next(results) for tensor in updated)
     return Moments(*vectors), copy
 
 
-def _defines(amsgrad: bool = False, follow_copy: bool = False, read_dtype: str | None = None) -> dict[str, int | str]:
-    switches = {"AMSGRAD": +amsgrad, "FOLLOW_COPY": +follow_copy, "FP8_COPIES": int(read_dtype is not None)}
-    return {"TILE": TILE, "THREADS": _THREADS, "QUADS": _QUADS, "READ": c_type(read_dtype or "float32"), **switches}
+def _defines(amsgrad: bool, follow_copy: bool) -> dict[str, int]:
+    return {"TILE": TILE, "THREADS": _THREADS, "QUADS": _QUADS, "AMSGRAD": +amsgrad, "FOLLOW_COPY": +follow_copy}
 
 
 def _adam_coefficients(
@@ -194,9 +167,6 @@ def _adam_coefficients(
 
 
 def _adam_update(
-    dtype: str,
-    follow_copy: bool,
-    read_dtype: Any,
     coefficients: np.ndarray,
     gradients: np.ndarray,
     tiles: np.ndarray | None,
@@ -206,10 +176,7 @@ def _adam_update(
     second: np.ndarray,
     largest: np.ndarray | None,
     copy: np.ndarray | None,
-    places: np.ndarray | None,
-    scales: np.ndarray,
-    data: np.ndarray,
-    stale: np.ndarray,
+    followed_dtype: str | None = None,
 ) -> None:
     rows = [_Coefficients(*row) for row in coefficients.tolist()]
     with np.errstate(all="ignore"):
@@ -219,8 +186,8 @@ def _adam_update(
                 continue
             own, state = slice(start, end), slice(start + shift, end + shift)
             w, m, v = weights[own if copy is None else state], first[state], second[state]
-            if copy is not None and follow_copy:
-                np.copyto(w, copy[own], where=rounded(w, dtype) != copy[own])
+            if copy is not None and followed_dtype is not None:
+                np.copyto(w, copy[own], where=rounded(w, followed_dtype) != copy[own])
             g = c.scale * gradients[own]
             if c.l2:
                 g += c.l2 * w
@@ -235,7 +202,3 @@ def _adam_update(
             w -= c.step_size * (m / (np.sqrt(v) + c.epsilon))
             if copy is not None:
                 copy[own] = w
-            matrix, further = (-1, 0) if places is None else places[slot]
-            if matrix >= 0:
-                read = rounded(w if copy is None else rounded(w, dtype), read_dtype)
-                stale[matrix] |= not write_with_scale(read, data[start + further : end + further], scales[matrix, 0])

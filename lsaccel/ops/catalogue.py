@@ -29,7 +29,7 @@ from lsaccel.ops.decoding.samples import decoding
 from lsaccel.ops.dropout import apply_dropout
 from lsaccel.ops.embedding import embedding_forward
 from lsaccel.ops.fp8.cast import FIRST_ARCH
-from lsaccel.ops.fp8.samples import fp8_attention, fp8_casts, fp8_weight_copies
+from lsaccel.ops.fp8.samples import fp8_attention, fp8_casts
 from lsaccel.ops.gate import apply_gate
 from lsaccel.ops.gradient_norm import gradient_norm, square_sums
 from lsaccel.ops.kl_divergence import kl_terms_backward, kl_terms_forward
@@ -269,7 +269,7 @@ SAMPLES: dict[str, Sample] = {
 
 
 def samples_for(device: Device) -> dict[str, Sample]:
-    in_fp8 = {"FP8 casts": fp8_casts, "FP8 weight copies": fp8_weight_copies, "FP8 attention": fp8_attention}
+    in_fp8 = {"FP8 casts": fp8_casts, "FP8 attention": fp8_attention}
     return (
         SAMPLES | (in_fp8 if device.arch >= FIRST_ARCH else {}) | ({"products": products} if device.tensor_maps else {})
     )

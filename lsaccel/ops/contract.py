@@ -104,7 +104,6 @@ class Parameter:
     trainable: bool = True
     gradient: Tensor | None = None
     filled: bool = False
-    fp8_copy: Any = None  # `value` as a `Scaled` in E4M3, where the optimizer keeps one
 
     def part(self, rows: slice) -> Parameter:
         """Some rows, with their place in a gradient that is given."""

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from lsaccel.engine.backend import backend_for, is_capturing
-from lsaccel.engine.flat import flatten_parameters
 from lsaccel.engine.launches import Repeated
+from lsaccel.engine.params.flat import flatten_parameters
 from lsaccel.ops.adam import Settings
 from lsaccel.ops.gradient_norm import gradient_norm
 from lsaccel.optim.state import AdamState, Member

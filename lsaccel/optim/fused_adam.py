@@ -11,14 +11,13 @@ from typing import Any
 import torch
 
 from lsaccel.engine.backend import is_capturing
-from lsaccel.engine.flat import move_loose_parameters
-from lsaccel.engine.storage import with_own_storage
+from lsaccel.engine.params.flat import move_loose_parameters
+from lsaccel.engine.params.storage import with_own_storage
 from lsaccel.engine.torch_private import without_compiling
 from lsaccel.optim.flat_adam import FlatAdam
 from lsaccel.optim.groups import WatchedGroup, check_settings, on_gpu, settings_row
 from lsaccel.optim.state import Member
 
-_INCREMENTS_LISTS = torch.__version__ >= "2.6"
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -284,8 +283,7 @@ class FusedAdam(torch.optim.Optimizer):
 
 def _count_writes(parameters: list[torch.Tensor]) -> None:
     """Autograd cannot see a kernel's writes, and must refuse a backward pass that saved the old weights."""
-    for changed in [parameters] if _INCREMENTS_LISTS else parameters:
-        torch.autograd.graph.increment_version(changed)
+    torch.autograd.graph.increment_version(parameters)
 
 
 def _flag(value: torch.Tensor | None) -> torch.Tensor | None:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from lsaccel.engine.flat import FlatParameters, flatten
-from lsaccel.engine.packing import to_device
+from lsaccel.engine.batch.packing import to_device
+from lsaccel.engine.params.flat import FlatParameters, flatten_by_type
 from lsaccel.errors import UserError
 
 
 class _Bucket(NamedTuple):
-    end: int
+    end: float  # in the first flat buffer. The buckets of any other wait for the end of the pass
     gradients: torch.Tensor
     flat: FlatParameters
     indices: list[int]  # into `flat.parameters`
-    members: list[tuple[torch.Tensor, torch.Tensor]]  # those parameters, each with its view of `gradients`
+    members: list[torch.Tensor]  # those parameters
 
 
 class GradientReducer:
@@ -63,9 +65,7 @@ class GradientReducer:
             work.wait()
             if sent is not bucket.gradients:
                 bucket.gradients.copy_(sent)
-            for parameter, view in bucket.members:
-                if parameter.grad is not view:
-                    parameter.grad = view
+            bucket.flat.attach(bucket.indices)
         if self._find_unused:
             self._drop_unused()
         self._in_flight, self._missing, self._arrived = [], set(), set()
@@ -77,7 +77,7 @@ class GradientReducer:
                 "layers run twice; use --ddp-backend legacy_ddp"
             )
         self._arrived.add(id(parameter))
-        while (bucket := self._next_bucket()) is not None and all(id(p) in self._arrived for p, _ in bucket.members):
+        while (bucket := self._next_bucket()) is not None and all(id(p) in self._arrived for p in bucket.members):
             self._launch(self._gathered(bucket))
 
     def _next_bucket(self) -> _Bucket | None:
@@ -86,10 +86,14 @@ class GradientReducer:
         return self._buckets[len(self._in_flight)] if len(self._in_flight) < len(self._buckets) else None
 
     def _follow_layout(self) -> None:
-        flat = flatten(self._module)
-        layout = (flat, [parameter.requires_grad for parameter in flat.parameters])
-        if layout == self._layout:
-            return
+        flats = flatten_by_type(self._module)
+        layout = (flats, [parameter.requires_grad for flat in flats for parameter in flat.parameters])
+        if layout != self._layout:
+            self._layout, self._buckets = layout, [bucket for flat in flats for bucket in self._cut(flat)]
+            if not hasattr(self._module, "parameter_groups"):  # then the buffer is in the order of the forward pass
+                self._buckets.reverse()
+
+    def _cut(self, flat: FlatParameters) -> Iterator[_Bucket]:
         runs: list[list[int]] = [[]]
         size = 0
         for index, parameter in enumerate(flat.parameters):
@@ -99,14 +103,10 @@ class GradientReducer:
             if parameter.requires_grad:
                 runs[-1].append(index)
                 size += parameter.nbytes
-        self._layout, self._buckets = layout, []
         for run in filter(None, runs):
-            members = [(flat.parameters[index], flat.gradient_views[index]) for index in run]
-            first, last = members[0][0], members[-1][0]
-            end = flat.offset(last) + last.numel()
-            self._buckets.append(_Bucket(end, flat.gradients[flat.offset(first) : end], flat, run, members))
-        if not hasattr(self._module, "parameter_groups"):  # then the buffer is in the order of the forward pass
-            self._buckets.reverse()
+            members = [flat.parameters[index] for index in run]
+            start, end = flat.offset(members[0]), flat.offset(members[-1]) + members[-1].numel()
+            yield _Bucket(end if flat.comes_first else math.inf, flat.gradients[start:end], flat, run, members)
 
     def _gathered(self, bucket: _Bucket) -> _Bucket:
         self._missing.update(map(id, bucket.flat.gather_gradients(bucket.indices)))
@@ -121,7 +121,7 @@ class GradientReducer:
         self._in_flight.append((dist.all_reduce(sent, operation, self._group, async_op=True), sent))
 
     def _drop_unused(self) -> None:
-        parameters = [parameter for bucket in self._buckets for parameter, _ in bucket.members]
+        parameters = [parameter for bucket in self._buckets for parameter in bucket.members]
         if not parameters:
             return
         used = np.array([id(parameter) not in self._missing for parameter in parameters], np.int32)

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from lsaccel.engine.backend import TorchBackend, backend_for, is_capturing
-from lsaccel.engine.flat import FlatParameters
+from lsaccel.engine.batch.packing import to_device
 from lsaccel.engine.launches import Repeated
-from lsaccel.engine.packing import to_device
-from lsaccel.ops.adam import Fp8Targets, Moments, adam_coefficients, adam_update, places_among
+from lsaccel.engine.params.flat import FlatParameters
+from lsaccel.ops.adam import Moments, adam_coefficients, adam_update
 from lsaccel.ops.flat_tiles import cut_into_tiles
-from lsaccel.ops.fp8.weight_copies import Matrix
 from lsaccel.ops.gradient_norm import square_sums
 
 _LEFT_OUT = -1  # the group of a parameter that an update must not touch
@@ -44,7 +43,6 @@ class AdamState:
         self._indices = None if whole else [positions[id(parameter)] for parameter in self.parameters]
         self._groups = [member.group for member in members]
         self._active: tuple[list[int], torch.Tensor] | None = None  # the groups of the coming update
-        self._fp8: Fp8Targets | None = None
         self._captured_groups: list[torch.Tensor] = []  # a graph goes on reading the table that it saw
 
         tiling = cut_into_tiles([(flat.offset(parameter), parameter.numel()) for parameter in self.parameters])
@@ -92,18 +90,7 @@ class AdamState:
     ) -> None:
         """One step of Adam; `lsaccel.ops.adam` describes the arguments."""
         assert self._active is not None
-        inputs = settings, self._active[1], norm, loss_scale, skip, follow_copy, self._fp8_targets()
-        self._update(self.flat.gradients, *inputs)
-
-    def _fp8_targets(self) -> Fp8Targets | None:
-        copies = self.flat.fp8_copies
-        if copies is None:
-            self._fp8 = None
-        elif self._fp8 is None or self._fp8.copies is not copies:
-            matrices = list(map(Matrix._make, copies.matrices.tolist()))
-            places = places_among(matrices, list(map(self.flat.offset, self.parameters)))
-            self._fp8 = Fp8Targets(copies, to_device(np.array(places, np.int64), self.device))
-        return self._fp8
+        self._update(self.flat.gradients, settings, self._active[1], norm, loss_scale, skip, follow_copy)
 
     def _assign_groups(self, groups: list[int]) -> None:
         capturing = is_capturing(self.device)
@@ -125,8 +112,8 @@ def _update(
     backend: TorchBackend,
     *inputs: Any,
 ) -> None:
-    gradients, settings, groups, norm, loss_scale, skip, follow_copy, fp8 = inputs
+    gradients, settings, groups, norm, loss_scale, skip, follow_copy = inputs
     coefficients, _ = adam_coefficients(
         backend, settings, steps, groups=groups, norm=norm, loss_scale=loss_scale, skip=skip
     )
-    adam_update(backend, coefficients, gradients, moments, copy, tiles=tiles, follow_copy=follow_copy, fp8=fp8)
+    adam_update(backend, coefficients, gradients, moments, copy, tiles=tiles, follow_copy=follow_copy)

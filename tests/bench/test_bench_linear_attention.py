@@ -8,8 +8,8 @@ import torch
 from lsaccel.bench.linear_attention.cells import KINDS, MODELS, SMALL_MODEL, SYSTEMS
 from lsaccel.bench.linear_attention.model import Network
 from lsaccel.bench.report.linear_attention import verdict
-from lsaccel.engine.batch import pack_batch
-from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.batch.tokens import pack_batch
+from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.ops.cross_entropy import Smoothing
 from tests.bench.test_bench_command import bench, cells_of, measured
 from tests.support.backends import assert_close

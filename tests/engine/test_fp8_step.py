@@ -8,12 +8,12 @@ import torch
 from lsaccel.blocks.sublayer import Context
 from lsaccel.cuda.kernel import Device
 from lsaccel.engine import backend as backends
-from lsaccel.engine import fp8, passes
-from lsaccel.engine import loss as head
 from lsaccel.engine.backend import ReferenceBackend
-from lsaccel.engine.batch import pack_batch
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.weights import constants
+from lsaccel.engine.batch.tokens import pack_batch
+from lsaccel.engine.params.flat import flatten
+from lsaccel.engine.params.weights import constants
+from lsaccel.engine.run import fp8, passes
+from lsaccel.engine.run import loss as head
 from lsaccel.errors import UserError
 from lsaccel.ops.contract import Out
 from tests.support.attention_cases import sentence_spans

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from lsaccel.engine.host_copies import on_host, remember, send
+from lsaccel.engine.batch.host_copies import on_host, remember, send
 
 IDS = np.array([[4, 5, 6], [7, 2, 1]])
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

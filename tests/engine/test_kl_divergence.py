@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lsaccel.engine import kl_divergence
+from lsaccel.engine.run import kl_divergence
 from lsaccel.ops.kl_divergence import kl_terms_forward
 
 PYTORCHS = torch.kl_div

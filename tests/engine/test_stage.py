@@ -9,13 +9,13 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from lsaccel.blocks.model import INPUT, Side
-from lsaccel.engine.batch import Tokens
-from lsaccel.engine.changes import snapshot
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.graphs import capturer_for
-from lsaccel.engine.packing import Packing
-from lsaccel.engine.parameter_link import backward_into
-from lsaccel.engine.stage import Stage
+from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.batch.tokens import Tokens
+from lsaccel.engine.checks.snapshot import snapshot
+from lsaccel.engine.graphs.capture import capturer_for
+from lsaccel.engine.params.delivery import backward_in_place
+from lsaccel.engine.params.flat import flatten
+from lsaccel.engine.run.stage import Stage
 from tests.support.backends import relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences
 
@@ -239,9 +239,9 @@ def test_a_trainers_backward_passes_fill_the_flat_buffer_unless_a_hook_is_watchi
         model.zero_grad()
         flat.gradients.fill_(torch.nan)
         scale = torch.ones((), device=graph_device, requires_grad=True)  # a leaf that is no parameter
-        backward_into([flat], scale * (staged(*BATCHES[0]) + staged(*BATCHES[1])))
+        backward_in_place(scale * (staged(*BATCHES[0]) + staged(*BATCHES[1])))
         last = staged(*BATCHES[2])
-        backward_into([flat], checkpoint(torch.clone, last, use_reentrant=True))
+        backward_in_place(checkpoint(torch.clone, last, use_reentrant=True))
         assert scale.grad.item() == pytest.approx(by_autograd(model, *BATCHES[:2])[0], rel=CLOSE)
         assert relative_error(gradients(model), by_autograd(model, *BATCHES)[1]) < CLOSE
     assert (weight.grad.data_ptr() == flat.view(flat.gradients, weight).data_ptr()) != hooked

@@ -6,11 +6,12 @@ import functools
 import pytest
 import torch
 
-from lsaccel.engine import loss as head
-from lsaccel.engine.autograd import cross_entropy, run_embedding, run_stack
-from lsaccel.engine.batch import pack_batch
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.packing import Packing, capacity_for
+from lsaccel.engine.batch.packing import Packing, capacity_for
+from lsaccel.engine.batch.tokens import pack_batch
+from lsaccel.engine.params.flat import flatten
+from lsaccel.engine.run import loss as head
+from lsaccel.engine.run.cross_entropy import cross_entropy
+from lsaccel.engine.run.parts import run_embedding, run_stack
 from lsaccel.errors import UserError
 from lsaccel.ops.cross_entropy import Smoothing
 from tests.support.backends import relative_error
@@ -151,13 +152,6 @@ def test_the_summed_loss_of_15000_tokens_is_finite_in_fp16():
     assert loss.item() == pytest.approx(expected, rel=1e-3)
 
 
-def test_second_backward_is_refused():
-    loss, _ = PlainModel().step()(packed(BATCH))
-    loss.backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="one backward pass only"):
-        loss.backward()
-
-
 @pytest.mark.parametrize("part", range(3))
 @pytest.mark.parametrize("token", [-1, 37, 1 << 32])
 def test_ids_outside_the_vocabulary_are_refused(part, token):
@@ -182,11 +176,14 @@ def test_capacities_waste_little():
     assert all(0 <= capacity_for(tokens) - tokens < max(33, tokens / 32) for tokens in range(40_000))
 
 
-def test_a_weight_that_needs_a_gradient_but_is_no_parameter_is_refused():
-    model = PlainModel()
-    expand = model.decoder.layers[0].expand
-    weight = expand.weight
-    del expand.weight
-    expand.weight = 2 * weight
-    with pytest.raises(UserError, match="needs a gradient but is not a torch.nn.Parameter"):
-        model.step()(packed(BATCH))
+def test_a_weight_that_is_computed_from_a_parameter_trains_it():
+    def run(loss_of):
+        model = PlainModel().double()
+        expand = model.decoder.layers[0].expand
+        expand.original = expand.weight
+        del expand.weight
+        expand.weight = 2 * expand.original
+        loss_of(model).backward()
+        return gradients(model)
+
+    assert relative_error(run(lambda model: model.step()(packed(BATCH))[0]), run(lambda model: model(*BATCH))) < EXACT

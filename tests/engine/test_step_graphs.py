@@ -7,13 +7,13 @@ import random
 import pytest
 import torch
 
-from lsaccel.engine import loss as head
-from lsaccel.engine import step as engine_step
-from lsaccel.engine.batch import pack_batch
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.graphs import capturer_for
-from lsaccel.engine.packing import capacity_for
-from lsaccel.engine.slots import MOST_SLOTS
+from lsaccel.engine.batch.packing import capacity_for
+from lsaccel.engine.batch.tokens import pack_batch
+from lsaccel.engine.graphs.capture import capturer_for
+from lsaccel.engine.graphs.slots import MOST_SLOTS
+from lsaccel.engine.params.flat import flatten
+from lsaccel.engine.run import loss as head
+from lsaccel.engine.run import replayed
 from tests.support.backends import relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences
 
@@ -70,13 +70,13 @@ def test_replayed_and_plain_steps_give_the_same_bits(shape, segmented, graph_dev
 
 def test_long_and_short_sentences_of_one_capacity_have_graphs_of_their_own(monkeypatch, graph_device):
     model = PlainModel(**SIZE, longest=600).to(graph_device, torch.float16)
-    step, recorded, side_pass = model.step(), [], engine_step._side_pass
+    step, recorded, side_pass = model.step(), [], replayed._to_record
 
-    def note(backend, bound, buffers, side, shape, smoothing):
+    def note(plan, job, capturer, buffers, side, variant, shape):
         recorded.append((side, shape.long, shape.long_cross))
-        return side_pass(backend, bound, buffers, side, shape, smoothing)
+        return side_pass(plan, job, capturer, buffers, side, variant, shape)
 
-    monkeypatch.setattr(engine_step, "_side_pass", note)
+    monkeypatch.setattr(replayed, "_to_record", note)
     for lengths in ([[50] * 12] * 2, [[600]] * 2, [[300, 300], [550, 50]], [[50] * 12] * 2):
         batch = sentences(*lengths, SIZE["vocabulary"])
         model.zero_grad()
@@ -134,22 +134,22 @@ def test_graphs_follow_parameters_that_move(graph_device):
 
 
 def test_batches_that_fit_still_train_when_the_largest_allowed_would_not(monkeypatch, graph_device):
-    batch, loss = batch_of(20), head.cross_entropy_forward
+    batch, forward = batch_of(20), head.cross_entropy_forward
     fits = capacity_for(max(int((ids != PAD).sum()) for ids in batch))
 
     def run_out_above_what_fits(backend, logits, *args):
         if len(logits) > fits:
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
-        return loss(backend, logits, *args)
+        return forward(backend, logits, *args)
 
     monkeypatch.setattr(head, "cross_entropy_forward", run_out_above_what_fits)
     step = PlainModel(**SIZE).to(graph_device, torch.float16).step(max_tokens=fits + 100)
     with pytest.raises(torch.cuda.OutOfMemoryError):
         backward(step, batch)
-    replayed = backward(step, batch)
+    loss = backward(step, batch)
     assert step.replays == 1
     step.graphs = False
-    assert backward(step, batch) == replayed
+    assert backward(step, batch) == loss
 
 
 def expected_gradients(model, device, *batches):
@@ -236,32 +236,3 @@ def test_a_step_runs_on_another_stream_and_survives_the_end_of_other_graphs():
     model.zero_grad()
     with torch.cuda.stream(torch.cuda.Stream()):
         assert backward(step, batch) == first[0] and torch.equal(gradients(model), first[1])
-
-
-@pytest.mark.parametrize("change", ["none", "batch", "seed", "mode", "weights moved", "forgotten"])
-def test_a_pass_that_was_started_ahead_serves_only_the_call_that_it_foresaw(change, graph_device):
-    def gradients_after(starts_ahead):
-        model = PlainModel(**SIZE, dropout=0.1).to(graph_device, torch.float16)
-        step, batch = model.step(), pack_batch(*batch_of(9, 1), PAD)
-        backward(step, batch_of(9))
-        torch.manual_seed(3)
-        if starts_ahead:
-            step.start_ahead(batch)
-        model.zero_grad()
-        if change == "batch":
-            batch = pack_batch(*batch_of(9, 2), PAD)
-        elif change == "seed":
-            torch.rand(1)
-        elif change == "mode":
-            model.eval()
-        elif change == "weights moved":
-            model.projection.weight.data = model.projection.weight.data * 2
-        elif change == "forgotten":
-            step.forget_ahead()
-            model.projection.weight.data *= 2
-        step(batch)[0].backward()
-        return gradients(model), step.replays
-
-    (ahead, replays), (usual, usual_replays) = gradients_after(True), gradients_after(False)
-    assert torch.equal(ahead, usual)
-    assert replays == usual_replays + (change not in ("none", "weights moved"))

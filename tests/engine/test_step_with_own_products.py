@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from lsaccel.cuda.kernel import Device
-from lsaccel.engine import fp8
 from lsaccel.engine.backend import TorchBackend, backend_for
-from lsaccel.engine.batch import pack_batch
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.graphs import capturer_for
+from lsaccel.engine.batch.tokens import pack_batch
+from lsaccel.engine.graphs.capture import capturer_for
+from lsaccel.engine.params.flat import flatten
+from lsaccel.engine.run import fp8
 from lsaccel.ops.product import relu, weight_gradients
 from tests.support.backends import relative_error
 from tests.support.plain_model import PAD, PlainModel, gradients, sentences

@@ -110,8 +110,8 @@ def test_ranks_may_take_different_paths(corpus, tmp_path, stock):
 
 OVERFLOW_ON_ONE_RANK = """
     from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
-    from lsaccel.engine.batch import DeviceBatch
-    from lsaccel.engine.step import TrainingStep
+    from lsaccel.engine.batch.tokens import DeviceBatch
+    from lsaccel.engine.run.stage import TrainingStep
     calls = []
     @around(FusedOptimizer, "backward")
     def _(backward, optimizer, loss):
@@ -312,7 +312,7 @@ def test_slurms_variables(corpus, tmp_path, stock):
 
 
 NOTE_REPLAYS = """
-    from lsaccel.engine.step import TrainingStep
+    from lsaccel.engine.run.stage import TrainingStep
     @around(TrainingStep, "__call__")
     def _(call, step, *args):
         result = call(step, *args)

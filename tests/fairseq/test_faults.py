@@ -32,7 +32,7 @@ def stock(corpus, tmp_path_factory):
 
 @pytest.mark.parametrize("place", ['passes, "Loss"', 'passes.Side, "backward"'], ids=["forward", "backward"])
 def test_an_update_that_runs_out_of_memory_is_skipped_as_in_stock(corpus, tmp_path, stock, place):
-    prelude = script(COUNT_BATCHES, f"from lsaccel.engine import passes\naround({place})(fail_in_fourth)")
+    prelude = script(COUNT_BATCHES, f"from lsaccel.engine.run import passes\naround({place})(fail_in_fourth)")
     run = train(corpus, tmp_path, *LSACCEL, *FLAGS, prelude=prelude)
     assert run.output.count("attempting to recover from OOM") == 1
     assert_same_logs(run, stock[0])
@@ -43,7 +43,7 @@ def test_an_update_that_runs_out_of_memory_is_skipped_as_in_stock(corpus, tmp_pa
 def test_running_out_of_memory_during_capture_skips_one_update(corpus, tmp_path, stock):
     exhaust = """
         from lsaccel.blocks.model import Side
-        from lsaccel.engine.step import TrainingStep
+        from lsaccel.engine.run.stage import TrainingStep
         @around(TrainingStep, "__call__")
         def _(call, step, *args):
             if len(batches) == 4:

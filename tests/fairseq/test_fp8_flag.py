@@ -1,8 +1,6 @@
 """`--lsaccel-fp8` through fairseq-train, with FP8 forced on at a tiny size."""
 
-import importlib.util
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -14,27 +12,6 @@ MODEL = (*TINY_MODEL, *(f"--{side}-{size}embed-dim=32" for side in ("encoder", "
 RUN = (*LSACCEL, "--fp16", "--fp16-init-scale", 4, "--dropout", 0.1, "--disable-validation")
 FP8 = "--lsaccel-fp8"
 FORCED = STAND_IN_GRAPHS + "from tests.support import fp8\nfp8.force()\n"
-
-
-COPIES = "FP8: Adam writes copies of"
-WITHOUT_COPIES = "from lsaccel.engine import layout\nlayout.copies_for = lambda *args: None\n"
-# Each way runs `edit` on the model at some point between two updates.
-EDITS = """
-import sys, fairseq_cli.train as script
-from fairseq.optim.lr_scheduler.fixed_schedule import FixedLRSchedule
-from fairseq.tasks.translation import TranslationTask
-from fairseq.trainer import Trainer
-models = []
-
-def wrap(owner, name, after=lambda result: models[0].decoder.layers[0].fc1.weight.data[1].neg_()):
-    stock = getattr(owner, name)
-    def wrapper(*args, **kwargs):
-        after(result := stock(*args, **kwargs))
-        return result
-    setattr(owner, name, wrapper)
-
-wrap(TranslationTask, "build_model", models.append)
-"""
 
 
 def run(corpus, folder, updates, *flags, prelude="", **options):
@@ -55,47 +32,18 @@ def test_a_run_resumes_exactly_and_may_switch_fp8_on_or_off(corpus, tmp_path):
     assert off.losses == pytest.approx(whole.losses[3:], rel=0.01) == on.losses
 
 
-@pytest.mark.parametrize(
-    ("edits", "copies"),
-    [
-        ("", True),
-        ("wrap(TranslationTask, 'valid_step')", True),
-        ("wrap(script, 'validate_and_save')", False),
-        ("wrap(Trainer, 'train_step')", False),
-        ("wrap(FixedLRSchedule, 'step_update')", False),
-    ],
-)
-def test_adams_copies_of_the_weights_change_nothing_and_miss_no_edit(corpus, tmp_path, edits, copies):
-    flags = *(flag for flag in RUN if flag != "--disable-validation"), FP8, "--validate-interval-updates", 2
-    usual, casting = (
-        train(corpus, tmp_path / name, *flags, model=MODEL, prelude=FORCED + EDITS + more + edits)
-        for name, more in (("usual", ""), ("casting", WITHOUT_COPIES))
-    )
-    assert (COPIES in usual.output) == copies and COPIES not in casting.output
-    assert usual.losses == casting.losses and distance(weights(tmp_path / "usual"), weights(tmp_path / "casting")) == 0
-
-
-def test_copies_change_nothing_under_amp_and_without_max_tokens(corpus, tmp_path):
+def test_it_runs_under_amp_and_without_max_tokens(corpus, tmp_path):
     allowed = "import lsaccel.fairseq_ext.fp8 as flag\nflag.check_run = lambda *args: None\n"  # it asks for a GPU
-    flags = *LSACCEL, FP8, "--amp", "--fp16-init-scale", 4, "--disable-validation", "--max-update", 3, "--batch-size", 8
+    flags = *LSACCEL, "--amp", "--fp16-init-scale", 4, "--disable-validation", "--max-update", 3, "--batch-size", 8
     flags += ("--arch", "transformer", *MODEL, "--criterion", "label_smoothed_cross_entropy", *JSON_LOG)
     flags += ("--optimizer", "adam", "--lr", 0.002, "--distributed-world-size", 1)
-    usual, casting = (
-        fairseq_runs.run(
-            "train", corpus, "--save-dir", tmp_path / name, *flags, prelude=FORCED + AMP_ON_A_CPU + allowed + more
-        )
-        for name, more in (("usual", ""), ("casting", WITHOUT_COPIES))
+    prelude = FORCED + AMP_ON_A_CPU + allowed
+    on, off = (
+        fairseq_runs.run("train", corpus, "--save-dir", tmp_path / name, *flags, *more, prelude=prelude)
+        for name, more in (("on", [FP8]), ("off", []))
     )
-    assert COPIES in usual.output and COPIES not in casting.output and "autocast torch.float16" in usual.stdout
-    assert usual.losses == casting.losses and distance(weights(tmp_path / "usual"), weights(tmp_path / "casting")) == 0
-
-
-def test_an_edited_training_script_gets_no_copies(corpus, tmp_path):
-    script = Path(importlib.util.find_spec("fairseq_cli.train").origin).read_text()
-    for name, text in (("copied", script), ("edited", script + "\n# and a line of one's own\n")):
-        (tmp_path / f"{name}.py").write_text(text)
-        prelude = f"{EDITS}sys.path.append({str(tmp_path)!r})\nfrom {name} import cli_main as main"
-        assert (COPIES in run(corpus, tmp_path / name, 4, FP8, prelude=prelude).output) == (name == "copied")
+    assert "autocast torch.float16" in on.stdout
+    assert on.losses != off.losses and on.losses == pytest.approx(off.losses, rel=0.01)
 
 
 def test_a_loss_scale_that_is_too_high_skips_updates_as_in_16_bits(corpus, tmp_path):

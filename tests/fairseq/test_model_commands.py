@@ -91,7 +91,7 @@ model: {_name: transformer, activation_fn: relu, dropout: 0.0, attention_dropout
 SHOW_GRAPHS = (
     STAND_IN_GRAPHS
     + """
-from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.run.stage import TrainingStep
 call = TrainingStep.__call__
 def show(step, *args):
     result = call(step, *args)

@@ -11,7 +11,7 @@ RECIPE_CODE = "import lsaccel.bench.training.recipe_code"
 COUNT_CALLS = """
     import atexit
     from lsaccel.fairseq_ext.model import layers
-    from lsaccel.engine import kl_divergence
+    from lsaccel.engine.run import kl_divergence
     eager, divergences, kl_divergence.FEWEST_TERMS = [], [], 1
     around(kl_divergence, "kl_terms_forward")(lambda run, *args: (divergences.append(1), run(*args))[1])
     around(layers, "run_stack")(lambda run, *args, **kwargs: (eager.append(1), run(*args, **kwargs))[1])

@@ -23,8 +23,8 @@ class OwnProbabilities(Own):
 
 @pytest.fixture
 def fused_calls(monkeypatch):
-    calls, fused = [], subclass_loss.loss_and_nll
-    monkeypatch.setattr(subclass_loss, "loss_and_nll", lambda *args: calls.append(None) or fused(*args))
+    calls, fused = [], subclass_loss.cross_entropy
+    monkeypatch.setattr(subclass_loss, "cross_entropy", lambda *args, **kw: calls.append(None) or fused(*args, **kw))
     return calls
 
 

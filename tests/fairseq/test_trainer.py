@@ -127,7 +127,7 @@ def test_adam_and_the_next_batch_come_before_the_one_wait(corpus, tmp_path):
         from fairseq.models import FairseqEncoder
         from lsaccel.fairseq_ext import criterion
         from lsaccel.fairseq_ext.trainer import fused_optimizer as optimizer_fused
-        from lsaccel.engine.step import TrainingStep
+        from lsaccel.engine.run.stage import TrainingStep
         fused = optimizer_fused.FusedOptimizer
         for owner, name in [(criterion, "pack_batch"), (TrainingStep, "__call__"), (fused, "launch_update"),
                             (fused, "finish_update"), (fused, "step"), (FairseqEncoder, "apply")]:
@@ -168,8 +168,8 @@ def test_tpu_still_asks_for_a_tpu(corpus, tmp_path):
 def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
     data = make_corpus(tmp_path / "data", pairs=120, longest=24)
     prelude = script("""
-        from lsaccel.engine.packing import capacity_for
-        from lsaccel.engine.step import TrainingStep
+        from lsaccel.engine.batch.packing import capacity_for
+        from lsaccel.engine.run.stage import TrainingStep
         @around(TrainingStep, "__call__")
         def _(call, step, batch, kept):
             note("capacity", capacity_for(batch.target.packing.rows))
@@ -206,7 +206,7 @@ def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
 @pytest.mark.parametrize("gpu", DEVICES)
 def test_a_seed_repeats_a_run_and_every_batch_gets_its_own_mask(corpus, tmp_path, gpu):
     prelude = script("""
-        from lsaccel.engine.batch import DeviceBatch
+        from lsaccel.engine.batch.tokens import DeviceBatch
         @around(DeviceBatch, "load")
         def _(load, device_batch, sides, seed):
             note("seed", seed)
@@ -241,25 +241,16 @@ def test_gb_free_counts_the_graphs_pools(tmp_path):
     assert used[1] - 0.15 < used[0] < 2 * used[1]
 
 
-@pytest.mark.parametrize("owner", [None, "Trainer.zero_grad", "FairseqTask.train_step"])
-def test_the_forward_pass_starts_ahead_unless_other_code_may_change_the_weights(corpus, tmp_path, owner):
+@pytest.mark.parametrize("owner", ["Trainer, 'zero_grad'", "FairseqTask, 'train_step'"])
+def test_code_that_changes_the_weights_just_before_the_forward_pass_acts(corpus, tmp_path, owner):
     shrinks = f"""
-        if {owner is not None}:
-            @around({str(owner).split(".")[0]}, "{str(owner).split(".")[-1]}")
-            def _(method, owner, *args, **kwargs):
-                (kwargs.get("model") or owner.model).decoder.layers[0].fc1.weight.data *= 0.5
-                return method(owner, *args, **kwargs)
-    """
-    watches = """
-        from lsaccel.engine.step import TrainingStep
-        @around(TrainingStep, "__call__")
-        def _(call, step, *args):
-            note("ahead", step._ahead is not None)
-            return call(step, *args)
+        @around({owner})
+        def _(method, owner, *args, **kwargs):
+            (kwargs.get("model") or owner.model).decoder.layers[0].fc1.weight.data *= 0.5
+            return method(owner, *args, **kwargs)
     """
     flags = ("--max-update", 6, "--log-interval", 1)
-    ours = train(corpus, tmp_path / "ours", *LSACCEL, *flags, prelude=script(STAND_IN_GRAPHS, shrinks, watches))
-    assert any(notes(ours, "ahead")) == (owner is None)
+    ours = train(corpus, tmp_path / "ours", *LSACCEL, *flags, prelude=script(STAND_IN_GRAPHS, shrinks))
     assert_same_logs(ours, train(corpus, tmp_path / "stock", *flags, prelude=script(shrinks)))
 
 

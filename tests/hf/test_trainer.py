@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from lsaccel import hf_ext
-from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.optim import FusedAdam
 from tests.hf.models import FAMILIES, build, collate, collate_with_decoder_input, sentences, warnings_in
 from tests.hf.runs import UPDATES, assert_same_run, logged, make_trainer

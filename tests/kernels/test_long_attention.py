@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lsaccel.cuda.kernel import Device
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.batch.packing import Packing
 from lsaccel.fairseq_ext.model.masks import spans_for
 from lsaccel.ops.attention import Heads
 from tests.support.attention_cases import check, forward_and_backward, make_case, sentence_spans, with_position_bias

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lsaccel.engine.backend import ReferenceBackend
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.batch.packing import Packing
 from lsaccel.ops.gate import apply_gate
 from lsaccel.ops.spans import NO_SENTENCE, cross_spans, self_spans
 from tests.support.backends import FLOAT_DTYPES, compare_with_reference

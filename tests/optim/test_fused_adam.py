@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from lsaccel.engine.flat import flatten
+from lsaccel.engine.params.flat import flatten
 from lsaccel.optim import FusedAdam
 from tests.support.backends import assert_close
 from tests.support.fairseq_runs import run_python

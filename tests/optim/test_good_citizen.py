@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.storage import stacked
+from lsaccel.engine.params.flat import flatten
+from lsaccel.engine.params.storage import stacked
 from lsaccel.optim import FusedAdam
 from tests.optim.test_fused_adam import make, train
 from tests.support.backends import assert_close

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import lsaccel.nn
-from lsaccel.engine import backend, graphs
+from lsaccel.engine import backend
+from lsaccel.engine.graphs import capture
 from lsaccel.optim import FusedAdam
 from tests.pytorch.test_modules import ROUNDING, WIDTH, pair
 from tests.support import stand_in_graphs
@@ -114,7 +115,7 @@ def test_a_failed_capture_drops_every_graph_of_its_pool(device):
 
 def test_graphs_give_way_to_a_new_shape_when_memory_is_short(device, monkeypatch):
     calls, free = [], iter([100, 10, 10, 10])
-    monkeypatch.setattr(graphs.capturer_for(device), "free_bytes", lambda: next(free, 100))
+    monkeypatch.setattr(capture.capturer_for(device), "free_bytes", lambda: next(free, 100))
     step = lsaccel.nn.graphed(lambda x: (calls.append(len(x)), x + 1)[1])
     assert [step(torch.ones(size, device=device)).sum() for size in (3, 3, 5, 5, 3, 5, 3)] == [6, 6, 10, 10, 6, 10, 6]
     assert calls == [3, 3, 5, 5, 3]

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrize
 
 import lsaccel.nn
 from lsaccel.blocks.feed_forward import FeedForward
-from lsaccel.engine import graphs
+from lsaccel.engine.graphs import capture
 from lsaccel.optim import FusedAdam
 from tests.pytorch.test_modules import ROUNDING, WIDTH, backward, outputs, pair
 from tests.support.backends import relative_error
@@ -41,8 +41,8 @@ def counts(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: (counts.update([name]), original(*args))[1])
 
-    count(graphs.Capturer, "record")
-    count(graphs.Recording, "replay")
+    count(capture.Capturer, "record")
+    count(capture.Recording, "replay")
     return counts
 
 
@@ -132,7 +132,7 @@ def test_training_goes_on_after_a_capture_has_failed(device, counts, monkeypatch
 
 def test_batches_whose_graphs_would_crowd_the_card_run_without_them(device, counts, monkeypatch):
     gc.collect()  # earlier tests' models would count against the budget
-    monkeypatch.setattr(graphs.capturer_for(device), "free_bytes", lambda: 4 << 20)
+    monkeypatch.setattr(capture.capturer_for(device), "free_bytes", lambda: 4 << 20)
     monkeypatch.setattr(torch.cuda, "memory_reserved", torch.cuda.memory_allocated)
     stock, fused = (model.encoder for model in pair(device))
     for length, replays in ((8, 1), (100, 1), (9, 2)):

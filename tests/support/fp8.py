@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from lsaccel.engine import fp8, fp8_copies
 from lsaccel.engine.backend import TorchBackend
+from lsaccel.engine.run import fp8
 from lsaccel.ops.fp8.cast import MULTIPLE
 from lsaccel.ops.fp8.formats import E4M3, E5M2
 
@@ -38,7 +38,6 @@ def force(set_attribute=setattr):
         return multiply(backend, a, b, *args, **kwargs)
 
     set_attribute(fp8, "least_rows", lambda rows, width, fused: fp8.NEVER if (rows | width) % MULTIPLE else 1)
-    set_attribute(fp8_copies, "LEAST_ROOM", 0)
     set_attribute(TorchBackend, "fp8_matmul", note)
     return products
 

@@ -6,14 +6,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.attention import CrossAttention, SelfAttention, with_kv_starts
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.model import Model, Side
 from lsaccel.blocks.stack import Stack
-from lsaccel.engine.layout import parameter_groups
-from lsaccel.engine.step import TrainingStep
-from lsaccel.engine.weights import linear, norm
+from lsaccel.engine.params.layout import parameter_groups
+from lsaccel.engine.params.weights import linear, norm
+from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.cross_entropy import Smoothing
 
@@ -115,17 +115,23 @@ class PlainModel(nn.Module):
 
     def describe_stack(self, half, bind):
         rates, layers = (self.dropout, self.dropout), []
-        for index, layer in enumerate(half.layers):
+        for layer in half.layers:
             own, cross = layer.own, layer.cross
             qkv, out = linear(bind, own.q, own.k, own.v), linear(bind, own.out)
             sublayers = [SelfAttention(qkv, out, own.heads, norm(bind, own.norm), *rates)]
             if cross is not None:
-                q, out, start = linear(bind, cross.q), linear(bind, cross.out), 2 * index * cross.k.out_features
-                sublayers.append(CrossAttention(q, out, cross.heads, norm(bind, cross.norm), *rates, start))
+                q, out = linear(bind, cross.q), linear(bind, cross.out)
+                sublayers.append(CrossAttention(q, out, cross.heads, norm(bind, cross.norm), *rates))
             products = linear(bind, layer.expand), linear(bind, layer.contract)
             layers.append([*sublayers, FeedForward(*products, self.activation, norm(bind, layer.norm), *rates)])
         kv = [part for layer in half.layers if layer.cross is not None for part in (layer.cross.k, layer.cross.v)]
-        return Stack(layers, self.pre_norm, norm(bind, half.norm), linear(bind, *kv) if kv else None, self.recompute)
+        return Stack(
+            with_kv_starts(layers),
+            self.pre_norm,
+            norm(bind, half.norm),
+            linear(bind, *kv) if kv else None,
+            self.recompute,
+        )
 
     def describe_embedding(self, half, bind):
         tables = bind(half.table.weight), bind(half.positions.weight)

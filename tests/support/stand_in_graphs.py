@@ -13,8 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lsaccel.engine import graphs
 from lsaccel.engine.backend import ReferenceBackend, TorchBackend
+from lsaccel.engine.graphs import capture
 
 _ALLOCATIONS = ("empty", "empty_like", "new_empty", "empty_strided")
 
@@ -90,7 +90,7 @@ def _run_into(outputs, operation, args, kwargs):
         output.copy_(value)
 
 
-class StandInCapturer(graphs.Capturer):
+class StandInCapturer(capture.Capturer):
     """Counts its `captures` and `replays`, in graphs. `backend` runs the kernels at each replay."""
 
     def __init__(self, backend=None):
@@ -99,7 +99,7 @@ class StandInCapturer(graphs.Capturer):
         self.captures = self.replays = 0
 
     def new_pool(self):
-        return graphs.Pool({"last": []})
+        return capture.Pool({"last": []})
 
     def record(self, pool, work):
         self._allocations = []
@@ -122,7 +122,7 @@ class StandInCapturer(graphs.Capturer):
 
 def install(set_attribute=setattr, backend=None):
     capturer = StandInCapturer(backend)
-    set_attribute(graphs, "_default_capturer", lambda device: capturer)
+    set_attribute(capture, "_default_capturer", lambda device: capturer)
     return capturer
 
 

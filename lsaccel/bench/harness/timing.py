@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lsaccel.bench.training.workload import Timing
-from lsaccel.engine.graphs import CudaCapturer, capturer_for
+from lsaccel.engine.graphs.capture import CudaCapturer, capturer_for
 
 MOST_WARM_UP_PASSES = 24
 

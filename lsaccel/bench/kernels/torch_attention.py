@@ -34,10 +34,6 @@ def _attention_on(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dropout: fl
         return functional.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
 
 
-if torch.__version__ < "2.6":  # whose compiler cannot look inside `sdpa_kernel`
-    torch.compiler.allow_in_graph(_attention_on)
-
-
 def usable_backends(work: Callable[[str], Any]) -> list[str]:
     """The fused backends with which `work(backend)` runs, or else the unfused one."""
     usable = []

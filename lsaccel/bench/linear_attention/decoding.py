@@ -23,7 +23,7 @@ from lsaccel.blocks.model import Input
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Context, Place, Sublayer
 from lsaccel.engine.backend import backend_for
-from lsaccel.engine.weights import constants
+from lsaccel.engine.params.weights import constants
 from lsaccel.ops.contract import Backend
 
 
@@ -49,7 +49,7 @@ def _step(cell: LengthCell) -> tuple[Callable[[], object], list[torch.Tensor]]:
     stack, state = (_pytorch if cell.system == "pytorch" else _lsaccel)(cell, model.decoder.stack)
     ids = torch.arange(cell.sequences, dtype=torch.int32, device=timing.device())
     side, backend = model.decoder._replace(stack=stack), backend_for(ids)
-    return lambda: model.projection.forward(backend, side.forward(backend, Input(ids), Context(), False)[0]), state
+    return lambda: model.head.forward(backend, side.forward(backend, Input(ids), Context(), False)[0]), state
 
 
 def _lsaccel(cell: LengthCell, stack: Stack) -> tuple[Stack, list[torch.Tensor]]:

@@ -18,8 +18,8 @@ from lsaccel.blocks.linear_attention import LinearSelfAttention
 from lsaccel.blocks.model import Model, Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Context, Place, Saved, Sublayer
-from lsaccel.engine.layout import Group, parameter_groups
-from lsaccel.engine.weights import Bind, linear, norm
+from lsaccel.engine.params.layout import Group, parameter_groups
+from lsaccel.engine.params.weights import Bind, linear, norm
 from lsaccel.nn.linear_attention import GatedLinearAttention, describe_branch
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.contract import Backend, Tensor

@@ -14,7 +14,7 @@ from lsaccel.bench.kernels.torch_attention import attend, fastest_backend
 from lsaccel.bench.linear_attention.cells import ATTENTION_HEAD_SIZE, GLA_HEADS, LengthCell
 from lsaccel.bench.linear_attention.measuring import peak_bytes, random, timed
 from lsaccel.engine.backend import backend_for
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.batch.packing import Packing
 from lsaccel.ops.attention import Heads, attention_backward, attention_forward
 from lsaccel.ops.linear_attention import (
     Columns,

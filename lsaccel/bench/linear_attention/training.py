@@ -14,9 +14,9 @@ from lsaccel.bench.linear_attention.measuring import dtype_of, timed
 from lsaccel.bench.linear_attention.model import network_for
 from lsaccel.bench.linear_attention.op import pytorch_backend
 from lsaccel.bench.training.workload import Timing
-from lsaccel.engine.batch import PackedBatch, Tokens
-from lsaccel.engine.packing import Packing
-from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.batch.tokens import PackedBatch, Tokens
+from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.ops.cross_entropy import Smoothing
 from lsaccel.optim import FusedAdam
 

@@ -14,7 +14,7 @@ import torch
 from lsaccel.bench.harness import timing
 from lsaccel.bench.training.workload import DTYPES, Timing
 from lsaccel.engine.backend import backend_for
-from lsaccel.engine.fp8 import check_support
+from lsaccel.engine.run.fp8 import check_support
 from lsaccel.ops.contract import ceil_div
 from lsaccel.ops.fp8.cast import MULTIPLE, Scaled, pitch_for
 

@@ -27,7 +27,7 @@ from lsaccel.bench.training.batches import batches_for, representative
 from lsaccel.bench.training.corpus import SIDES
 from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED, recipe_flags
 from lsaccel.bench.training.workload import SMOOTHING, Cell, Timing
-from lsaccel.engine.graphs import capturer_for
+from lsaccel.engine.graphs.capture import capturer_for
 from lsaccel_startup.fairseq_repairs import strip_weight_copies
 from lsaccel_startup.fairseq_repairs.patching import replaced
 

@@ -12,8 +12,8 @@ from lsaccel.blocks.decoding import Room, StateShape, Step, at_step, state_shape
 from lsaccel.blocks.model import Input, Side
 from lsaccel.blocks.sublayer import Context, Tap
 from lsaccel.engine.backend import TorchBackend
+from lsaccel.engine.batch.packing import Packing, token_positions
 from lsaccel.engine.decoding.workspace import Sizes, Workspace
-from lsaccel.engine.packing import Packing, token_positions
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.contract import Parameter, wide
 

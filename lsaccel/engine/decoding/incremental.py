@@ -15,11 +15,11 @@ from lsaccel.blocks.decoding import StateShape
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.sublayer import Tap
 from lsaccel.engine.backend import TorchBackend
+from lsaccel.engine.batch.packing import to_device
 from lsaccel.engine.decoding.decoder import Decoder, Sources, step_layout
 from lsaccel.engine.decoding.weights import PresentWeights
 from lsaccel.engine.decoding.workspace import Workspace
-from lsaccel.engine.packing import to_device
-from lsaccel.engine.weights import Bind
+from lsaccel.engine.params.weights import Bind
 from lsaccel.ops.decoding.history import extend_ancestry, mean_attention
 
 _FIRST_STEPS = 16  # that the cache has room for at the start

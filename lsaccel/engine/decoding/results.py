@@ -7,9 +7,9 @@ import functools
 import numpy as np
 import torch
 
+from lsaccel.engine.batch.packing import to_device
 from lsaccel.engine.decoding.decoder import Sources
 from lsaccel.engine.decoding.workspace import Workspace
-from lsaccel.engine.packing import to_device
 from lsaccel.ops.decoding.beams import trace_back
 from lsaccel.ops.decoding.tables import FINISHED, Tables
 

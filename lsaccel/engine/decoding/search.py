@@ -16,8 +16,8 @@ from lsaccel.engine.decoding.decoder import Decoder, Sources, step_layout
 from lsaccel.engine.decoding.results import Found
 from lsaccel.engine.decoding.weights import PresentWeights
 from lsaccel.engine.decoding.workspace import Workspace
-from lsaccel.engine.graphs import capturer_for
-from lsaccel.engine.weights import Bind
+from lsaccel.engine.graphs.capture import capturer_for
+from lsaccel.engine.params.weights import Bind
 from lsaccel.errors import UserError
 from lsaccel.ops.contract import CHUNK, ceil_div, wide
 from lsaccel.ops.decoding.beams import MOST_BEAM, close_step, open_step
@@ -101,7 +101,7 @@ class _Run:
         self._workspace, self._rules = workspace, rules
         self._decoders = [Decoder(model.decoder, dtype, number) for number, model in enumerate(models)]
         self._models = models
-        self._vocabulary = models[0].projection.outputs
+        self._vocabulary = models[0].head.outputs
         self._sources = None if real is None else Sources(real)
         self._attending = [each for each in self._decoders if attention and each.cross_heads(-1) is not None]
         self._ban_width = max(map(len, rules.banned), default=1)
@@ -112,7 +112,7 @@ class _Run:
             raise UserError(f"The beam must be between 1 and {MOST_BEAM}, but is {rules.beam}.")
         if not rules.temperature > 0 or (caps < 1).any() or not all(rules.banned):
             raise ValueError("the temperature and the length caps must be positive, and no banned sequence empty")
-        if any(model.projection.outputs != vocabulary for model in self._models):
+        if any(model.head.outputs != vocabulary for model in self._models):
             raise UserError("The models of an ensemble must have the same target vocabulary, but their sizes differ.")
         named = [
             rules.end,
@@ -231,7 +231,7 @@ class _Run:
         # Rows of whole chunks let cuBLAS, and the kernel that reads them, move 16 bytes at a time.
         logits = backend.empty((rows, CHUNK * ceil_div(self._vocabulary, CHUNK)), features.dtype)
         features = features if model.feature_scale == 1 else features * model.feature_scale
-        model.projection.forward(backend, features, into=logits[:, : self._vocabulary])
+        model.head.forward(backend, features, into=logits[:, : self._vocabulary])
         return logits
 
 

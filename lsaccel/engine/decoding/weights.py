@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 import torch
 
-from lsaccel.engine.binding import FixedWeights
-from lsaccel.engine.weights import Bind
+from lsaccel.engine.params.binding import FixedWeights
+from lsaccel.engine.params.weights import Bind
 
 Description = TypeVar("Description")
 
@@ -28,9 +28,11 @@ class PresentWeights(Generic[Description]):
             if self._known is not None:
                 weights, description = self._known
                 if weights.dtype == dtype and weights.is_current() and self._describe(weights) == description:
+                    weights.frozen.follow()
                     weights.refresh()
                     return description
             self._known, weights = None, FixedWeights(dtype)
             self._known = weights, self._describe(weights)
             weights.seal()
+            weights.frozen.follow()
             return self._known[1]

@@ -11,8 +11,8 @@ import torch
 
 from lsaccel.blocks.decoding import StateShape
 from lsaccel.engine.backend import DTYPES, TorchBackend, backend_for
-from lsaccel.engine.graphs import Pool, Recording, capturer_for, taking_turns
-from lsaccel.engine.weights import without_autocast
+from lsaccel.engine.graphs.capture import Pool, Recording, capturer_for, taking_turns
+from lsaccel.engine.params.weights import without_autocast
 from lsaccel.ops.contract import ceil_div
 
 Result = TypeVar("Result")

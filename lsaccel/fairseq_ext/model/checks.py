@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from lsaccel.engine.batch import check_ids, value_range
+from lsaccel.engine.batch.tokens import check_ids, value_range
 from lsaccel.errors import UserError
 
 

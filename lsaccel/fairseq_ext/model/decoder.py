@@ -12,10 +12,10 @@ import torch
 from fairseq.models.transformer import TransformerDecoderBase
 from fairseq.modules import LearnedPositionalEmbedding
 
-from lsaccel.engine.batch import Tokens
-from lsaccel.engine.changes import snapshot
-from lsaccel.engine.host_copies import on_host
-from lsaccel.engine.packing import Packing, token_positions
+from lsaccel.engine.batch.host_copies import on_host
+from lsaccel.engine.batch.packing import Packing, token_positions
+from lsaccel.engine.batch.tokens import Tokens
+from lsaccel.engine.checks.snapshot import snapshot
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.model import masks

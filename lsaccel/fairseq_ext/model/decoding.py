@@ -9,9 +9,9 @@ import torch
 from fairseq.modules import SinusoidalPositionalEmbedding
 
 from lsaccel.blocks.model import INPUT, Model, Side
-from lsaccel.engine.changes import snapshot, transient
+from lsaccel.engine.checks.snapshot import snapshot, transient
 from lsaccel.engine.decoding import IncrementalDecoder, Search
-from lsaccel.engine.weights import Bind, compute_dtype, linear
+from lsaccel.engine.params.weights import Bind, compute_dtype, linear
 from lsaccel.fairseq_ext.model.describing import describe_side, layers_of, position_table, present_rate
 
 _HOLDER = "_lsaccel_decoding"

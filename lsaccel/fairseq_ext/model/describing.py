@@ -16,7 +16,7 @@ from fairseq.modules import (
     gelu_accurate,
 )
 
-from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.attention import CrossAttention, SelfAttention, with_kv_starts
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear_attention import LinearSelfAttention
@@ -24,8 +24,8 @@ from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.backend import offload_to_host
+from lsaccel.engine.params.weights import Bind, linear, norm
 from lsaccel.engine.torch_private import children
-from lsaccel.engine.weights import Bind, linear, norm
 from lsaccel.nn.linear_attention import GatedLinearAttention, describe_branch
 from lsaccel.ops.attention import Heads
 
@@ -64,16 +64,18 @@ def describe_side(
 
 def describe_layers(bind: Bind, layers: Sequence[Any], rate: Rate, final_norm: Any = None) -> Stack:
     """Layers that all put their norms on the same side. The keys and values of the source are one product."""
-    described, memory, kv_start = [], [], 0
+    described, memory = [], []
     for layer in layers:
         sublayers: list[Sublayer] = [describe_self_attention(bind, layer, rate)]
         if (attention := getattr(layer, "encoder_attn", None)) is not None:
-            sublayers.append(describe_cross_attention(bind, layer, rate, kv_start))
+            sublayers.append(describe_cross_attention(bind, layer, rate))
             memory += [attention.k_proj, attention.v_proj]
-            kv_start += 2 * attention.k_proj.out_features
         described.append((*sublayers, describe_feed_forward(bind, layer, rate)))
     return Stack(
-        described, layers[0].normalize_before, norm(bind, final_norm), linear(bind, *memory) if memory else None
+        with_kv_starts(described),
+        layers[0].normalize_before,
+        norm(bind, final_norm),
+        linear(bind, *memory) if memory else None,
     )
 
 
@@ -92,7 +94,7 @@ def describe_self_attention(bind: Bind, layer: Any, rate: Rate) -> Sublayer:
     )
 
 
-def describe_cross_attention(bind: Bind, layer: Any, rate: Rate, kv_start: int = 0) -> CrossAttention:
+def describe_cross_attention(bind: Bind, layer: Any, rate: Rate) -> CrossAttention:
     attention = layer.encoder_attn
     return CrossAttention(
         linear(bind, attention.q_proj),
@@ -101,7 +103,6 @@ def describe_cross_attention(bind: Bind, layer: Any, rate: Rate, kv_start: int =
         norm(bind, layer.encoder_attn_layer_norm),
         rate(layer.dropout_module),
         rate(attention.dropout_module),
-        kv_start,
     )
 
 

@@ -10,9 +10,9 @@ from fairseq.data.data_utils import lengths_to_padding_mask
 from fairseq.models.speech_to_text.s2t_transformer import S2TTransformerEncoder
 from fairseq.models.transformer import TransformerEncoderBase
 
-from lsaccel.engine.batch import FILLER, Tokens
-from lsaccel.engine.host_copies import on_host, remember
-from lsaccel.engine.packing import Packing, token_positions
+from lsaccel.engine.batch.host_copies import on_host, remember
+from lsaccel.engine.batch.packing import Packing, token_positions
+from lsaccel.engine.batch.tokens import FILLER, Tokens
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.model.checks import check_sentences, check_tokens

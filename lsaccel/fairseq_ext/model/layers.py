@@ -15,10 +15,10 @@ from fairseq.modules import FairseqDropout
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase, TransformerEncoderLayerBase
 
 from lsaccel.blocks.stack import Stack
-from lsaccel.engine.autograd import run_stack
-from lsaccel.engine.changes import has_own_hooks, snapshot
+from lsaccel.engine.checks.snapshot import has_own_hooks, snapshot
+from lsaccel.engine.params.weights import Bind, linear
+from lsaccel.engine.run.parts import run_stack
 from lsaccel.engine.torch_private import global_module_hooks
-from lsaccel.engine.weights import Bind, linear
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.model import describing, masks
 from lsaccel.fairseq_ext.model.describing import layers_of, present_rate

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lsaccel.engine.host_copies import on_host
-from lsaccel.engine.packing import Packing
+from lsaccel.engine.batch.host_copies import on_host
+from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.torch_private import version
 from lsaccel.ops.attention import Spans
 

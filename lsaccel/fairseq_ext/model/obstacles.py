@@ -17,7 +17,7 @@ from fairseq.modules import (
 )
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase
 
-from lsaccel.engine.changes import alteration
+from lsaccel.engine.checks.snapshot import alteration
 from lsaccel.fairseq_ext.classes import altered, patched
 from lsaccel.fairseq_ext.model.describing import activation_name
 from lsaccel.fairseq_ext.model.linear_attention import LinearAttention

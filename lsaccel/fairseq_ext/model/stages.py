@@ -15,11 +15,11 @@ import torch
 
 from lsaccel.blocks.model import INPUT, Side
 from lsaccel.blocks.sublayer import Tap
-from lsaccel.engine.batch import Tokens
-from lsaccel.engine.changes import snapshot, transient
-from lsaccel.engine.packing import Packing
-from lsaccel.engine.stage import Stage
-from lsaccel.engine.weights import Bind
+from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.batch.tokens import Tokens
+from lsaccel.engine.checks.snapshot import snapshot, transient
+from lsaccel.engine.params.weights import Bind
+from lsaccel.engine.run.stage import Stage
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.model.describing import choose_layers, describe_side, layer_list, layers_of, present_rate
 from lsaccel.fairseq_ext.model.layers import dropouts_in, forward_obstacle, hook_obstacle

@@ -12,13 +12,12 @@ from fairseq.models.transformer import TransformerModelBase
 from fairseq.modules import LearnedPositionalEmbedding
 
 from lsaccel.blocks.model import Model
-from lsaccel.engine.batch import PackedBatch
-from lsaccel.engine.changes import has_own_hooks, snapshot, transient
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.layout import parameter_groups
-from lsaccel.engine.step import TrainingStep
-from lsaccel.engine.torch_private import children, global_module_hooks, gradient_hooks
-from lsaccel.engine.weights import Bind, linear
+from lsaccel.engine.batch.tokens import PackedBatch, Tokens
+from lsaccel.engine.checks.snapshot import has_own_hooks, snapshot, transient
+from lsaccel.engine.params.layout import parameter_groups
+from lsaccel.engine.params.weights import Bind, linear
+from lsaccel.engine.run.stage import TrainingStep
+from lsaccel.engine.torch_private import children, global_module_hooks
 from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.model.checks import check_length
@@ -73,10 +72,6 @@ class WholeStep:
             return str(hook_obstacle(model))
         if set(map(_TRAINING, state.cached(dropouts_in))) != {model.training}:
             return "only a part of the model is in training mode"
-        if any(state.cached(_gradient_hooks)):
-            return "a parameter has a gradient hook"
-        if not state.cached(_is_laid_out):
-            return "parameters were replaced after they had been laid out in flat buffers"
         if holder.value is None or holder.value[0] != epsilon:
             smoothing = Smoothing.over_others(epsilon, len(model.decoder.output_projection.weight))
             holder.value = epsilon, TrainingStep(model, self._describe, smoothing, max_tokens=max_tokens)
@@ -89,7 +84,7 @@ class WholeStep:
     def run(self, step: TrainingStep, batch: PackedBatch) -> tuple[torch.Tensor, torch.Tensor]:
         """Refuses over-long sentences, and lengthens the target's sinusoids if need be, as stock does."""
         encoder, decoder = _encoder_of(self._model), self._model.decoder
-        if batch.source is not None:
+        if isinstance(batch.source, Tokens):
             check_length("source", batch.source.longest, encoder.max_positions())
         if isinstance(decoder.embed_positions, LearnedPositionalEmbedding):
             check_length("target", batch.target.longest, decoder.embed_positions.max_positions)
@@ -134,23 +129,8 @@ def _sides(model: Any) -> list[Any]:
     return [side for side in (_encoder_of(model), model.decoder) if side is not None]
 
 
-def _gradient_hooks(model: Any) -> list[Any]:
-    return [hooks for parameter in model.parameters() for hooks in gradient_hooks(parameter)]
-
-
 def _offloads(model: Any) -> bool:
     return any(offloads(layer) for side in _sides(model) for layer in layers_of(side))
-
-
-def _is_laid_out(model: Any) -> bool:
-    """Laying the parameters out anew would take them from under the optimizer."""
-    flat = flatten(model)
-    try:
-        for group in model.parameter_groups():
-            flat.joined(flat.values, group)
-    except (KeyError, ValueError):
-        return False
-    return True
 
 
 def _description_obstacle(model: Any) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from fairseq.data.iterators import CountingIterator, EpochBatchIterator
 
-from lsaccel.engine.piping import piped
+from lsaccel.engine.batch.piping import piped
 from lsaccel.fairseq_ext.trainer.whole_batches import WholeBatches, with_whole_batches
 
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from fairseq import utils
 from fairseq.distributed import DistributedTimeoutWrapper
 
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.params.flat import weights_of
+from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.errors import UserError
 from lsaccel.optim.reducer import GradientReducer
 
@@ -78,7 +78,8 @@ class DataParallel:
         # Gradients are reduced once an update, so nothing is left for this context to switch off.
         vars(model).setdefault("no_sync", contextlib.nullcontext)
         for module in self._modules:
-            self._broadcast(flatten(module).values)
+            for weights in weights_of(module):
+                self._broadcast(weights)
         if self._broadcasts_buffers:
             self._broadcast_buffers()
         logger.info("gradients are averaged from flat buffers, in buckets of %d MB", options.bucket_cap_mb)

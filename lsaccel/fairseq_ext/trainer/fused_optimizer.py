@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from fairseq import optim
 
-from lsaccel.engine.flat import flatten
-from lsaccel.engine.parameter_link import backward_into
+from lsaccel.engine.params.delivery import backward_in_place
+from lsaccel.engine.params.flat import flatten
 from lsaccel.errors import UserError
 from lsaccel.ops.adam import Settings
 from lsaccel.optim.flat_adam import FlatAdam
@@ -67,7 +67,7 @@ class FusedOptimizer(optim.FairseqOptimizer):
             # In fp32 stock multiplies at once, so an earlier factor must not reach this loss's gradients.
             super().multiply_grads(self._factor if self._divisor is None else self._factor / self._divisor[0])
             self._forget_factors()
-        backward_into(self._flats, loss, None if self.scaler is None else self.scaler.loss_scale)
+        backward_in_place(loss, None if self.scaler is None else self.scaler.loss_scale)
 
     def multiply_grads(self, c: float | torch.Tensor) -> None:
         if isinstance(c, torch.Tensor) and c.is_cuda:  # reading it would wait for the backward pass

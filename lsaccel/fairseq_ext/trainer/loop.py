@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,16 +11,14 @@ from fairseq import utils
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
-from lsaccel.engine import graphs
-from lsaccel.engine.changes import has_own_hooks
-from lsaccel.engine.custody import Custody
-from lsaccel.engine.host_copies import send
-from lsaccel.engine.step import TrainingStep
+from lsaccel.engine.batch.host_copies import send
+from lsaccel.engine.checks.snapshot import has_own_hooks
+from lsaccel.engine.graphs import capture
+from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.fairseq_ext import fp8, options, paths
 from lsaccel.fairseq_ext.classes import altered, overridden, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
-from lsaccel.fairseq_ext.trainer.custody import custody_for_update
 from lsaccel.fairseq_ext.trainer.distributed import DataParallel
 from lsaccel.fairseq_ext.trainer.statistics import Log, scalar_keys
 from lsaccel.fairseq_ext.trainer.update import Updater, covers
@@ -49,10 +45,6 @@ class FusedTrainer(Trainer):
     def use_distributed_wrapper(self) -> bool:
         return not self.replaces_wrapper and super().use_distributed_wrapper
 
-    @functools.cached_property
-    def _custody(self) -> Custody:
-        return Custody()
-
     def join_ranks(self) -> None:
         group = self.data_parallel_process_group
         self.ranks = DataParallel(self.cfg.distributed_training, self._model, self._criterion, group)
@@ -63,14 +55,6 @@ class FusedTrainer(Trainer):
 
     def get_valid_iterator(self, *args: Any, **kwargs: Any) -> Any:
         return data.speed_up(super().get_valid_iterator(*args, **kwargs))
-
-    def begin_epoch(self, epoch: int) -> None:
-        self._custody.end()
-        super().begin_epoch(epoch)
-
-    def begin_valid_epoch(self, epoch: int) -> None:
-        self._custody.end()
-        super().begin_valid_epoch(epoch)
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
         with self._graphs_as_asked(), self._fp8_as_asked():
@@ -123,15 +107,13 @@ class FusedTrainer(Trainer):
     def _graphs_as_asked(self) -> Iterator[None]:
         if "_graphs_wanted" not in vars(self):
             self._graphs_wanted = options.graphs_wanted(self.cfg)
-        with contextlib.nullcontext() if self._graphs_wanted else graphs.suspended():
+        with contextlib.nullcontext() if self._graphs_wanted else capture.suspended():
             yield
 
     def _fp8_as_asked(self) -> contextlib.AbstractContextManager[None]:
         if "_fp8_wanted" not in vars(self):
             self._fp8_wanted = options.fp8_wanted(self.cfg)
-        if not self._fp8_wanted:
-            return contextlib.nullcontext()
-        return fp8.updating(custody_for_update(self._custody, self, sys._getframe(1)))
+        return fp8.updating() if self._fp8_wanted else contextlib.nullcontext()
 
     def _set_seed(self) -> None:
         if self.tpu:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lsaccel.engine.graphs import capturer_for
-from lsaccel.engine.packing import to_device
+from lsaccel.engine.batch.packing import to_device
+from lsaccel.engine.graphs.capture import capturer_for
 
 Log = dict[str, Any]
 

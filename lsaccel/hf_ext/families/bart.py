@@ -9,15 +9,15 @@ import torch
 from transformers import PreTrainedModel
 from transformers.models.m2m_100.modeling_m2m_100 import shift_tokens_right
 
-from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.attention import CrossAttention, SelfAttention, with_kv_starts
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
-from lsaccel.engine.packing import token_positions
-from lsaccel.engine.weights import Bind, linear, norm
+from lsaccel.engine.batch.packing import token_positions
+from lsaccel.engine.params.weights import Bind, linear, norm
 from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
 from lsaccel.ops.attention import Heads
 
@@ -53,13 +53,15 @@ class BartFamily(Family):
         layers = []
         keys_and_values: list[torch.nn.Linear] = []
         for layer in stack.layers:
-            layers.append(_describe_layer(layer, bind, sum(each.out_features for each in keys_and_values)))
+            layers.append(_describe_layer(layer, bind))
             if hasattr(layer, "encoder_attn"):
                 keys_and_values += [layer.encoder_attn.k_proj, layer.encoder_attn.v_proj]
         final_norm = norm(bind, getattr(stack, "layer_norm", None))
         memory = linear(bind, *keys_and_values) if keys_and_values else None
         return Side(
-            embedding, Stack(layers, self._pre_norm, final_norm, memory, self._recomputes(stack)), first_position
+            embedding,
+            Stack(with_kv_starts(layers), self._pre_norm, final_norm, memory, self._recomputes(stack)),
+            first_position,
         )
 
     def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
@@ -95,7 +97,7 @@ class M2M100Family(BartFamily):
         return stack.embed_positions.weights, stack.embed_positions.padding_idx + 1
 
 
-def _describe_layer(layer: PreTrainedModel, bind: Bind, kv_start: int) -> list[Sublayer]:
+def _describe_layer(layer: PreTrainedModel, bind: Bind) -> list[Sublayer]:
     def settings(attention: PreTrainedModel, layer_norm: torch.nn.Module) -> AttentionSettings:
         heads = Heads(attention.num_heads, attention.head_dim, attention.scaling)
         return linear(bind, attention.out_proj), heads, norm(bind, layer_norm), layer.dropout, attention.dropout
@@ -105,7 +107,7 @@ def _describe_layer(layer: PreTrainedModel, bind: Bind, kv_start: int) -> list[S
     sublayers: list[Sublayer] = [SelfAttention(qkv, *settings(own, layer.self_attn_layer_norm))]
     if (cross := getattr(layer, "encoder_attn", None)) is not None:
         query = linear(bind, cross.q_proj)
-        sublayers.append(CrossAttention(query, *settings(cross, layer.encoder_attn_layer_norm), kv_start=kv_start))
+        sublayers.append(CrossAttention(query, *settings(cross, layer.encoder_attn_layer_norm)))
     feed_forward = FeedForward(
         linear(bind, layer.fc1),
         linear(bind, layer.fc2),

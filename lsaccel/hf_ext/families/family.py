@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, activations
 
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Model, Side
-from lsaccel.engine.weights import Bind
+from lsaccel.engine.params.weights import Bind
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.layer_norm import Norm
 

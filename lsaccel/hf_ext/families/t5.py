@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel
 
-from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.attention import CrossAttention, SelfAttention, with_kv_starts
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
-from lsaccel.engine.weights import Bind, linear
+from lsaccel.engine.params.weights import Bind, linear
 from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
 from lsaccel.ops.attention import Heads, RelativeBias
 from lsaccel.ops.layer_norm import Norm
@@ -50,16 +50,18 @@ class T5Family(Family):
             settings = _attention_settings(block.layer[0], own, bind)
             sublayers: list[Sublayer] = [SelfAttention(qkv, *settings, position_bias=position_bias)]
             if stack.is_decoder:
-                cross, kv_start = block.layer[1].EncDecAttention, sum(each.out_features for each in keys_and_values)
+                cross = block.layer[1].EncDecAttention
                 settings = _attention_settings(block.layer[1], cross, bind)
-                sublayers.append(CrossAttention(linear(bind, cross.q), *settings, kv_start=kv_start))
+                sublayers.append(CrossAttention(linear(bind, cross.q), *settings))
                 keys_and_values += [cross.k, cross.v]
             layers.append([*sublayers, _feed_forward(block.layer[-1], bind)])
         words, rate = stack.embed_tokens, stack.dropout.p
         padding_index = -1 if words.padding_idx is None else words.padding_idx
         embedding = Embedding(bind(words.weight), padding_index=padding_index, dropout=rate)
         memory = linear(bind, *keys_and_values) if keys_and_values else None
-        layer_stack = Stack(layers, True, _norm(stack.final_layer_norm, bind), memory, self._recomputes(stack))
+        layer_stack = Stack(
+            with_kv_starts(layers), True, _norm(stack.final_layer_norm, bind), memory, self._recomputes(stack)
+        )
         return Side(embedding, layer_stack, output_dropout=rate)
 
     def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,7 @@ Tensor cores multiply FP8 only along rows, so a matrix that takes part in two pr
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ SAMPLE_CHUNKS = 32
 _THREADS = 256
 _UNITS = 2  # of work for each multiprocessor, at most
 _SCALE = Out((1,), "float32")
-_NO_WEIGHT = (None, None, None, None, Int(0), Int(0), Int(0))
+_NO_WEIGHT = (None, None, None, Int(0), Int(0), Int(0))
 
 
 class Scaled(NamedTuple):
@@ -70,21 +69,19 @@ def cast_with_next_weight(
     return factors, scaled
 
 
-def cast_weight(backend: Backend, weight: Tensor | Scaled, dtype: str, *, gradient: bool) -> Scaled:
+def cast_weight(backend: Backend, weight: Tensor, *, gradient: bool) -> Scaled:
     """For a product whose input a kernel writes in FP8, with no earlier cast that could take the weight along."""
-    job, variant = _WeightJob(backend, weight, dtype, gradient), _plain_kernel(dtype, gradient)
-    reference = functools.partial(_reference, np.asarray, None, 0, gradient, [0, job.units])
+    shape, variant = backend.shape(weight), _plain_kernel(backend.dtype(weight), gradient)
+    units, down = _units(backend, *shape)
+    reference = functools.partial(_reference, np.asarray, None, 0, gradient, [0, units])
 
-    def launch(blocks: int, notes: Any, scale: Out | None, part: Sequence[Any]) -> Iterator[Any]:
-        args = [None, None, None, None, notes, scale, *[Int(0)] * 4, *part, *_NO_WEIGHT]
-        return iter(backend.run(Call(variant, (blocks,), _THREADS, args, reference)))
+    def launch(blocks: int, notes: Any, data: Out | InOut, scale: Out | None) -> list[Tensor]:
+        no_matrix = None, None, None, None, notes, scale, *[Int(0)] * 4
+        args = [*no_matrix, weight, data, scale, *map(Int, (*shape, down)), *_NO_WEIGHT]
+        return backend.run(Call(variant, (blocks,), _THREADS, args, reference))
 
-    if job.units:
-        guessed = launch(job.units, Out((2 + job.units,), "float32"), None, job.guessing())
-        notes, part = next(guessed), job.settling(guessed)
-        if not isinstance(weight, Scaled):
-            return Scaled(*list(launch(backend.device.multiprocessors, notes, _SCALE, part))[1:])
-    return job.result(iter(()))
+    notes, data = launch(units, Out((2 + units,), "float32"), Out(shape[::-1] if gradient else shape, "uint8"), None)
+    return Scaled(*launch(backend.device.multiprocessors, notes, InOut(data), _SCALE)[1:])
 
 
 def _plain_kernel(dtype: str, gradient: bool) -> Kernel:
@@ -106,74 +103,51 @@ def pitch_for(rows: int) -> int:
 
 
 def cast(
-    backend: Backend,
-    source: Source,
-    *weights: Tensor | Scaled,
-    gradient: bool,
-    bias: Parameter | None = None,
+    backend: Backend, source: Source, *weights: Tensor, gradient: bool, bias: Parameter | None = None
 ) -> tuple[Factors, list[Any]]:
-    """Takes one or two weights, `[outputs, inputs]`, each in 16 bits or `Scaled` already. The factors have the first.
+    """Takes one or two weights, `[outputs, inputs]`. The factors have the first.
 
     The list has the outputs among the source's own arguments, and then the second weight.
     """
-    (rows, width), dtype = backend.shape(source.x), backend.dtype(source.x)
+    (rows, width), dtype, shapes = backend.shape(source.x), backend.dtype(source.x), list(map(backend.shape, weights))
     width = source.width or width
-    jobs = [_WeightJob(backend, weight, dtype, gradient) for weight in weights]
-    if jobs[0].shape[not gradient] != width:
-        raise ValueError(f"the weight's shape, {tuple(jobs[0].shape)}, does not fit a factor of {width} columns")
-    if not rows or any(size % MULTIPLE for job in jobs for size in job.shape):
+    expect(backend, "the weight", weights[0], (width, None) if gradient else (None, width), dtype)
+    expect(backend, "the next weight", weights[-1], (None, None), dtype)
+    if not rows or any(size % MULTIPLE for shape in shapes for size in shape):
         raise ValueError(f"an FP8 product needs rows, and a weight whose sizes are multiples of {MULTIPLE}")
-    own_units, down = _units(backend, rows, width)
-    units = [own_units, *(job.units for job in jobs)]
+    units, (down, *downs) = zip(*(_units(backend, *shape) for shape in ((rows, width), *shapes)), strict=True)
     reference = functools.partial(_reference, source.reference, source.guess, len(source.args), gradient, units)
 
-    def launch(blocks: int, own: Sequence[Any], matrix: Sequence[Any], parts: Sequence[Sequence[Any]]) -> Iterator[Any]:
+    def launch(
+        blocks: int, own: Sequence[Any], matrix: Sequence[Any], results: Sequence[Sequence[Any]]
+    ) -> list[Tensor]:
         args = [source.x, *own, *matrix, *map(Int, (rows, width, pitch_for(rows), down))]
-        args += itertools.chain(*parts, _NO_WEIGHT * (2 - len(parts)))
-        return iter(backend.run(Call(source.kernel, (blocks,), _THREADS, args, reference)))
+        for weight, result, shape, weight_down in zip(weights, results, shapes, downs, strict=True):
+            args += [weight, *result, *map(Int, (*shape, weight_down))]
+        return backend.run(
+            Call(source.kernel, (blocks,), _THREADS, [*args, *_NO_WEIGHT * (2 - len(weights))], reference)
+        )
 
     sums = Out((down, width), "float32") if bias is not None and bias.trainable else None
     layouts = Out((rows, width), "uint8"), Out((width, pitch_for(rows)), "uint8")
-    notes = Out((len(units) + sum(units),), "float32")
-    guessed = launch(sum(units), source.args, (*layouts, sums, notes, None), [job.guessing() for job in jobs])
+    guessed = iter(
+        launch(
+            sum(units),
+            source.args,
+            (*layouts, sums, Out((len(units) + sum(units),), "float32"), None),
+            [(Out(shape[::-1] if gradient else shape, "uint8"), None) for shape in shapes],
+        )
+    )
     own = [InOut(next(guessed)) if isinstance(arg, Out) else arg for arg in source.args]
     by_rows, by_columns, partials = next(guessed), next(guessed), None if sums is None else next(guessed)
     matrix = InOut(by_rows), InOut(by_columns), None, next(guessed), _SCALE
-    settled = launch(backend.device.multiprocessors, own, matrix, [job.settling(guessed) for job in jobs])
+    settled = iter(launch(backend.device.multiprocessors, own, matrix, [(InOut(data), _SCALE) for data in guessed]))
     made = [next(settled) for arg in own if isinstance(arg, InOut)]
     by_rows, by_columns, scale = next(settled), next(settled), next(settled)
-    weight, *others = (job.result(settled) for job in jobs)
+    weight, *others = (Scaled(data, next(settled)) for data in settled)
     if partials is not None:
         add_partials(backend, partials, [bias])
     return Factors(Scaled(by_rows, scale), Scaled(by_columns, scale), weight), [*made, *others]
-
-
-class _WeightJob:
-    """One weight's arguments in each of a cast's launches. A copy needs at most transposing, which the first does."""
-
-    def __init__(self, backend: Backend, weight: Tensor | Scaled, dtype: str, transposed: bool) -> None:
-        self._copy = weight if isinstance(weight, Scaled) else None
-        self._inputs = (weight, None) if self._copy is None else (None, self._copy.data)
-        expect(backend, "the weight", self._inputs[0], (None, None), dtype)
-        self.shape = backend.shape(weight if self._copy is None else self._copy.data)
-        self._idle = self._copy is not None and not transposed
-        self.units, down = (0, 0) if self._idle else _units(backend, *self.shape)
-        self._sizes = [*map(Int, (*self.shape, down))]
-        self._bytes = Out(self.shape[::-1] if transposed else self.shape, "uint8")
-
-    def guessing(self) -> Sequence[Any]:
-        return _NO_WEIGHT if self._idle else (*self._inputs, self._bytes, None, *self._sizes)
-
-    def settling(self, guessed: Iterator[Tensor]) -> Sequence[Any]:
-        if self._idle:
-            return _NO_WEIGHT
-        if self._copy is None:
-            return *self._inputs, InOut(next(guessed)), _SCALE, *self._sizes
-        self._copy = self._copy._replace(data=next(guessed))
-        return *self._inputs, None, None, *self._sizes
-
-    def result(self, settled: Iterator[Tensor]) -> Scaled:
-        return self._copy or Scaled(next(settled), next(settled))
 
 
 def _units(backend: Backend, rows: int, width: int) -> tuple[int, int]:
@@ -205,11 +179,7 @@ def _reference(
         if partials is not None:
             write_partials(partials, matrix)
     for index, notes in enumerate(weight_notes):
-        weight, copy, data, weight_scale = args[(index - 2) * len(_NO_WEIGHT) :][:4]
-        if copy is not None and data is not None:
-            data[...] = copy.T
-        if weight is None:
-            continue
+        weight, data, weight_scale = args[(index - 2) * len(_NO_WEIGHT) :][:3]
         if scale is None:
             notes[0] = sampled_exponent(E4M3, weight)
         _cast_factor(E4M3, weight.view, data.T if gradient else data, notes, weight_scale)

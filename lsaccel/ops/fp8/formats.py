@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 _NAN = 0x7F
-LOWEST_SCALE = -100  # an exponent
+_LOWEST_SCALE = -100
 
 
 class Format(NamedTuple):
@@ -51,4 +51,4 @@ E5M2 = Format(2, -14, 57344.0, guessed=4, measured=14)
 
 def exponent_for(largest: float, scaled: int) -> int:
     """Of the scale that gives `largest` the exponent `scaled`."""
-    return max((int(np.float32(largest).view(np.int32)) >> 23 & 0xFF) - 127 - scaled, LOWEST_SCALE)
+    return max((int(np.float32(largest).view(np.int32)) >> 23 & 0xFF) - 127 - scaled, _LOWEST_SCALE)

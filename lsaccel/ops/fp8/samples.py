@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lsaccel.ops.adam import Fp8Targets, Moments, Settings, adam_coefficients, adam_update
 from lsaccel.ops.attention import Heads, Spans, attention_backward, attention_forward, run_launch
 from lsaccel.ops.contract import Backend, Parameter, Tensor, ceil_div
 from lsaccel.ops.cross_entropy import Smoothing, cross_entropy_forward
@@ -19,7 +18,6 @@ from lsaccel.ops.fp8.cross_entropy import cast_loss_gradient
 from lsaccel.ops.fp8.gated_activation import cast_gated, cast_gated_gradient
 from lsaccel.ops.fp8.kv_gradient import NOTES_PITCH, KvGradient, settle_kv_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
-from lsaccel.ops.fp8.weight_copies import SCALE_PITCH, Copies, Matrix, settle_copies
 from lsaccel.ops.layer_norm import Deferred, Norm, layer_norm_forward
 
 if TYPE_CHECKING:
@@ -49,26 +47,6 @@ def fp8_casts(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
         cast_loss_gradient(backend, inputs.normal(dtype="float32"), x, targets, losses, smoothing, 1, weight),
     )
     return [joined, *(tensor for factors in casts for scaled in factors for tensor in scaled)]
-
-
-def fp8_weight_copies(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
-    matrix, dtype = Matrix(0, 0, 3 * MULTIPLE, 2 * MULTIPLE), inputs.dtype
-    tables = [matrix], np.zeros(matrix.size), np.ones((1, SCALE_PITCH)), [1]
-    copies = Copies(*map(inputs.tensor, tables, ("int64", "uint8", "float32", "int32")))._replace(
-        shadow_dtype=_in_16_bits(inputs)
-    )
-    # Without a learning rate, kernel and reference round the very same weights.
-    settings, steps = inputs.tensor([Settings(0.0, 0.9, 0.98, 1e-8)], "float64"), inputs.tensor([3], "int64")
-    gradients, weights = (inputs.normal(matrix.size, dtype=dtype) for _ in range(2))
-    moments = Moments(*(inputs.tensor(np.linspace(0.5, 2, matrix.size), "float32") for _ in range(3)))
-    coefficients, targets = (
-        adam_coefficients(backend, settings, steps)[0],
-        Fp8Targets(copies, inputs.tensor([[0, 0]], "int64")),
-    )
-    copy = None if dtype == "float32" else weights
-    moments, copy = adam_update(backend, coefficients, gradients, moments, copy, fp8=targets)
-    copies = settle_copies(backend, moments.weights if copy is None else copy, copies)
-    return [copies.data, copies.scales]
 
 
 def _in_16_bits(inputs: Inputs) -> str:

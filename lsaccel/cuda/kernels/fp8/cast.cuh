@@ -1,6 +1,5 @@
 // Writes the two factors of a product in FP8: a matrix [rows, width] that a Source computes, and a weight.
 // The next product's weight may come along. bytes = round(value / scale), with one scale for each factor.
-// A weight that is in FP8 already is only transposed, for the backward pass.
 //
 // A cast is two launches of one kernel. The first guesses the scale from a sample, casts, and notes each block's
 // largest magnitude. The second compares the guess with the true maximum, and casts again if it did not fit.
@@ -65,40 +64,6 @@ DEVICE void store_bytes(u8* matrix, int row, int column, int width, u32 low, u32
   *reinterpret_cast<uint2*>(matrix + i64(row) * width + column) = make_uint2(low, high);
 }
 
-// `words` has the left and the right half of each of a square's rows.
-DEVICE void store_by_columns(u32 (&words)[2][SQUARE], const Target& target, int row, int column) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    u32(&w)[SQUARE] = words[half];
-    transpose_bytes(w[0], w[1], w[2], w[3]), transpose_bytes(w[4], w[5], w[6], w[7]);
-    UNROLL for (int j = 0; j < 4; ++j) {
-      store_bytes(target.by_columns, column + 4 * half + j, row, target.pitch, w[j], w[4 + j]);
-    }
-  }
-}
-
-// A thread's squares in one unit of work.
-struct Walk {
-  int across, strip, column, first_row, step;
-
-  DEVICE Walk(int unit, int width, int down) : across((width + TILE - 1) / TILE), strip(unit % across * TILE) {
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    column = strip + (warp % 2 * 8 + lane % 8) * CHUNK;
-    first_row = unit / across * TILE + (warp / 2 * 4 + lane / 8) * SQUARE, step = down * TILE;
-  }
-};
-
-DEVICE void transpose_unit(const u8* by_rows, int width, const Target& target, int unit) {
-  const auto [across, strip, column, first_row, step] = Walk(unit, width, target.down);
-  for (int row = first_row; row < target.pitch && column < width; row += step) {
-    u32 words[2][SQUARE];
-    UNROLL for (int i = 0; i < SQUARE; ++i) {
-      const uint2 bytes = *reinterpret_cast<const uint2*>(by_rows + i64(row + i) * width + column);
-      words[0][i] = bytes.x, words[1][i] = bytes.y;
-    }
-    store_by_columns(words, target, row, column);
-  }
-}
-
 DEVICE void write_column_sums(Chunk& sums, float* partials, int first_column, int width) {
   __shared__ float by_warp[TILE / WARP][TILE];
   const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -116,7 +81,9 @@ DEVICE void write_column_sums(Chunk& sums, float* partials, int first_column, in
 // Returns the largest magnitude that the thread met. The first launch also sets `exponent`, to its guess.
 template <class Format, bool SUMS, class Source>
 DEVICE float cast_unit(const Source& source, const Target& target, int unit, int& exponent) {
-  const auto [across, strip, column, first_row, step] = Walk(unit, source.width, target.down);
+  const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, across = (source.width + TILE - 1) / TILE;
+  const int strip = unit % across * TILE, column = strip + (warp % 2 * 8 + lane % 8) * CHUNK;
+  const int first_row = unit / across * TILE + (warp / 2 * 4 + lane / 8) * SQUARE, step = target.down * TILE;
   typename Source::Held held;
   UNROLL for (int i = 0; i < SQUARE; ++i) source.read(held, i, first_row + i, column);
   source.start(held, first_row, column);
@@ -140,7 +107,14 @@ DEVICE float cast_unit(const Source& source, const Target& target, int unit, int
       if (target.by_rows) store_bytes(target.by_rows, row + i, column, source.width, words[0][i], words[1][i]);
     }
     source.finish_square(held, row, row + step, column);
-    if (target.by_columns) store_by_columns(words, target, row, column);
+    if (!target.by_columns) continue;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      u32(&w)[SQUARE] = words[half];
+      transpose_bytes(w[0], w[1], w[2], w[3]), transpose_bytes(w[4], w[5], w[6], w[7]);
+      UNROLL for (int j = 0; j < 4; ++j) {
+        store_bytes(target.by_columns, column + 4 * half + j, row, target.pitch, w[j], w[4 + j]);
+      }
+    }
   }
   if (SUMS && target.partials) {
     write_column_sums(sums, target.partials + i64(unit / across) * source.width, strip, source.width);
@@ -184,9 +158,8 @@ DEVICE void cast_factor(const Source& source, const Target& target, int block, i
 }
 
 // What follows a Source's own arguments in every kernel. An absent weight has no inputs.
-#define WEIGHT_PARAMETERS(w) \
-  const T *w, const u8 *w##_copy, u8 *w##_bytes, float *w##_scale, i64 w##_outputs, i64 w##_inputs, i64 w##_down
-#define WEIGHT_ARGUMENTS(w) w, w##_copy, w##_bytes, w##_scale, w##_outputs, w##_inputs, w##_down
+#define WEIGHT_PARAMETERS(w) const T *w, u8 *w##_bytes, float *w##_scale, i64 w##_outputs, i64 w##_inputs, i64 w##_down
+#define WEIGHT_ARGUMENTS(w) w, w##_bytes, w##_scale, w##_outputs, w##_inputs, w##_down
 #define CAST_PARAMETERS                                                                                               \
   u8 *by_rows, u8 *by_columns, float *partials, float *notes, float *scale, i64 rows, i64 width, i64 pitch, i64 down, \
       WEIGHT_PARAMETERS(weight), WEIGHT_PARAMETERS(next)
@@ -198,22 +171,11 @@ template <bool TRANSPOSED>
 struct Weight {
   Plain source;
   Target target;
-  const u8* copy;
 
   DEVICE Weight(WEIGHT_PARAMETERS(w), float* notes)
       : source{w, int(w_outputs), int(w_inputs), int(w_inputs)},
         target{TRANSPOSED ? nullptr : w_bytes, TRANSPOSED ? w_bytes : nullptr, nullptr, notes, w_scale,
-               int(w_outputs), int(w_down)},
-        copy(w_copy) {}
-
-  DEVICE void write(int block, int guessed, float largest) const {
-    if (!TRANSPOSED || !copy) return cast_factor<E4M3, false>(source, target, block, guessed, largest);
-    if (target.by_columns && block >= 0 && block < units_of(source, target)) {
-      transpose_unit(copy, source.width, target, block);
-      if (threadIdx.x == 0) target.notes[1 + block] = 0.f;
-      if (threadIdx.x == 0 && block == 0) target.notes[0] = 0.f;
-    }
-  }
+               int(w_outputs), int(w_down)} {}
 };
 
 // An input is written in E4M3 beside the weights, and a gradient in E5M2 beside their transposes.
@@ -236,6 +198,7 @@ DEVICE void cast(const Source& source, CAST_PARAMETERS) {
   } else {
     cast_factor<E4M3, false>(source, target, block, guessed[0], largest[0]);
   }
-  first.write(scale ? block : block - units, guessed[1], largest[1]);
-  second.write(scale ? block : block - units - first_units, guessed[2], largest[2]);
+  cast_factor<E4M3, false>(first.source, first.target, scale ? block : block - units, guessed[1], largest[1]);
+  const int second_block = scale ? block : block - units - first_units;
+  cast_factor<E4M3, false>(second.source, second.target, second_block, guessed[2], largest[2]);
 }

@@ -19,9 +19,6 @@ struct E5M2 {
   static DEVICE u32 round(float a, float b, float c, float d) { return round_to_e5m2(a, b, c, d); }
 };
 
-// One of several in an array. cuBLAS takes a scale only at such an address.
-struct alignas(16) AlignedScale { float value; };
-
 struct MaxOrNan { DEVICE float operator()(float a, float b) const { return max_or_nan(a, b); } };
 
 DEVICE float largest_of(const Chunk& chunk, float largest) {

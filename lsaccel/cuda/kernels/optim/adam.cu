@@ -8,8 +8,6 @@
 // adam_coefficients: settings [groups], steps [slots] -> coefficients [slots]; a thread a parameter.
 // adam_update: flat buffers; a block takes one part of a tile, and a thread QUADS runs of four
 // elements, so that each fp32 access of a warp covers 512 adjacent bytes.
-// With FP8_COPIES it also writes those of fp8/weight_copies.cu, from the weights as the products read them: in READ.
-#include <fp8/scales.cuh>
 #include <optim/flat_tiles.cuh>
 
 // These two mirror the named tuples in ops/adam.py.
@@ -59,23 +57,6 @@ struct Buffers {
   T* copy;
 };
 
-// Mirrors a row of `Fp8Targets.places` in ops/adam.py.
-struct alignas(16) Fp8Place {
-  i64 matrix, shift;
-};
-
-// Returns whether they fit the scale.
-DEVICE bool store_fp8(const Run<T, QUAD>& weights, float scale, u8* bytes) {
-  const float factor = 1.f / scale;
-  float scaled[QUAD], largest = 0.f;
-  UNROLL for (int i = 0; i < QUAD; ++i) {
-    scaled[i] = to_float(from_float<READ>(to_float(weights.values[i]))) * factor;
-    largest = max_or_nan(largest, fabsf(scaled[i]));
-  }
-  *reinterpret_cast<u32*>(bytes) = E4M3::round(scaled[0], scaled[1], scaled[2], scaled[3]);
-  return largest <= E4M3::LARGEST;
-}
-
 // N neighbours from every buffer. The gradients and the model's own weights are at `index`, and
 // the optimizer's state at `index + shift`.
 template <int N>
@@ -121,8 +102,7 @@ struct Elements {
 };
 
 KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* gradients, const Tile* tiles, i64 size,
-                            float* weights, float* first, float* second, float* largest, T* copy,
-                            const Fp8Place* places, const AlignedScale* scales, u8* bytes, int* stale) {
+                            float* weights, float* first, float* second, float* largest, T* copy) {
   constexpr int STRIDE = THREADS * QUAD, PART = STRIDE * QUADS, PARTS = TILE / PART;
   static_assert(TILE % PART == 0, "blocks must divide a tile");
   const Tile tile = find_tile(tiles, blockIdx.x / PARTS, size);
@@ -140,11 +120,6 @@ KERNEL(THREADS) adam_update(const Coefficients<double>* coefficients, const T* g
     UNROLL for (int q = 0; q < QUADS; ++q) {
       quads[q].update(c);
       quads[q].store(buffers, start + q * STRIDE, tile.shift);
-    }
-    if constexpr (FP8_COPIES) {
-      static_assert(!FP8_COPIES || QUADS == 1, "a parameter with a copy must never take the scalar path");
-      const auto [matrix, shift] = places[tile.slot];
-      if (matrix >= 0 && !store_fp8(quads[0].copy, scales[matrix].value, bytes + start + shift)) stale[matrix] = 1;
     }
     return;
   }

@@ -1,0 +1,1 @@
+"""A batch of sentences as packed rows, on the host and on the device."""

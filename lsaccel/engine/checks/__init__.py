@@ -1,0 +1,1 @@
+"""Decides whether fused code may stand in for a toolkit's own."""

@@ -1,0 +1,1 @@
+"""CUDA graphs: capturing them, and keeping them by capacity."""

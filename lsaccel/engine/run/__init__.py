@@ -1,0 +1,1 @@
+"""Runs a description: launched kernel by kernel, or replayed from graphs."""
