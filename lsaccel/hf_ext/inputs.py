@@ -12,14 +12,12 @@ from transformers import PreTrainedModel
 from lsaccel.engine.batch.host_copies import on_host
 from lsaccel.engine.batch.packing import Packing, count_runs
 from lsaccel.engine.batch.tokens import Kept, PackedBatch, Tokens
+from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.hf_ext.families.family import Family
 
 IGNORED = -100  # the label of a position that the loss leaves out
 _BATCH_KEYS = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask", "labels")
-
-
-class NotFusedError(Exception):
-    """This call is for stock's code. The message completes "because ..."."""
+NotFusedError = Obstacle
 
 
 def refuse_other_arguments(arguments: Mapping[str, object], known: Collection[str]) -> None:

@@ -16,6 +16,7 @@ from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
+from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.checks.snapshot import has_own_hooks, is_written_in
 from lsaccel.engine.params.weights import Bind, Slice, linear, norm
 from lsaccel.ops.attention import Heads
@@ -48,23 +49,21 @@ def check_layer(layer: Any) -> None:
     _activation_name(layer.activation)
     stock = nn.TransformerDecoderLayer if isinstance(layer, nn.TransformerDecoderLayer) else nn.TransformerEncoderLayer
     if not is_written_in(stock.forward, "torch"):
-        raise ValueError(f"a fused layer never calls {stock.__name__}.forward, which was patched")
+        raise Obstacle(f"a fused layer never calls {stock.__name__}.forward, which was patched")
     for name in _METHODS:
         if hasattr(layer, name) and getattr(getattr(layer, name), "__globals__", None) is not vars(torch_transformer):
-            raise ValueError(
+            raise Obstacle(
                 f"a fused layer never calls its {name}, which {type(layer).__name__} overrides; "
                 "derive the class from torch.nn's layer instead, and it will run as written"
             )
     for name, child in layer.named_children():
         kind = type(child) if name == "activation" else _CHILDREN.get(name)
         if kind is not None and not runs_as(child, kind):
-            raise ValueError(
-                f"a fused layer never calls its {name}, so that may have no hooks and no forward of its own"
-            )
+            raise Obstacle(f"a fused layer never calls its {name}, so that may have no hooks and no forward of its own")
         if kind is nn.MultiheadAttention and (
             child.in_proj_weight is None or child.bias_k is not None or child.add_zero_attn
         ):
-            raise ValueError(f"{name} has kdim, vdim, add_bias_kv or add_zero_attn, which fused layers do not support")
+            raise Obstacle(f"{name} has kdim, vdim, add_bias_kv or add_zero_attn, which fused layers do not support")
 
 
 def dropping_modules(layers: Sequence[Any]) -> list[nn.Module]:
@@ -118,5 +117,5 @@ def _activation_name(activation: Any) -> str:
         return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
     name = _MODULES.get(type(activation)) or _FUNCTIONS.get(activation)
     if name is None:
-        raise ValueError(f"activation must be ReLU, GELU, SiLU or Tanh for a fused layer, but is {activation!r}")
+        raise Obstacle(f"activation must be ReLU, GELU, SiLU or Tanh for a fused layer, but is {activation!r}")
     return name
