@@ -95,8 +95,6 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
             return "its gradient checkpointing offloads activations"
     if not family.layers(stack):
         return "its encoder or decoder has no layers"
-    if len({module.bias is None for module in stack.modules() if isinstance(module, torch.nn.Linear)}) > 1:
-        return "only some of its projections have a bias"
     attention = ALL_ATTENTION_FUNCTIONS.get(implementation := attention_implementation(stack))
     if attention is not None and not is_written_in(attention, "transformers"):
         return f"its attention, {implementation}, is not one of transformers' own"

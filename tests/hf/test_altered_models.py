@@ -18,7 +18,6 @@ CHANGES = {
     "pruned product": ("bart", lambda m: prune_weight(m.get_submodule(KEYS)), "k_proj has a weight that is not"),
     "pruned head": ("flan-t5", lambda m: prune_weight(m.lm_head), "lm_head has a weight that is not"),
     "constant": ("bart", lambda m: make_weight_a_buffer(m.get_submodule(KEYS)), "k_proj has a weight that is not"),
-    "no bias": ("bart", lambda m: setattr(m.get_submodule(KEYS), "bias", None), "some of its projections have a bias"),
     "another class": ("bart", lambda m: change_class(m.get_submodule(KEYS)), "k_proj is a Squashing"),
     "wrapped head": ("t5", lambda m: setattr(m, "lm_head", torch.nn.Sequential(m.lm_head)), "lm_head is a Sequential"),
     "another norm": ("t5", lambda m: setattr(m.decoder, "final_layer_norm", torch.nn.LayerNorm(18)), "is a LayerNorm"),
@@ -90,3 +89,16 @@ def test_an_attention_function_of_the_users_own_runs(monkeypatch, caplog):
     for each in (model, stock):
         each.set_attn_implementation("sharper")
     assert_same_gradients_with_a_warning(model, stock, "its attention, sharper, is not", caplog)
+
+
+def test_any_bias_of_a_stacked_product_may_be_absent(tmp_path, caplog):
+    trainers = []
+    for trainer_class in (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer):
+        model = build("bart")
+        for name, module in model.named_modules():
+            if name.endswith(("k_proj", "layers.0.self_attn.q_proj")):
+                module.bias = None
+        trainers.append(make_trainer(trainer_class, model, tmp_path))
+        trainers[-1].train()
+    assert_same_run(*trainers)
+    assert warnings_in(caplog) == []

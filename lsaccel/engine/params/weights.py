@@ -8,7 +8,8 @@ and decoding.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -45,9 +46,22 @@ def as_tensors(weights: Iterable[Any]) -> list[torch.Tensor]:
 
 def linear(bind: Bind, *modules: Any) -> Linear:
     """`torch.nn.Linear` modules over one input, as one product."""
-    if len({module.bias is None for module in modules}) > 1:
-        raise ValueError("projections that share an input must all have a bias, or all have none")
-    return Linear(bind(*(module.weight for module in modules)), bind(*(module.bias for module in modules)))
+    return Linear(bind(*(module.weight for module in modules)), biases(bind, modules))
+
+
+def biases(bind: Bind, modules: Sequence[Any]) -> Parameter | None:
+    """The modules' biases as one vector, with constant zeros for a module that has none. None if none has one."""
+    present = next((module.bias for module in modules if module.bias is not None), None)
+    if present is None:
+        return None
+    zeros = functools.partial(_zeros, present.dtype, present.device)
+    return bind(*(zeros(module.out_features) if module.bias is None else module.bias for module in modules))
+
+
+@functools.cache  # a description that is made again must name the same tensors
+@torch.inference_mode(False)
+def _zeros(dtype: torch.dtype, device: torch.device, size: int) -> torch.Tensor:
+    return torch.zeros(size, dtype=dtype, device=device)
 
 
 def norm(bind: Bind, module: Any) -> Any:

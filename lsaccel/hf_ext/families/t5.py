@@ -8,14 +8,14 @@ import torch
 from transformers import PreTrainedModel
 
 from lsaccel.blocks.attention import CrossAttention, SelfAttention, with_kv_starts
-from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
-from lsaccel.engine.params.weights import Bind, linear
+from lsaccel.engine.params.weights import Bind
 from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
+from lsaccel.hf_ext.families.modules import embedding, linear
 from lsaccel.ops.attention import Heads, RelativeBias
 from lsaccel.ops.layer_norm import Norm
 
@@ -55,14 +55,12 @@ class T5Family(Family):
                 sublayers.append(CrossAttention(linear(bind, cross.q), *settings))
                 keys_and_values += [cross.k, cross.v]
             layers.append([*sublayers, _feed_forward(block.layer[-1], bind)])
-        words, rate = stack.embed_tokens, stack.dropout.p
-        padding_index = -1 if words.padding_idx is None else words.padding_idx
-        embedding = Embedding(bind(words.weight), padding_index=padding_index, dropout=rate)
+        rate = stack.dropout.p
         memory = linear(bind, *keys_and_values) if keys_and_values else None
         layer_stack = Stack(
             with_kv_starts(layers), True, _norm(stack.final_layer_norm, bind), memory, self._recomputes(stack)
         )
-        return Side(embedding, layer_stack, output_dropout=rate)
+        return Side(embedding(bind, stack.embed_tokens)._replace(dropout=rate), layer_stack, output_dropout=rate)
 
     def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
         return model.prepare_decoder_input_ids_from_labels(labels)
