@@ -1,6 +1,5 @@
 """Set-up for the whole suite. It imports no framework: the TensorFlow environment has no torch, and the reverse."""
 
-import ctypes
 import functools
 import importlib.util
 import os
@@ -20,12 +19,9 @@ def has_gpu():
         import torch
 
         return torch.cuda.is_available()
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int()
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+    from lsaccel.diagnosis.machine import find_cards
+
+    return bool(find_cards().devices)
 
 
 def pytest_runtest_setup(item):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import array
 import functools
 import struct
 import threading
@@ -33,34 +33,35 @@ class _Arguments(threading.local):
     """
 
     def __init__(self) -> None:
-        slots = (ctypes.c_int64 * _MAX_ARGUMENTS)()
-        start = ctypes.addressof(slots)
-        self.table = (ctypes.c_void_p * _MAX_ARGUMENTS)(*range(start, start + ctypes.sizeof(slots), 8))
-        self.slots_and_table = (slots, ctypes.addressof(self.table))
+        slots = array.array("Q", bytes(8 * _MAX_ARGUMENTS))
+        self.table = array.array("Q", (_address_of(slots) + 8 * index for index in range(_MAX_ARGUMENTS)))
+        self.slots_and_table = (slots, _address_of(self.table))
 
-    def table_with(
-        self, larger: Mapping[int, ctypes.Array[ctypes.c_char]], count: int
-    ) -> ctypes.Array[ctypes.c_void_p]:
-        """A copy of the table, for a launch of which some arguments do not fit a slot."""
-        table = (ctypes.c_void_p * count).from_buffer_copy(self.table)
-        for index, memory in larger.items():
-            table[index] = ctypes.addressof(memory)
+    def table_with(self, addresses: Mapping[int, int], count: int) -> array.array[int]:
+        """A copy of the table, for a launch of which some arguments do not fit a slot and lie at `addresses`."""
+        table = self.table[:count]
+        for index, address in addresses.items():
+            table[index] = address
         return table
+
+
+def _address_of(words: array.array[int]) -> int:
+    return words.buffer_info()[0]
 
 
 class Gpu:
     """One card. Any thread may launch on it, whichever card is current there."""
 
     def __init__(self, index: int, cuda_version: str | None = None) -> None:
-        self._compiler = Compiler(cuda_version)
+        self.compiler = Compiler(cuda_version)
         from cupy_backends.cuda.api import driver as api
 
         self._api = api
         self._driver = Driver()
-        check_driver(self._driver.version(), self._compiler.toolchain.nvrtc_version)
+        check_driver(self._driver.version(), self.compiler.toolchain.nvrtc_version)
         device = self._driver.device(index)
         self.device = device._replace(tensor_maps=device.arch == 90)
-        self._compiler.target(self.device.arch)
+        self.compiler.target(self.device.arch)
         self._context = self._driver.primary_context(index)
         self._arguments = _Arguments()
         self._encode = functools.lru_cache(_MOST_TENSOR_MAPS)(self._driver.encode)
@@ -91,8 +92,8 @@ class Gpu:
         function.pack_into(slots, 0, *words)
         if maps:
             encoded = {index: self._encode(each) for index, each in maps.items()}
-            own_table = self._arguments.table_with(encoded, len(words))
-            table = ctypes.addressof(own_table)
+            own_table = self._arguments.table_with({at: each.getPtr() for at, each in encoded.items()}, len(words))
+            table = _address_of(own_table)
         x, y, z = (*grid, 1, 1)[:3]
         try:
             if shared_memory > function.shared_memory_limit:
@@ -109,7 +110,7 @@ class Gpu:
         module = kernel._replace(entry="")
         with self._loading, self._driver.relaxed_capture():
             if module not in self._modules:
-                self._modules[module] = api.moduleLoadData(self._compiler.cubin(kernel, self.device.arch))
+                self._modules[module] = api.moduleLoadData(self.compiler.cubin(kernel, self.device.arch))
             handle = api.moduleGetFunction(self._modules[module], kernel.entry)
             limit = api.funcGetAttribute(api.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, handle)
         layout = struct.Struct("".join("f4x" if isinstance(word, float) else "q" for word in words))

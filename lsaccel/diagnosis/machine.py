@@ -44,14 +44,15 @@ def find_cards() -> Cards:
     return Cards(devices, findings)
 
 
-def _without_gpu(reason: str) -> Finding:
+def _without_gpu(message: str) -> Finding:
+    reason, _, command = message.partition(". Run: ")
     if not _has_nvidia_card():
         return Finding(Status.NOTE, "GPU", f"none: {reason}")
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         text = f"none with CUDA_VISIBLE_DEVICES={visible!r}: {reason}"
         return Finding(Status.NOTE, "GPU", text, "unset CUDA_VISIBLE_DEVICES")
     fix = "install the NVIDIA driver, so that nvidia-smi lists the card; start a container with --gpus all"
-    return Finding(Status.PROBLEM, "GPU", f"an NVIDIA card is fitted, but {reason}", fix)
+    return Finding(Status.PROBLEM, "GPU", f"an NVIDIA card is fitted, but {reason}", command or fix)
 
 
 def _has_nvidia_card() -> bool:

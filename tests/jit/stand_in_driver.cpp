@@ -43,6 +43,14 @@ int cuCtxSetCurrent(long context) { return contexts.back() = context, SUCCESS; }
 int cuCtxPushCurrent_v2(long context) { return contexts.push_back(context), SUCCESS; }
 int cuCtxPopCurrent_v2(long* context) { return *context = contexts.back(), contexts.pop_back(), SUCCESS; }
 
+// The map that it writes begins with the matrix's address.
+int cuTensorMapEncodeTiled(long* map, int type, int rank, long address, const long* sizes, const long* strides,
+                           const int* box, const int* steps, int interleave, int swizzle, int promotion, int fill) {
+  printf("map type %d rank %d sizes %ld,%ld stride %ld box %d,%d steps %d,%d options %d,%d,%d,%d\n", type, rank,
+         sizes[0], sizes[1], strides[0], box[0], box[1], steps[0], steps[1], interleave, swizzle, promotion, fill);
+  return *map = address, SUCCESS;
+}
+
 int cuModuleLoadData(long* module, const char* image) {
   puts("load");
   *module = contexts.back();

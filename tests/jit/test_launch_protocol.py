@@ -9,7 +9,7 @@ SOURCE = Path(__file__).parents[1] / "kernels" / "planted.cu"
 PRELUDE = """
 import sys, threading
 from cupy_backends.cuda.api import driver
-from lsaccel.cuda.kernel import Kernel
+from lsaccel.cuda.kernel import Kernel, TensorMap
 from lsaccel.cuda.runtime import Gpu
 kernel = Kernel(sys.argv[1], "first", (("T", "float"), ("FAULT", "NONE")))
 words = [0x7f0000000010, 0.5, -2**40, 3.0]
@@ -54,6 +54,20 @@ thread.join()
         f"card 1 grid 1,1,1 threads 32 shared 0 stream 1 {ARGS}",
         "load",
         f"card 0 grid 1,2,1 threads 32 shared 0 stream 1 {ARGS}",
+    ]
+
+
+def test_a_tensor_map_is_encoded_once_and_takes_its_arguments_place(stand_in_driver):
+    script = """
+gpu, matrix = Gpu(0), TensorMap(0x7d0000000100, 300, 512, 16)
+for maps in ({0: matrix}, {0: matrix}, {0: TensorMap(0, 0, 0, 16)}, None):
+    gpu.launch(kernel, (1,), 32, 0, words, 0, maps)
+"""
+    launch = "card 0 grid 1,1,1 threads 32 shared 0 stream 0 args {} 0.5 -1099511627776 3"
+    assert driver_calls(stand_in_driver, script) == [
+        "load",
+        "map type 1 rank 2 sizes 512,300 stride 1024 box 64,16 steps 1,1 options 0,3,2,0",
+        *map(launch.format, ("7d0000000100", "7d0000000100", "0", "7f0000000010")),
     ]
 
 

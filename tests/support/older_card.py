@@ -11,7 +11,7 @@ def older_card(device):
     backend = PoisonedCudaBackend()
     if backend.device.arch < device.arch or backend.device.shared_memory < device.shared_memory:
         pytest.skip(f"this GPU cannot stand in for sm_{device.arch}")
-    compiler = backend._gpu._compiler
+    compiler = backend._gpu.compiler
     compiler.cubin = lambda kernel, _: _ptx(compiler, kernel._replace(entry=""), device.arch)
     backend.device = device._replace(multiprocessors=backend.device.multiprocessors)
     return backend

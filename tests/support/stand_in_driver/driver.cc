@@ -2,6 +2,8 @@
 // It runs no GPU code. It tells an observer of each launch, copy and wait. Every other entry point
 // is generated, and does nothing.
 
+#include <dlfcn.h>
+
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -81,6 +83,12 @@ int cuDriverGetVersion(int* version) { return give(version, 12090); }
 int cuGetErrorString(int, const char** text) { return give(text, "refused by the stand-in driver"); }
 int cuGetErrorName(int, const char** text) { return give(text, "CUDA_ERROR"); }
 int cuGetExportTable(void*, void*) { return INVALID_VALUE; }  // NVRTC looks here for the driver's cache
+// NVIDIA's Python bindings find every entry point through this.
+int cuGetProcAddress_v2(const char* name, void** address, int, uint64_t, int* status) {
+  void* self = dlopen("libcuda.so.1", RTLD_NOW);
+  *address = dlsym(self, (std::string(name) + "_v2").c_str()) ?: dlsym(self, name);
+  return status ? give(status, !*address) : 0;
+}
 int cuDeviceGetCount(int* count) { return give(count, CARDS); }
 int cuDeviceGet(int* card, int index) { return give(card, index); }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Stand-in"), 0; }
