@@ -92,6 +92,10 @@ struct Pipeline {
   }
 
   DEVICE void multiply(TileShare& c, int steps) {
+    // The first product ignores what c holds. But if c has no value yet, NVRTC 12.8 gives it one inside the loop, and
+    // must then wait for each product before it starts the next.
+    c = {};
+    c.pin_all();
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step, ++count) {
       const Stage& stage = shared.stages[count % STAGES];
       const SwizzledMatrix a = SwizzledMatrix::at(stage.a[warp / 4]), b = SwizzledMatrix::at(stage.b);
