@@ -15,11 +15,14 @@ from lsaccel.ops.contract import Backend, Call, Int, Out, Size, Tensor, ceil_div
 _THREADS = 256
 
 
-def narrow_ids(backend: Backend, ids: Tensor) -> Tensor:
-    """int64 `[rows]` as int32. TensorFlow's own cast would send them through the host, where it keeps int32."""
+def narrow_ids(backend: Backend, ids: Tensor, ignored: int | None = None) -> Tensor:
+    """int64 `[rows]` as int32. TensorFlow's own cast would send them through the host, where it keeps int32.
+
+    An id that is too large, or negative and not `ignored`, becomes one that no vocabulary has.
+    """
     expect(backend, "ids", ids, (None,), "int64")
     (rows,) = backend.shape(ids)
-    args = (ids, Out((rows,), "int32"), Int(rows))
+    args = (ids, Out((rows,), "int32"), Int(rows), Int(ignored or 0))
     return backend.run(Call(_kernel("narrow_ids"), (ceil_div(rows, _THREADS),), _THREADS, args, _narrow))[0]
 
 
@@ -41,8 +44,8 @@ def _kernel(entry: str) -> Kernel:
     return Kernel("packing/padded_rows.cu", entry, (("THREADS", _THREADS),))
 
 
-def _narrow(ids: Any, narrowed: Any, rows: int) -> None:
-    narrowed[:] = np.where(ids == ids.astype(np.int32), ids, np.iinfo(np.int32).max)
+def _narrow(ids: Any, narrowed: Any, rows: int, ignored: int) -> None:
+    narrowed[:] = np.where((ids == ids.astype(np.int32)) & ((ids >= 0) | (ids == ignored)), ids, np.iinfo(np.int32).max)
 
 
 def _positions(positions: Any, rows: int, length: int) -> None:

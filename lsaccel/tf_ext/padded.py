@@ -44,7 +44,7 @@ def from_rows(rows: tf.Tensor, leading: Sequence[Any]) -> tf.Tensor:
 def flat_ids(name: str, ids: tf.Tensor, count: int, ignored: int | None = None) -> tf.Tensor:
     """The int32 vector that kernels take. Ids are checked only on a CPU, since a check would stall a GPU."""
     backend, ids = current_backend(), tf.reshape(tf.cast(ids, tf.int64), [-1])
-    return narrow_ids(backend, ids if backend.device.arch else checks.in_vocabulary(name, ids, count, ignored))
+    return narrow_ids(backend, ids if backend.device.arch else checks.in_vocabulary(name, ids, count, ignored), ignored)
 
 
 @outside_xla()

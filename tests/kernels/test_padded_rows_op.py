@@ -3,7 +3,7 @@ import torch
 
 from lsaccel.ops.padded_rows import narrow_ids, padded_bounds, padded_positions
 from lsaccel.ops.spans import cross_spans, decoding_spans, self_spans
-from tests.support.backends import to_backend
+from tests.support.backends import compare_with_reference, to_backend
 
 
 def attends(spans, rows):
@@ -33,6 +33,7 @@ def test_positions_restart_with_each_sentence(kernel_backend):
     assert padded_positions(kernel_backend, 3, 100).tolist() == [*range(100)] * 3
 
 
-def test_a_huge_id_does_not_wrap_into_the_vocabulary(kernel_backend):
-    ids = to_backend(kernel_backend, torch.tensor([0, 7, -100, 2**32 + 5, -(2**32) + 5]))
-    assert narrow_ids(kernel_backend, ids).tolist() == [0, 7, -100, 2**31 - 1, 2**31 - 1]
+def test_a_huge_or_negative_id_lands_past_every_vocabulary_unless_it_is_ignored(kernel_backend):
+    values, past = torch.tensor([0, 7, -100, -1, 2**32 + 5, -(2**32) + 5]), 2**31 - 1
+    assert narrow_ids(kernel_backend, to_backend(kernel_backend, values)).tolist() == [0, 7, *[past] * 4]
+    assert compare_with_reference(kernel_backend, narrow_ids, values, -100).tolist() == [0, 7, -100, *[past] * 3]

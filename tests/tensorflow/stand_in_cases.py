@@ -11,12 +11,13 @@ import tensorflow as tf
 from neurst.layers.layer_utils import dynamic_tensorshape_except_last_dim
 
 from lsaccel import tf_ext
+from lsaccel.blocks.embedding import Embedding
 from lsaccel.ops.adam import Settings, adam_coefficients
 from lsaccel.ops.column_sum import add_partials
 from lsaccel.ops.contract import Parameter
 from lsaccel.ops.padded_rows import narrow_ids
 from lsaccel.ops.table_gradient import add_table_gradient
-from lsaccel.tf_ext import adam, backend
+from lsaccel.tf_ext import adam, backend, padded
 from lsaccel.tf_ext.neurst_plugin.criterion import LabelSmoothedCrossEntropy
 from tests.support.stand_in_driver import Observer
 from tests.tensorflow import models
@@ -192,6 +193,13 @@ def test_adam_updates_variables_in_their_own_memory(driver):
     actual, copies, (first, second) = update(GPUS[0])
     assert not copies and first.args == second.args
     assert_close(actual, update(CPU)[0])
+
+
+def test_a_token_id_on_either_side_of_the_vocabulary_gives_nan(driver):
+    table, ids = on(GPUS[0], normal(5, 8), np.array([[2, -1, 5]]))
+    rows = padded.embed(Embedding(Parameter(table), None, 1.0), ids, training=False).numpy()[0]
+    np.testing.assert_array_equal(rows[0], normal(5, 8)[2])
+    assert np.isnan(rows[1:]).all()
 
 
 def test_float64_is_refused():

@@ -4,10 +4,13 @@
 
 DEVICE i64 clamp(i64 value, i64 most) { return value < 0 ? 0 : value > most ? most : value; }
 
-// An id that int32 cannot hold becomes one that no vocabulary has, instead of wrapping into it.
-KERNEL(THREADS) narrow_ids(const i64* ids, int* narrowed, i64 rows) {
+// A bad id becomes one that no vocabulary has. Otherwise a huge one would wrap into the vocabulary, and a negative one
+// would be read as the mark of a filler row.
+KERNEL(THREADS) narrow_ids(const i64* ids, int* narrowed, i64 rows, i64 ignored) {
   const i64 row = i64(blockIdx.x) * THREADS + threadIdx.x;
-  if (row < rows) narrowed[row] = ids[row] == int(ids[row]) ? int(ids[row]) : 0x7FFFFFFF;
+  if (row >= rows) return;
+  const i64 id = ids[row];
+  narrowed[row] = id == int(id) && (id >= 0 || id == ignored) ? int(id) : 0x7FFFFFFF;
 }
 
 // positions[row] = row % length
