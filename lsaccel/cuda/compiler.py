@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import logging
 import re
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +46,9 @@ class Compiler:
     def __init__(self, cuda_version: str | None = None, source_directory: Path = SOURCE_DIRECTORY) -> None:
         self.toolchain = find_toolchain(cuda_version)
         self.cache = DiskCache(cache_directory() / "kernels")
+        self.on_request: Callable[[Kernel, bool], None] | None = None  # told of each kernel, and whether it is cached
         self._source_directory = source_directory
+        self._compiling: dict[str, threading.Lock] = {}
         self._identity = hashlib.sha256(repr(self.toolchain.nvrtc_version).encode())
         for name in _CUDA_HEADERS:
             self._identity.update((self.toolchain.include_directories[0] / name).read_bytes())
@@ -68,22 +71,38 @@ class Compiler:
 
     def cubin(self, kernel: Kernel, arch: int) -> bytes:
         """The machine code of every entry in the kernel's file, for a card of architecture `arch`."""
-        program = self._program(kernel, arch)
-        key = self._identity.copy()
-        key.update(repr(program).encode())
-        name = f"{Path(kernel.file).stem}-sm_{arch}-{key.hexdigest()[:32]}.bin"
+        name, program = self._named_program(kernel, arch)
         cubin = self.cache.read(name)
-        if cubin is None:
-            logger.info("compiling %s for sm_%d", program.description, arch)
-            cubin, _ = self._compile(program)
-            self.cache.write(name, cubin)
-        return cubin
+        if self.on_request is not None:
+            self.on_request(kernel, cubin is not None)
+        if cubin is not None:
+            return cubin
+        logger.info("compiling %s for sm_%d", program.description, arch)
+        return self._compile_once(name, program)
+
+    def fill_cache(self, kernel: Kernel, arch: int) -> None:
+        """Compiles a kernel that nobody waits for yet."""
+        self._compile_once(*self._named_program(kernel, arch))
 
     def resource_log(self, kernel: Kernel, arch: int) -> str:
         """The assembler's account of each entry's registers, spills and static shared memory."""
         # A hit in NVRTC's own cache would print nothing.
         uncached = ["--no-cache"] if self.toolchain.nvrtc_version >= (13, 0) else []
         return self._compile(self._program(kernel, arch), ["--ptxas-options=-v", *uncached])[1]
+
+    def _compile_once(self, name: str, program: _Program) -> bytes:
+        """A thread that finds another at work on the same program waits for that one's result."""
+        with self._compiling.setdefault(name, threading.Lock()):
+            if (cubin := self.cache.read(name)) is None:
+                cubin, _ = self._compile(program)
+                self.cache.write(name, cubin)
+        return cubin
+
+    def _named_program(self, kernel: Kernel, arch: int) -> tuple[str, _Program]:
+        """The program, after the name of its file in the cache."""
+        program, key = self._program(kernel, arch), self._identity.copy()
+        key.update(repr(program).encode())
+        return f"{Path(kernel.file).stem}-sm_{arch}-{key.hexdigest()[:32]}.bin", program
 
     def _program(self, kernel: Kernel, arch: int) -> _Program:
         source = (self._source_directory / kernel.file).read_text("utf-8")

@@ -144,8 +144,10 @@ class CudaBackend(TorchBackend):
 
     def __init__(self, index: int) -> None:
         from lsaccel.cuda.runtime import Gpu
+        from lsaccel.ops.lookahead import Lookahead
 
         self._gpu = Gpu(index, cuda_version=torch.version.cuda)
+        self._gpu.compiler.on_request = Lookahead(self._gpu.compiler, self._gpu.device)
         super().__init__(torch.device("cuda", index), self._gpu.device)
 
     def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:

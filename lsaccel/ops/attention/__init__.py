@@ -238,7 +238,7 @@ def _problem(
     return Problem(
         *(backend.dtype(q), heads.count, heads.size, aligned, queries, keys, spans.decoding, spans.long),
         dropout=dropout.rate > 0,
-        scale=heads.scale,
+        scale=None if heads.score_scale == heads.size**-0.5 else heads.scale,  # the usual scale has one compilation
         buckets=None if position_bias is None else position_bias.buckets(),
         cached=False,
     )
