@@ -35,11 +35,11 @@ demo: .venv/installed-$(DEMO_EXTRAS)
 test: test-torch test-tensorflow
 
 test-torch: .venv/installed-$(TEST_EXTRAS)
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n $(WORKERS) --dist worksteal --ignore tests/tensorflow
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n $(WORKERS) --dist worksteal --ignore tests/tf_ext
 
 # TensorFlow's CUDA libraries collide with torch's, so it has an environment of its own.
 test-tensorflow: .venv-tensorflow/installed
-	OMP_NUM_THREADS=1 .venv-tensorflow/bin/python -m pytest -q -n $(WORKERS) --dist worksteal tests/tensorflow
+	OMP_NUM_THREADS=1 .venv-tensorflow/bin/python -m pytest -q -n $(WORKERS) --dist worksteal tests/tf_ext
 
 test-install: python-is-supported
 	PYTHON="$(PYTHON)" .ci/install-as-documented clone wheel git

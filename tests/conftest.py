@@ -44,3 +44,10 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs real corpora: set LSACCEL_TEST_DATA to their folder")
     return folder.resolve()
+
+
+@pytest.fixture
+def cache_directory(tmp_path, monkeypatch):
+    """An empty kernel cache."""
+    monkeypatch.setenv("LSACCEL_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"

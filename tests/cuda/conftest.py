@@ -5,12 +5,6 @@ from pathlib import Path
 import pytest
 
 
-@pytest.fixture
-def cache_directory(tmp_path, monkeypatch):
-    monkeypatch.setenv("LSACCEL_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
 @pytest.fixture(scope="session")
 def stand_in_driver(tmp_path_factory):
     """Environment variables under which a new process finds the stand-in for libcuda."""

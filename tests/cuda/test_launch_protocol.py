@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SOURCE = Path(__file__).parents[1] / "kernels" / "planted.cu"
+SOURCE = Path(__file__).parents[1] / "ops" / "planted.cu"
 PRELUDE = """
 import sys, threading
 from cupy_backends.cuda.api import driver

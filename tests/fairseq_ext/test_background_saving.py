@@ -22,7 +22,7 @@ from lsaccel.fairseq_ext.checkpoint.saving import archive, writer
 from lsaccel.fairseq_ext.checkpoint.saving.plan import Plan, Position, Series, plan_save
 from lsaccel.fairseq_ext.checkpoint.saving.snapshot import Snapshot, UnusualTensorError
 from lsaccel_startup.fairseq_repairs.checkpoints import load_safely
-from tests.fairseq.optimizer_runs import FP16, LSACCEL, column, last, weights
+from tests.fairseq_ext.optimizer_runs import FP16, LSACCEL, column, last, weights
 from tests.support.fairseq_runs import load_checkpoint, train
 
 

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.checkpoint.optimizer_state import refuse_other_optimizer
-from tests.fairseq.optimizer_runs import (
+from tests.fairseq_ext.optimizer_runs import (
     FLATTEN_ON_CPU,
     FP16,
     LS_NAMES,

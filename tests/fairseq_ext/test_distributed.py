@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.fairseq.trainer_runs import (
+from tests.fairseq_ext.trainer_runs import (
     DEVICES,
     LSACCEL,
     STAND_IN_GRAPHS,

@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 
-from tests.fairseq.optimizer_runs import (
+from tests.fairseq_ext.optimizer_runs import (
     FLATTEN_ON_CPU,
     FP16,
     FROZEN_AND_LEARNING_CRITERION,

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.fairseq.trainer_runs import DEVICES, LSACCEL, assert_same_logs, distance, notes, script, weights
+from tests.fairseq_ext.trainer_runs import DEVICES, LSACCEL, assert_same_logs, distance, notes, script, weights
 from tests.support.fairseq_runs import load_checkpoint, train
 
 FLAGS = ("--max-update", 6, "--update-freq", 2)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.fairseq.trainer_runs import AMP_ON_A_CPU, LSACCEL, STAND_IN_GRAPHS, distance, weights
+from tests.fairseq_ext.trainer_runs import AMP_ON_A_CPU, LSACCEL, STAND_IN_GRAPHS, distance, weights
 from tests.support import fairseq_runs
 from tests.support.fairseq_runs import JSON_LOG, TINY_MODEL, train
 

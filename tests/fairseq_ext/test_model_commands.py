@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tests.fairseq.models import CALM_ADAM, FUSED, FUSED_MODEL, assert_same_run, compare_training, said
-from tests.fairseq.trainer_runs import AMP_ON_A_CPU, STAND_IN_GRAPHS
+from tests.fairseq_ext.models import CALM_ADAM, FUSED, FUSED_MODEL, assert_same_run, compare_training, said
+from tests.fairseq_ext.trainer_runs import AMP_ON_A_CPU, STAND_IN_GRAPHS
 from tests.support import fairseq_runs
 from tests.support.fairseq_runs import generate, load_checkpoint, make_corpus, train, validate
 

@@ -7,7 +7,7 @@ import torch
 from fairseq.sequence_generator import SequenceGenerator
 
 from lsaccel.errors import UserError
-from tests.fairseq.models import (
+from tests.fairseq_ext.models import (
     DEVICES,
     EOS,
     PAD,

@@ -13,7 +13,7 @@ from fairseq.models.transformer import TransformerConfig
 from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 from fairseq.optim.adam import FairseqAdamConfig
 
-from tests.fairseq.models import FUSED, FUSED_MODEL, compare_training, said
+from tests.fairseq_ext.models import FUSED, FUSED_MODEL, compare_training, said
 from tests.support import fairseq_runs
 from tests.support.fairseq_runs import TINY_MODEL, train
 

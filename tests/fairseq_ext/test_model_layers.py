@@ -17,7 +17,7 @@ from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.criterion import LSLabelSmoothedCrossEntropyCriterion, fuse_criterion
 from lsaccel.fairseq_ext.model.convert import fuse_model
 from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
-from tests.fairseq.models import (
+from tests.fairseq_ext.models import (
     DEVICES,
     PAD,
     PRE_NORM,

@@ -10,7 +10,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEn
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.model.linear_attention import LanguageModelConfig
 from lsaccel.fairseq_ext.registry import LSTransformerLanguageModel, LSTransformerModel
-from tests.fairseq.models import PRE_NORM, SIZES, criteria, error, make_sample, make_task
+from tests.fairseq_ext.models import PRE_NORM, SIZES, criteria, error, make_sample, make_task
 from tests.support.fairseq_runs import TINY_MODEL, generate, load_checkpoint, run, train
 from tests.support.linear_attention import plain_layer
 from tests.support.stand_in_graphs import graph_device, stand_in_capturer  # noqa: F401

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 
-from tests.fairseq.models import compare_training, said
+from tests.fairseq_ext.models import compare_training, said
 
 # Stock's scalar quantisation moves its observers to a GPU, whatever the run's device.
 STAY_ON_CPU = "import torch; torch.nn.Module.cuda = torch.Tensor.cuda = lambda self: self"

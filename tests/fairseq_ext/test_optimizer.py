@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fairseq.optimizer_runs import (
+from tests.fairseq_ext.optimizer_runs import (
     FLATTEN_ON_CPU,
     FP16,
     FROZEN_AND_LEARNING_CRITERION,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from tests.fairseq.models import assert_same_gradients, build, criteria, make_sample
+from tests.fairseq_ext.models import assert_same_gradients, build, criteria, make_sample
 
 SIZES = {
     **dict.fromkeys(("encoder_layers", "decoder_layers"), 1),

@@ -3,8 +3,8 @@
 import pytest
 
 from lsaccel.bench.training.recipes import RECIPES, recipe_flags
-from tests.fairseq.models import CALM_ADAM, FUSED, assert_same_run, said
-from tests.fairseq.trainer_runs import STAND_IN_GRAPHS, notes, script
+from tests.fairseq_ext.models import CALM_ADAM, FUSED, assert_same_run, said
+from tests.fairseq_ext.trainer_runs import STAND_IN_GRAPHS, notes, script
 from tests.support.fairseq_runs import train
 
 RECIPE_CODE = "import lsaccel.bench.training.recipe_code"

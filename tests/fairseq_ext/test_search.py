@@ -17,8 +17,19 @@ from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.generation.search import wrap_generate
 from lsaccel.fairseq_ext.length_cap import PerSentenceCap
 from lsaccel.fairseq_ext.model.decoding import Decoding
-from tests.fairseq.models import EOS, FUSED, PAD, PRE_NORM, SIZES, VOCABULARY, build, fused_copy, make_sample, make_task
-from tests.fairseq.trainer_runs import STAND_IN_GRAPHS, script
+from tests.fairseq_ext.models import (
+    EOS,
+    FUSED,
+    PAD,
+    PRE_NORM,
+    SIZES,
+    VOCABULARY,
+    build,
+    fused_copy,
+    make_sample,
+    make_task,
+)
+from tests.fairseq_ext.trainer_runs import STAND_IN_GRAPHS, script
 from tests.support import stand_in_graphs
 from tests.support.alterations import patch
 from tests.support.backends import EmulatedBackend

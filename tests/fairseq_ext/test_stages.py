@@ -10,7 +10,7 @@ import torch
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import paths, releases
-from tests.fairseq.models import PRE_NORM, assert_same_gradients, assert_same_update, error, make_sample, pair
+from tests.fairseq_ext.models import PRE_NORM, assert_same_gradients, assert_same_update, error, make_sample, pair
 from tests.support.stand_in_graphs import graph_device, stand_in_capturer  # noqa: F401
 
 DEEP = {"encoder_layers": 3, "decoder_layers": 3}

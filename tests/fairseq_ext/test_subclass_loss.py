@@ -9,7 +9,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEn
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import subclass_loss
-from tests.fairseq.models import DEVICES, VOCABULARY, build, error, make_sample, make_task
+from tests.fairseq_ext.models import DEVICES, VOCABULARY, build, error, make_sample, make_task
 
 
 class Own(LabelSmoothedCrossEntropyCriterion):

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.fairseq.trainer_runs import (
+from tests.fairseq_ext.trainer_runs import (
     DEVICES,
     LSACCEL,
     STAND_IN_GRAPHS,

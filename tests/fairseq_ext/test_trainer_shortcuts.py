@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.trainer.data import look_ahead, speed_up
 from lsaccel.fairseq_ext.trainer.shortcuts import ModuleWalks, wrap_config_getattr
-from tests.fairseq.models import pair
+from tests.fairseq_ext.models import pair
 
 BATCHES = [np.array([3]), np.arange(40), np.array([], dtype=np.int64), np.array([7, 7, 1, 39]), np.arange(20, 29)]
 

@@ -11,7 +11,7 @@ from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.checkpoint import vocabulary
 from lsaccel.text.grammar import write_synthetic_corpus
 from lsaccel.text.prepare import prepare
-from tests.fairseq.optimizer_runs import FP16, LS_NAMES, LSACCEL, column, last
+from tests.fairseq_ext.optimizer_runs import FP16, LS_NAMES, LSACCEL, column, last
 from tests.support.fairseq_runs import generate, load_checkpoint, run, run_python, train, validate
 
 FLAG = "--allow-other-vocabulary"

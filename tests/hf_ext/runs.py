@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.hf.models import collate, sentences
+from tests.hf_ext.models import collate, sentences
 
 UPDATES = 10
 

@@ -9,8 +9,8 @@ from transformers.models.bart import modeling_bart
 from transformers.models.t5 import modeling_t5
 
 from lsaccel import hf_ext
-from tests.hf.models import assert_same_gradients, build, collate, pair, sentences, warnings_in
-from tests.hf.runs import assert_same_run, make_trainer
+from tests.hf_ext.models import assert_same_gradients, build, collate, pair, sentences, warnings_in
+from tests.hf_ext.runs import assert_same_run, make_trainer
 from tests.support.alterations import change_class, make_weight_a_buffer, patch, prune_weight
 
 KEYS = "model.decoder.layers.1.encoder_attn.k_proj"

@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 from lsaccel.errors import UserError
 from lsaccel.hf_ext import convert
 from lsaccel.optim import FusedAdam
-from tests.hf.models import FAMILIES, PAD, assert_same_gradients, build, collate, pair, sentences, warnings_in
+from tests.hf_ext.models import FAMILIES, PAD, assert_same_gradients, build, collate, pair, sentences, warnings_in
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 

@@ -4,8 +4,8 @@ import pytest
 
 from lsaccel import hf_ext
 from lsaccel.errors import UserError
-from tests.hf.models import build
-from tests.hf.runs import logged, make_trainer
+from tests.hf_ext.models import build
+from tests.hf_ext.runs import logged, make_trainer
 
 SIZES = {
     "marian": {"d_model": 32, "encoder_attention_heads": 2, "encoder_ffn_dim": 48, "decoder_ffn_dim": 16},

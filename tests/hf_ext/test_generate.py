@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from lsaccel import hf_ext
-from tests.hf.models import END, FAMILIES, PAD, collate, pair, sentences, warnings_in
-from tests.hf.runs import make_trainer
+from tests.hf_ext.models import END, FAMILIES, PAD, collate, pair, sentences, warnings_in
+from tests.hf_ext.runs import make_trainer
 
 SUMMARISING = {
     "num_beams": 4,

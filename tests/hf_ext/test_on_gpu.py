@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from lsaccel import hf_ext
-from tests.hf.models import assert_same_gradients, build, collate, sentences, warnings_in
-from tests.hf.runs import UPDATES, assert_same_run, logged, make_trainer
+from tests.hf_ext.models import assert_same_gradients, build, collate, sentences, warnings_in
+from tests.hf_ext.runs import UPDATES, assert_same_run, logged, make_trainer
 
 pytestmark = pytest.mark.gpu
 

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from lsaccel import hf_ext
-from tests.hf.models import warnings_in
-from tests.hf.runs import logged, make_trainer
+from tests.hf_ext.models import warnings_in
+from tests.hf_ext.runs import logged, make_trainer
 
 PAIRS = [
     ("The house is wonderful.", "Das Haus ist wunderbar."),

@@ -9,8 +9,8 @@ import transformers
 from lsaccel import hf_ext
 from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.optim import FusedAdam
-from tests.hf.models import FAMILIES, build, collate, collate_with_decoder_input, sentences, warnings_in
-from tests.hf.runs import UPDATES, assert_same_run, logged, make_trainer
+from tests.hf_ext.models import FAMILIES, build, collate, collate_with_decoder_input, sentences, warnings_in
+from tests.hf_ext.runs import UPDATES, assert_same_run, logged, make_trainer
 
 TRAINERS = (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer)
 SMOOTHED = {"label_smoothing_factor": 0.1, "extras": {"data_collator": collate_with_decoder_input}}

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from lsaccel import hf_ext
-from tests.hf.models import build, collate_with_decoder_input
-from tests.hf.runs import assert_same_run, make_trainer
+from tests.hf_ext.models import build, collate_with_decoder_input
+from tests.hf_ext.runs import assert_same_run, make_trainer
 
 
 def with_own_loss(base):

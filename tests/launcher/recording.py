@@ -1,4 +1,4 @@
-"""The stored launches of one TensorFlow training step. `python -m tests.tensorflow.record_launches` writes them."""
+"""The stored launches of one TensorFlow training step. `python -m tests.tf_ext.record_launches` writes them."""
 
 import json
 from pathlib import Path

@@ -11,7 +11,7 @@ import lsaccel.nn
 from lsaccel.engine import backend
 from lsaccel.engine.graphs import capture
 from lsaccel.optim import FusedAdam
-from tests.pytorch.test_modules import ROUNDING, WIDTH, pair
+from tests.nn.test_modules import ROUNDING, WIDTH, pair
 from tests.support import stand_in_graphs
 from tests.support.backends import assert_close, relative_error
 from tests.support.fairseq_runs import run_python

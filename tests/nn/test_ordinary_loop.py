@@ -18,7 +18,7 @@ import lsaccel.nn
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.engine.graphs import capture
 from lsaccel.optim import FusedAdam
-from tests.pytorch.test_modules import ROUNDING, WIDTH, backward, outputs, pair
+from tests.nn.test_modules import ROUNDING, WIDTH, backward, outputs, pair
 from tests.support.backends import relative_error
 from tests.support.plain_model import gradients
 from tests.support.stand_in_graphs import graph_device  # noqa: F401

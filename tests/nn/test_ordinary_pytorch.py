@@ -10,7 +10,7 @@ from torch import nn
 
 import lsaccel.nn
 from lsaccel.optim import FusedAdam
-from tests.pytorch.test_modules import ROUNDING, WIDTH, backward, outputs, pair
+from tests.nn.test_modules import ROUNDING, WIDTH, backward, outputs, pair
 from tests.support.alterations import change_class, patch
 from tests.support.backends import assert_close, relative_error
 

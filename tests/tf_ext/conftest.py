@@ -23,7 +23,7 @@ else:
 
 @pytest.fixture
 def mixed_precision():
-    from tests.tensorflow.models import float16
+    from tests.tf_ext.models import float16
 
     with float16():
         yield

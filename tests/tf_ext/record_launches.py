@@ -1,6 +1,6 @@
 """Records the launches of a float16 NeurST training step, for tests/launcher to replay where TensorFlow is absent.
 
-Run it after changing a kernel's arguments or geometry: python -m tests.tensorflow.record_launches
+Run it after changing a kernel's arguments or geometry: python -m tests.tf_ext.record_launches
 """
 
 from unittest import mock
@@ -13,7 +13,7 @@ from lsaccel import tf_ext
 from lsaccel.tf_ext import backend
 from lsaccel.tf_ext.neurst_plugin.criterion import LabelSmoothedCrossEntropy
 from tests.launcher import recording
-from tests.tensorflow import models
+from tests.tf_ext import models
 
 _LARGEST_BYTES = 40_000  # keeps the file small: Adam is recorded on vectors, not on matrices
 

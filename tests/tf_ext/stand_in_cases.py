@@ -20,8 +20,8 @@ from lsaccel.ops.table_gradient import add_table_gradient
 from lsaccel.tf_ext import adam, backend, padded
 from lsaccel.tf_ext.neurst_plugin.criterion import LabelSmoothedCrossEntropy
 from tests.support.stand_in_driver import Observer
-from tests.tensorflow import models
-from tests.tensorflow.models import assert_close
+from tests.tf_ext import models
+from tests.tf_ext.models import assert_close
 
 CPU, GPUS = "CPU:0", ("GPU:0", "GPU:1")
 OUR_KERNELS = (

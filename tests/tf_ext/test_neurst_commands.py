@@ -13,8 +13,8 @@ import pytest
 import tensorflow as tf
 
 from lsaccel.bench.training.with_neurst import format_table, measure_neurst
-from tests.tensorflow.models import assert_close
-from tests.tensorflow.runs import run, weights, write_task
+from tests.tf_ext.models import assert_close
+from tests.tf_ext.runs import run, weights, write_task
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "neurst" / "multi30k.sh"
 # Stock clips a table's gradient before it adds up the rows of a repeated word, so tables are left out here.

@@ -10,8 +10,8 @@ from neurst.layers.search import build_search_layer
 from lsaccel.errors import UserError
 from lsaccel.tf_ext import Adam
 from lsaccel.tf_ext.neurst_plugin.criterion import LabelSmoothedCrossEntropy as FusedCriterion
-from tests.tensorflow import models
-from tests.tensorflow.models import (
+from tests.tf_ext import models
+from tests.tf_ext.models import (
     assert_close,
     logits_loss_and_gradients,
     make_batch,

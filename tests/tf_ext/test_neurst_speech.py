@@ -8,8 +8,8 @@ import tensorflow as tf
 from neurst.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropy as StockCriterion
 
 from lsaccel.tf_ext.neurst_plugin.criterion import LabelSmoothedCrossEntropy as FusedCriterion
-from tests.tensorflow import models
-from tests.tensorflow.models import (
+from tests.tf_ext import models
+from tests.tf_ext.models import (
     assert_close,
     logits_loss_and_gradients,
     make_speech_batch,
@@ -17,7 +17,7 @@ from tests.tensorflow.models import (
     relative_error,
     stock_and_fused,
 )
-from tests.tensorflow.runs import run, weights
+from tests.tf_ext.runs import run, weights
 
 OPTIONS = {
     "default": {},

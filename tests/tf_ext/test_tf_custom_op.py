@@ -14,10 +14,10 @@ from lsaccel.errors import UserError
 from lsaccel.tf_ext import library, sizes
 from tests.launcher import recording
 from tests.support import stand_in_driver
-from tests.tensorflow import record_launches
-from tests.tensorflow.models import assert_close
+from tests.tf_ext import record_launches
+from tests.tf_ext.models import assert_close
 
-STALE = "the recording is stale; run: python -m tests.tensorflow.record_launches"
+STALE = "the recording is stale; run: python -m tests.tf_ext.record_launches"
 
 
 def test_the_op_on_tensorflows_cuda_build(tmp_path):

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from lsaccel import tf_ext
 from lsaccel.errors import UserError
-from tests.tensorflow.models import assert_close, normal, relative_error, with_gradients
+from tests.tf_ext.models import assert_close, normal, relative_error, with_gradients
 
 TOLERANCES = {tf.float32: 1e-5, tf.float16: 3e-3, tf.bfloat16: 2e-2}
 LABELS = tf.constant([[0, 10, 3], [7, 7, 1]])

@@ -12,8 +12,8 @@ from neurst.layers.common_layers import PositionEmbeddingWrapper
 from neurst.layers.transformer_layers import TransformerDecoderLayer, TransformerEncoderLayer
 
 from lsaccel import tf_ext
-from tests.tensorflow import keras_translator
-from tests.tensorflow.models import assert_close, normal, randomise, relative_error, with_gradients
+from tests.tf_ext import keras_translator
+from tests.tf_ext.models import assert_close, normal, randomise, relative_error, with_gradients
 
 X, MEMORY, LENGTHS = normal(3, 5, 12), normal(3, 7, 12), tf.constant([7, 1, 4])
 IDS = tf.constant([[1, 8, 1], [0, 3, 2]])
