@@ -17,7 +17,7 @@ from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.adam import Moments, Settings, adam_coefficients, adam_update
 from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward, attention_forward
 from lsaccel.ops.column_sum import add_column_sums
-from lsaccel.ops.contract import NO_DROPOUT, Backend, Call, Dropout, InOut, Out, Parameter, Tensor, wide
+from lsaccel.ops.contract import NO_DROPOUT, Backend, Call, InOut, Out, Parameter, Tensor, wide
 from lsaccel.ops.cross_entropy import (
     Smoothing,
     cross_entropy_backward,
@@ -45,42 +45,14 @@ from lsaccel.ops.linear_attention.gated_norm import HeadNorm, gated_norm_backwar
 from lsaccel.ops.linear_attention.step import Lineage, linear_attention_step
 from lsaccel.ops.padded_rows import narrow_ids, padded_bounds, padded_positions
 from lsaccel.ops.product.samples import products
+from lsaccel.ops.sample_inputs import LENGTHS as _LENGTHS
+from lsaccel.ops.sample_inputs import ROWS as _ROWS
+from lsaccel.ops.sample_inputs import Inputs, Sizes
 from lsaccel.ops.softmax import softmax_backward, softmax_forward
 from lsaccel.ops.spans import self_spans
 from lsaccel.ops.table_gradient import add_table_gradient
 
 DTYPES = ("float32", "float16", "bfloat16")
-_LENGTHS = (1, 37, 12, 25)
-_ROWS = sum(_LENGTHS)
-
-
-class Sizes(NamedTuple):
-    """What kernels are compiled for. Batch shapes, lengths and vocabularies are not among them."""
-
-    width: int
-    feed_forward: int
-    heads: int
-
-
-class Inputs:
-    """Seeded tensors, which `upload(array, dtype)` puts into a backend's framework."""
-
-    def __init__(self, upload: Callable[[np.ndarray, str], Tensor], dtype: str) -> None:
-        self.dtype = dtype
-        self._upload = upload
-        self._random = np.random.default_rng(0)
-
-    def tensor(self, values: Any, dtype: str) -> Tensor:
-        return self._upload(np.asarray(values), dtype)
-
-    def normal(self, *shape: int, dtype: str | None = None) -> Tensor:
-        return self.tensor(self._random.standard_normal(shape, np.float32), dtype or self.dtype)
-
-    def indices(self, limit: int) -> Tensor:
-        return self.tensor(self._random.integers(limit, size=_ROWS), "int32")
-
-    def dropout(self) -> Dropout:
-        return Dropout(0.1, self.tensor([2**40 + 1], "int64"), site=2)
 
 
 Sample = Callable[[Backend, Inputs, Sizes], Sequence[Tensor]]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from lsaccel.ops.attention import Heads
@@ -13,9 +11,7 @@ from lsaccel.ops.decoding.beams import close_step, open_step, trace_back
 from lsaccel.ops.decoding.candidates import best_tokens, mix_probabilities
 from lsaccel.ops.decoding.history import extend_ancestry, mean_attention
 from lsaccel.ops.decoding.tables import Rules, Tables
-
-if TYPE_CHECKING:
-    from lsaccel.ops.catalogue import Inputs, Sizes
+from lsaccel.ops.sample_inputs import Inputs, Sizes
 
 _SENTENCES, _BEAM, _VOCABULARY = 2, 2, 40
 _ROWS, _ENTRIES = _SENTENCES * _BEAM, 2 * _SENTENCES * _BEAM

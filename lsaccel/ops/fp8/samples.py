@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,9 +18,7 @@ from lsaccel.ops.fp8.gated_activation import cast_gated, cast_gated_gradient
 from lsaccel.ops.fp8.kv_gradient import NOTES_PITCH, KvGradient, settle_kv_gradient
 from lsaccel.ops.fp8.layer_norm import dropped_source, normed_source
 from lsaccel.ops.layer_norm import Deferred, Norm, layer_norm_forward
-
-if TYPE_CHECKING:
-    from lsaccel.ops.catalogue import Inputs, Sizes
+from lsaccel.ops.sample_inputs import Inputs, Sizes
 
 _ROWS = 75
 

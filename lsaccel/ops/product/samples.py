@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from lsaccel.ops.contract import Backend, Parameter, Tensor, ceil_div
@@ -12,9 +10,7 @@ from lsaccel.ops.fp8.relu_product import TERMS, fp8_product_with_relu, fp8_produ
 from lsaccel.ops.product.pipeline import TILE_WIDTH
 from lsaccel.ops.product.relu import product_with_relu, product_with_relu_gradient
 from lsaccel.ops.product.weight_gradients import Pending, add_weight_gradients
-
-if TYPE_CHECKING:
-    from lsaccel.ops.catalogue import Inputs, Sizes
+from lsaccel.ops.sample_inputs import Inputs, Sizes
 
 _ROWS = 75
 
