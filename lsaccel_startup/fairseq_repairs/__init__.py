@@ -16,6 +16,7 @@ __all__ = ["WEIGHT_COPIES", "strip_weight_copies"]
 
 # The modules of this package whose `repair()` runs once fairseq has been imported.
 _AFTER_IMPORT = (
+    "byte_pieces",
     "checkpoints",
     "data_folders",
     "hydra_train",
