@@ -1,15 +1,15 @@
 """Telling a mistake in fairseq's flags or data from a bug. fairseq raises both as plain exceptions."""
 
 import ast
-import dis
 import importlib.util
 import json
 import os
 import re
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from lsaccel.errors import UserError
@@ -34,7 +34,8 @@ def check_flags(cfg: Any) -> None:
     if getattr(cfg.task, "eval_bleu", False):
         for name in ("eval_bleu_args", "eval_bleu_detok_args"):
             try:
-                json.loads(getattr(cfg.task, name, None) or "{}")
+                if not isinstance(json.loads(getattr(cfg.task, name, None) or "{}"), dict):
+                    raise ValueError("it must be an object, in braces")
             except ValueError as error:
                 raise UserError(f"--{name.replace('_', '-')} is not valid JSON: {error}") from None
     _check_languages(cfg.task)
@@ -75,23 +76,22 @@ def as_user_errors() -> Iterator[None]:
 
 
 def _complaint(error: Exception) -> str | None:
-    calls = list(_calls(error.__traceback__))
+    calls = traceback.extract_tb(error.__traceback__)
     # Inside a step, or below the user's own code, the traceback is what shows the fault.
-    if any(call.tb_frame.f_code.co_name in _STEPS for call in calls):
+    if any(call.name in _STEPS for call in calls):
         return None
     text = " ".join(str(error).split())
     if type(error).__name__ == "ConfigCompositionException" and (unset := re.search(r"\.(\w+)=null$", text)):
         return f"--{unset[1].replace('_', '-')} is required"
-    packages = [_module(call).partition(".")[0] for call in calls]
-    if packages[-1] not in _FAIRSEQ or not set(packages) <= set(_KNOWN_PACKAGES):
+    last = calls[-1]
+    if not _is_in(last.filename, _FAIRSEQ) or not all(_is_in(call.filename, _KNOWN_PACKAGES) for call in calls):
         return None
-    module, function = _module(calls[-1]), calls[-1].tb_frame.f_code.co_name
-    if function == "parse_args_and_arch" and type(error) is RuntimeError and not text:
+    if last.name == "parse_args_and_arch" and type(error) is RuntimeError and not text:
         return "--arch is required, as in --arch transformer"
     if isinstance(error, KeyError):
-        if (module, function) == ("fairseq_cli.train", "validate"):
+        if last.name == "validate":
             return f"validation does not report {text}. Check --best-checkpoint-metric; 'bleu' needs --eval-bleu."
-        if module.startswith("fairseq.optim.lr_scheduler") and function == "load_state_dict":
+        if "lr_scheduler" in last.filename and last.name == "load_state_dict":
             return "the checkpoint was trained with another --lr-scheduler. Add --reset-lr-scheduler."
     if text.startswith("Could not infer language pair"):
         return "the data folder has no train.SOURCE-TARGET files. Name a folder that `lsaccel prepare` wrote."
@@ -100,22 +100,12 @@ def _complaint(error: Exception) -> str | None:
     if text.startswith("Cannot load model parameters") and error.__context__ is not None:
         detail = " ".join(str(error.__context__).split())[:300]
         return f"{text} To start afresh, use another --save-dir. ({detail})"
-    return text if text and _is_deliberate(error, calls[-1]) else None
+    is_deliberate = (last.line or "").startswith("raise ") or isinstance(error, AssertionError)
+    return text if text and is_deliberate else None
 
 
-def _calls(call: TracebackType | None) -> Iterator[TracebackType]:
-    while call is not None:
-        yield call
-        call = call.tb_next
-
-
-def _module(call: TracebackType) -> str:
-    return call.tb_frame.f_globals.get("__name__", "")
-
-
-def _is_deliberate(error: Exception, call: TracebackType) -> bool:
-    """Whether a `raise` or an `assert` is the source. fairseq's compiled modules have no bytecode to look at."""
-    code = call.tb_frame.f_code.co_code
-    return isinstance(error, AssertionError) or (
-        0 <= call.tb_lasti < len(code) and code[call.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    )
+def _is_in(file: str, packages: tuple[str, ...]) -> bool:
+    """Cython names a compiled module's source from its package down, so a relative path counts by its first part."""
+    modules = (sys.modules[name] for name in packages if name in sys.modules)
+    places = (place for module in modules for place in getattr(module, "__path__", [module.__file__]))
+    return Path(file).parts[0] in packages or any(map(Path(file).is_relative_to, places))
