@@ -26,8 +26,8 @@ class Multilingual:
 
     langs: list[str]
     lang_pairs: list[str]
-    encoder_langtok: str | None = "src"
-    decoder_langtok: bool = True
+    encoder_langtok: str | None = "tgt"  # the source begins with the tag of the language to write
+    decoder_langtok: bool = False
     lang_tok_style: str = "multilingual"
 
     def write(self, folder: Path) -> None:

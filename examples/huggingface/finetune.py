@@ -18,8 +18,8 @@ import transformers
 
 from lsaccel import hf_ext
 from lsaccel.errors import UserError
+from lsaccel.scoring import Scorer
 from lsaccel.text.parallel import ParallelText
-from lsaccel.text.scoring import Scorer
 
 LONGEST = 128  # tokens of a sentence
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import fairseq
 from fairseq import checkpoint_utils
 from fairseq.data import Dictionary, data_utils
+from fairseq.data.multilingual.multilingual_data_manager import MultilingualDatasetManager
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import utils as distributed_utils
 from fairseq.models import BaseFairseqModel
@@ -22,7 +23,7 @@ from fairseq.tasks.translation import TranslationTask
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 
-from lsaccel.fairseq_ext import options, replacing
+from lsaccel.fairseq_ext import multilingual, options, replacing
 from lsaccel.fairseq_ext.checkpoint import appended, loading, optimizer_state
 from lsaccel.fairseq_ext.checkpoint.saving import background
 from lsaccel.fairseq_ext.generation import bleu, search
@@ -143,7 +144,22 @@ PATCHES = (
         TranslationTask,
         "_inference_with_bleu",
         bleu.wrap_inference_with_bleu,
-        "Reads a batch's hypotheses in one transfer, and keeps its references' n-grams for the next validation.",
+        "Scores decoded text, with the target language's tokenizer.",
+    ),
+    *(
+        Patch(task, name, wrap, "Validates with BLEU and chrF, for each language pair.")
+        for task in (TranslationTask, multilingual.Task)
+        for name, wrap in (
+            ("build_model", bleu.wrap_build_model),
+            ("valid_step", bleu.wrap_valid_step),
+            ("reduce_metrics", bleu.wrap_reduce_metrics),
+        )
+    ),
+    Patch(
+        MultilingualDatasetManager,
+        "load_into_concat_dataset",
+        multilingual.wrap_load_into_concat_dataset,
+        "Marks each validation sentence with its language pair.",
     ),
     Patch(
         Dictionary,

@@ -25,13 +25,13 @@ RULES = {
     "engine": (CORE, TENSORFLOW | TOOLKITS),
     "optim": (CORE | {"engine"}, TENSORFLOW | TOOLKITS),
     "nn": (PYTORCH_API, TENSORFLOW | TOOLKITS),
-    "fairseq_ext": (PYTORCH_API | {"languages"}, TENSORFLOW | TRANSFORMERS),
+    "fairseq_ext": (PYTORCH_API | {"languages", "scoring"}, TENSORFLOW | TRANSFORMERS),
     "hf_ext": (PYTORCH_API, TENSORFLOW | FAIRSEQ),
     "tf_ext": (CORE, TORCH),
     "text": (PYTORCH_API | {"languages", "fairseq_ext"}, TENSORFLOW | TRANSFORMERS),
     "diagnosis": (TOOLKIT_PACKAGES | {"text"}, set()),
     "bench": (TOOLKIT_PACKAGES | {"text"}, set()),
-    "cli": (TOOLKIT_PACKAGES | {"languages", "text", "diagnosis", "bench"}, set()),
+    "cli": (TOOLKIT_PACKAGES | {"languages", "scoring", "text", "diagnosis", "bench"}, set()),
 }
 
 

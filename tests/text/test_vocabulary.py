@@ -8,9 +8,9 @@ from sentencepiece import SentencePieceProcessor
 
 from lsaccel.cli.main import main
 from lsaccel.errors import UserError
+from lsaccel.scoring import Scorer
 from lsaccel.text.pieces import UNK, Tokenizer, load_model, read_dictionary
 from lsaccel.text.reading import LONGEST_LINE
-from lsaccel.text.scoring import Scorer
 from tests.text.test_prepare import PAIRS, contents, prepared, write
 
 AWKWARD = [
