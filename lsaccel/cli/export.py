@@ -105,9 +105,9 @@ def _check_options(args: argparse.Namespace, sources: list[Path]) -> None:
 
 
 def _fill_folder(folder: Path, checkpoint: "State", source: Path, args: argparse.Namespace) -> None:
-    from lsaccel.fairseq_ext.checkpoint import model_folder
+    from lsaccel.fairseq_ext.checkpoint import model_folder, settings
 
-    recorded = Path(str(model_folder.task_settings(checkpoint).get("data")).split(os.pathsep)[0])
+    recorded = Path(str(settings.section(checkpoint, "task").get("data")).split(os.pathsep)[0])
     one_language = (place for place in (source.parent, recorded) if (place / "dict.txt").is_file())
     data = args.data or next(one_language, None) or find_data_folder(source, recorded)
     files = model_folder.make_self_contained(
@@ -115,6 +115,8 @@ def _fill_folder(folder: Path, checkpoint: "State", source: Path, args: argparse
     )
     for name, path in files.items():
         shutil.copyfile(path, folder / name)
+    if languages := settings.languages_of(checkpoint):
+        languages.write(folder)
     with open(folder / model_folder.WEIGHTS_FILE, "wb") as stream:
         _save(checkpoint, stream)
 

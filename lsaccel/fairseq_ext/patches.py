@@ -23,7 +23,7 @@ from fairseq.tasks.translation import TranslationTask
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 
-from lsaccel.fairseq_ext import multilingual, options, replacing
+from lsaccel.fairseq_ext import inherited_flags, multilingual, options, replacing
 from lsaccel.fairseq_ext.checkpoint import appended, loading, optimizer_state
 from lsaccel.fairseq_ext.checkpoint.saving import background
 from lsaccel.fairseq_ext.generation import bleu, search
@@ -43,6 +43,12 @@ PATCHES = (
         "parse_args_and_arch",
         options.wrap_parse_args_and_arch,
         "Adds lsaccel's flags, and keeps --bf16 from meaning a TPU.",
+    ),
+    Patch(
+        fairseq.options,
+        "parse_args_and_arch",
+        inherited_flags.wrap_parse_args_and_arch,
+        "Takes the architecture, task and language tags from the checkpoint that a command names.",
     ),
     Patch(
         dataclass_utils,

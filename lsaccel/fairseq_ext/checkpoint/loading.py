@@ -16,7 +16,7 @@ from omegaconf.errors import MissingMandatoryValue
 
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options
-from lsaccel.fairseq_ext.checkpoint import appended, vocabulary
+from lsaccel.fairseq_ext.checkpoint import appended, settings, vocabulary
 from lsaccel.fairseq_ext.checkpoint.format import State
 from lsaccel.fairseq_ext.checkpoint.optimizer_state import refuse_other_optimizer
 from lsaccel.fairseq_ext.checkpoint.vocabulary import Vocabulary
@@ -58,6 +58,7 @@ def wrap_load_checkpoint(stock_load: Callable[..., Any]) -> Callable[..., Any]:
         _vocabulary_of(trainer)  # now, because the files may be replaced during the run
 
         def examine(path: str, checkpoint: State) -> None:
+            settings.refuse_other_architecture(path, checkpoint, trainer.cfg.model)
             if not reset_optimizer:
                 refuse_other_optimizer(path, checkpoint, trainer.cfg)
             saved = vocabulary.read_vocabulary(checkpoint)

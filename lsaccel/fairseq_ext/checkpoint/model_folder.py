@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import argparse
 from pathlib import Path
 from typing import Any
 
 from fairseq.data import Dictionary, data_utils
+from fairseq.data.multilingual.multilingual_utils import augment_dictionary
 
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext import multilingual
 from lsaccel.fairseq_ext.checkpoint import vocabulary
 from lsaccel.fairseq_ext.checkpoint.format import State
 from lsaccel.fairseq_ext.checkpoint.loading import refuse_differences
+from lsaccel.fairseq_ext.checkpoint.settings import languages_of, section
 from lsaccel.fairseq_ext.checkpoint.vocabulary import SENTENCEPIECE_FILES, TaskDictionary
+from lsaccel.languages import Multilingual
 
 WEIGHTS_FILE = "model.pt"  # the name that fairseq's from_pretrained looks for
-
-
-def task_settings(checkpoint: State) -> dict[str, Any]:
-    settings = checkpoint.get("args") or checkpoint["cfg"]["task"]
-    return vars(settings) if isinstance(settings, argparse.Namespace) else settings
 
 
 def make_self_contained(
@@ -29,27 +27,29 @@ def make_self_contained(
     if sentencepiece is not None and not sentencepiece.is_file():
         raise UserError(f"--sentencepiece-model {sentencepiece} does not exist")
     sentencepiece = vocabulary.find_sentencepiece(data, sentencepiece)
-    settings, saved = task_settings(checkpoint), vocabulary.read_vocabulary(checkpoint)
-    if settings.get("lang_pairs"):
-        raise UserError(f"{source} is multilingual, and a model folder holds one language pair. Export it as a file.")
-    languages = saved["languages"] if saved else _languages(settings, source, data)
-    files = {name: data / name for name in ([f"dict.{each}.txt" for each in languages] if languages else ["dict.txt"])}
-    dictionaries = []
-    for side, language in zip(("source", "target"), languages or (None, None), strict=True):
-        file = data / (f"dict.{language}.txt" if language else "dict.txt")
-        if not file.is_file():
-            raise UserError(f"{data} has no {file.name}. Pass the folder that {source} was trained on as --data")
-        dictionaries.append(TaskDictionary(side, language, str(file), Dictionary.load(str(file))))
+    settings, saved = section(checkpoint, "task"), vocabulary.read_vocabulary(checkpoint)
+    languages = None
+    if known := languages_of(checkpoint):
+        dictionaries = _multilingual_dictionaries(known, settings, source, data)
+    elif settings.get("lang_pairs"):
+        raise UserError(f"{source} has a model for each language pair, and a folder holds one. Export it as a file.")
+    else:
+        languages = saved["languages"] if saved else _languages(settings, source, data)
+        sides = zip(("source", "target"), languages or (None, None), strict=True)
+        dictionaries = [_read(side, language, source, data) for side, language in sides]
+    files = {Path(each.file).name: Path(each.file) for each in dictionaries}
     if saved is not None:
         differences = vocabulary.differences(saved, dictionaries, languages, sentencepiece)
         refuse_differences(source, differences, allow_other_vocabulary)
         if saved["sentencepiece"] and sentencepiece is None:
             raise UserError(f"{data} has no {SENTENCEPIECE_FILES[0]}. Pass the model's as --sentencepiece-model")
-    _check_sizes(checkpoint["model"], dictionaries, source, _adds_entries(settings))
+    _check_sizes(checkpoint["model"], dictionaries, source, not known and _adds_entries(settings))
     if saved is not None and allow_other_vocabulary:  # these files are the model's vocabulary from now on
         checkpoint[vocabulary.RECORD] = vocabulary.describe(dictionaries, languages, sentencepiece)
 
     settings["data"] = "."
+    if known:
+        settings.update(multilingual.as_settings(known), source_dict=None, target_dict=None, fixed_dictionary=None)
     if languages:
         settings["source_lang"], settings["target_lang"] = languages
     if settings.get("eval_bleu"):  # or building the model would need training's detokenizer
@@ -58,6 +58,26 @@ def make_self_contained(
         files.update(dict.fromkeys(SENTENCEPIECE_FILES, sentencepiece))  # lsaccel's name, and from_pretrained's
         _split_with_sentencepiece(checkpoint)
     return files
+
+
+def _read(side: str | None, language: str | None, source: Path, data: Path) -> TaskDictionary:
+    file = data / (f"dict.{language}.txt" if language else "dict.txt")
+    if not file.is_file():
+        raise UserError(f"{data} has no {file.name}. Pass the folder that {source} was trained on as --data")
+    return TaskDictionary(side, language, str(file), Dictionary.load(str(file)))
+
+
+def _multilingual_dictionaries(
+    known: Multilingual, settings: dict[str, Any], source: Path, data: Path
+) -> list[TaskDictionary]:
+    """One for each language, with the tags that the task appends: first a source's, and last a target's."""
+    sources, targets = zip(*(pair.split("-") for pair in known.lang_pairs), strict=True)
+    untrained = [each for each in known.langs if (data / f"dict.{each}.txt").is_file()]
+    read = {each: _read(None, each, source, data) for each in (*sources, *untrained, *targets)}
+    for each in read.values():
+        specs = settings.get("langtoks_specs") or ["main"]
+        augment_dictionary(each.dictionary, known.langs, known.lang_tok_style, specs, settings.get("extra_data"))
+    return [*read.values(), read[targets[0]]]
 
 
 def _languages(settings: dict[str, Any], source: Path, data: Path) -> list[str] | None:
@@ -79,7 +99,7 @@ def _adds_entries(settings: dict[str, Any]) -> bool:
 
 def _check_sizes(weights: State, dictionaries: list[TaskDictionary], source: Path, task_adds_entries: bool) -> None:
     """Stock opens a model only with dictionaries of its tables' size."""
-    for side, each in zip(("encoder", "decoder"), dictionaries, strict=True):
+    for side, each in (("encoder", dictionaries[0]), ("decoder", dictionaries[-1])):
         table, size = weights.get(f"{side}.embed_tokens.weight"), len(each.dictionary)
         if table is not None and (size > len(table) or (size < len(table) and not task_adds_entries)):
             raise UserError(
@@ -95,6 +115,6 @@ def _split_with_sentencepiece(checkpoint: State) -> None:
         "sentencepiece_alpha": None,
     }
     if checkpoint.get("args") is not None:
-        task_settings(checkpoint).update(settings, bpe="sentencepiece")
+        section(checkpoint, "task").update(settings, bpe="sentencepiece")
     else:
         checkpoint["cfg"]["bpe"] = {"_name": "sentencepiece", **settings}
