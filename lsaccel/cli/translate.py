@@ -7,19 +7,20 @@ examples:
   echo 'A dog runs.' | lsaccel translate checkpoints
   lsaccel translate checkpoints/checkpoint_last.pt test.en --reference test.de --output hypotheses.de
   lsaccel translate first.pt:second.pt test.en --nbest 3
+  lsaccel translate multilingual-model test.de -s de -t en
+  lsaccel translate reverse-model news.en --top-k 10 --seed 2 --output news.de
 """
 
 import argparse
 import contextlib
 import logging
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from lsaccel.cli.values import add_encoding, positive_integer
+from lsaccel.cli.values import add_encoding, number_from, positive_integer, whole_number
 from lsaccel.errors import UserError
 from lsaccel.text.locating import DATA_FILES, find_checkpoints
 from lsaccel.text.parallel import align
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 # Lines are sorted by length within a buffer, so a larger one wastes less on padding.
 _FILE_BUFFER, _PIPE_BUFFER = 10_000, 2000
+_BEAM = 5
 _MODEL_FILES = ("*.pt", "*.bin", "*.model", "*.safetensors", *DATA_FILES)
 
 
@@ -58,8 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--sentencepiece-model", type=Path, metavar="FILE", help="for a data folder that `lsaccel prepare` did not make"
     )
-    add("-s", "--source-lang", metavar="LANG", help="for a checkpoint that does not record its languages")
-    add("-t", "--target-lang", metavar="LANG", help="likewise")
+    add("-s", "--source-lang", metavar="LANG", help="the language to read, if the model has several")
+    add("-t", "--target-lang", metavar="LANG", help="the language to write, if the model has several")
     add(
         "--allow-other-vocabulary",
         action="store_true",
@@ -69,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     search = parser.add_argument_group("search")
     add = search.add_argument
-    add("--beam", type=positive_integer, default=5, metavar="N", help="beam size (default: %(default)s)")
+    add("--beam", type=positive_integer, metavar="N", help=f"beam size (default: {_BEAM})")
     add("--nbest", type=positive_integer, metavar="N", help="write N translations a line, as line number, score, text")
     add("--lenpen", type=float, default=1.0, metavar="X", help="above 1 favours longer output (default: %(default)s)")
     add("--max-tokens", type=positive_integer, default=4096, metavar="N", help="batch size (default: %(default)s)")
@@ -80,9 +82,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{name}", dest="precision", action="store_const", const=name, default="fp32", help=f"compute in {name}"
         )
 
+    group = parser.add_argument_group("sampling", "Any of the first four draws translations at random, with no beam.")
+    group.add_argument("--sampling", action="store_true", help="draw from the model's whole distribution")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--top-k", "--sampling-topk", type=positive_integer, metavar="K", help="only from the K likeliest pieces")
+    add(
+        "--top-p",
+        "--sampling-topp",
+        type=number_from(0.001, 1),
+        metavar="P",
+        help="only from the fewest pieces whose probabilities add up to P",
+    )
+    add = group.add_argument
+    add("--temperature", type=number_from(0.01, 100), metavar="T", help="below 1 is less random (default: 1)")
+    add("--seed", type=whole_number, metavar="N", help="the same seed and input give the same samples (default: 1)")
+
 
 def run(args: argparse.Namespace) -> int:
-    from lsaccel.text.scoring import Scorer
+    from lsaccel.scoring import Scorer
 
     _check_options(args)
     checkpoints = find_checkpoints(args.checkpoint)
@@ -92,12 +109,18 @@ def run(args: argparse.Namespace) -> int:
         lines, total = _read_input(stream, name, args.encoding, keep=args.reference is not None)
         references = _read_references(args.reference, lines, name, args.encoding) if args.reference else None
         with _only_translations_on_stdout():
-            from lsaccel.text.translator import Translator
+            from lsaccel.text.translator import Sampling, Translator
 
             ensemble = _load(checkpoints, args)
             _check_output(args.output, ensemble.files)
             scorer = Scorer(ensemble.target_lang, args.tokenize) if references else None
-            options = {name: getattr(args, name) for name in ("beam", "lenpen", "max_tokens", "precision", "cpu")}
+            options = {name: getattr(args, name) for name in ("lenpen", "max_tokens", "precision", "cpu")}
+            if _samples(args):
+                given = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
+                sampling = Sampling(**{name: value for name, value in given.items() if value is not None})
+                options.update(sampling=sampling, beam=args.nbest or 1)
+            else:
+                options.update(beam=args.beam or _BEAM)
             translator = Translator(ensemble, nbest=args.nbest or 1, **options)
         buffer_lines = _FILE_BUFFER if total is not None else 1 if stream.isatty() else _PIPE_BUFFER
         best: list[str] = []
@@ -114,12 +137,18 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _samples(args: argparse.Namespace) -> bool:
+    return bool(args.sampling or args.top_k or args.top_p or args.temperature)
+
+
 def _check_options(args: argparse.Namespace) -> None:
-    if not math.isfinite(args.lenpen):
-        raise UserError(f"--lenpen must be a finite number, not {args.lenpen}")
+    if _samples(args) and args.beam:
+        raise UserError("sampling uses no beam. For several samples of each line, pass --nbest in place of --beam")
+    if args.seed is not None and not _samples(args):
+        raise UserError("--seed is for sampling, and beam search draws nothing. Add --sampling, --top-k or --top-p")
     if args.tokenize and not args.reference:
         raise UserError("--tokenize is for scoring, and needs --reference")
-    if args.nbest and args.nbest > args.beam:
+    if args.nbest and args.nbest > (args.beam or _BEAM) and not _samples(args):
         raise UserError(f"--nbest {args.nbest} needs a beam at least as wide. Pass --beam {args.nbest}")
 
 

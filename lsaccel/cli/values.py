@@ -1,12 +1,28 @@
 """Types for command-line values, and flags that several commands share."""
 
 import argparse
+from collections.abc import Callable
 
 
 def positive_integer(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**31):
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {2**31 - 1}, not {text!r}")
     return int(text)
+
+
+def whole_number(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to {2**31 - 1}, not {text!r}")
+    return int(text)
+
+
+def number_from(lowest: float, highest: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not lowest <= float(text) <= highest:
+            raise argparse.ArgumentTypeError(f"expected a number from {lowest} to {highest}, not {text!r}")
+        return float(text)
+
+    return number
 
 
 def _encoding(name: str) -> str:
@@ -29,7 +45,7 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
         "--encoding",
         type=_encoding,
         metavar="NAME",
-        help="the encoding of files that are not UTF-8, UTF-16 or UTF-32, such as windows-1252 or gb18030",
+        help="the encoding of files that are not UTF-8 and have no byte-order mark, such as windows-1252 or gb18030",
     )
 
 

@@ -1,9 +1,9 @@
 """Load translation checkpoints with their vocabulary, and refuse those that do not belong together."""
 
 import argparse
+import dataclasses
 import os
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import torch
 from fairseq import checkpoint_utils, models, tasks, utils
 from fairseq.data import data_utils
 from fairseq.models import BaseFairseqModel
+from fairseq.tasks import FairseqTask
 from fairseq.tasks.translation import TranslationTask
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext import activate
+from lsaccel.fairseq_ext import activate, multilingual
+from lsaccel.fairseq_ext.checkpoint.settings import languages_of, section
 from lsaccel.fairseq_ext.checkpoint.vocabulary import read_vocabulary
-from lsaccel.languages import same_language
+from lsaccel.languages import Multilingual, same_language
 from lsaccel.text.locating import find_data_folder
 from lsaccel.text.pieces import Tokenizer, check_model_fits, load_model, read_dictionary
 from lsaccel.text.vocabulary import MODEL_FILE, dictionary_languages, find_dictionary
@@ -24,15 +26,17 @@ from lsaccel.text.vocabulary import MODEL_FILE, dictionary_languages, find_dicti
 Checkpoint = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Ensemble:
     """One model or several, with the task and the vocabulary that they share."""
 
-    task: TranslationTask
+    task: FairseqTask
     models: list[BaseFairseqModel]
     source: Tokenizer
     target: Tokenizer
     target_lang: str
+    languages: Multilingual | None  # all that a multilingual model knows
+    sentencepiece_model: Path
     files: list[Path]  # all that it was read from
 
 
@@ -45,7 +49,10 @@ def load_ensemble(
     languages: tuple[str | None, str | None] = (None, None),
     allow_other_vocabulary: bool = False,
 ) -> Ensemble:
-    """The first checkpoint decides the task and the vocabulary. `languages` are for one that records none."""
+    """The first checkpoint decides the task and the vocabulary.
+
+    `languages` choose a multilingual model's direction, or serve a checkpoint that records none.
+    """
     activate()
     if user_dir is not None:
         if not user_dir.exists():
@@ -56,8 +63,12 @@ def load_ensemble(
     data = data or find_data_folder(checkpoints[0], _training_data(state))
     if not dictionary_languages(data):
         raise UserError(f"{data} is not a fairseq data folder: it has no dict.*.txt")
-    pair = _language_pair(state, checkpoints[0], data, languages)
-    task = _set_up_task(state, data, pair)
+    if known := languages_of(state):
+        pair = multilingual.choose_direction(known, checkpoints[0], *languages, any_language=allow_other_vocabulary)
+        task = _set_up_multilingual_task(state, data, pair, known)
+    else:
+        pair = _language_pair(state, checkpoints[0], data, languages)
+        task = _set_up_task(state, data, pair)
     if sentencepiece_model is None and not (data / MODEL_FILE).is_file():
         raise UserError(f"{data} has no {MODEL_FILE}. Pass the one that split its text as --sentencepiece-model")
     pieces_path = sentencepiece_model or data / MODEL_FILE
@@ -69,8 +80,8 @@ def load_ensemble(
     for index, path in enumerate(checkpoints):
         if index:
             state = _read(path)
-            if not allow_other_vocabulary and all(_recorded_languages(state)):
-                _check_direction(path, _recorded_languages(state), pair)
+            if not allow_other_vocabulary:
+                _check_member(state, path, pair, known)
         record = read_vocabulary(state)
         # With a record, the first model's dictionaries are cut down to its size if they have grown since.
         _check_sizes(state["model"], task, path, data, may_have_grown=record is not None and index == 0)
@@ -79,7 +90,8 @@ def load_ensemble(
         if not (allow_other_vocabulary or (record and record["sentencepiece"])):
             check_model_fits(pieces, task.source_dictionary.symbols, pieces_path, data)
     source, target = (Tokenizer(pieces, side.symbols) for side in (task.source_dictionary, task.target_dictionary))
-    return Ensemble(task, members, source, target, pair[1], [*checkpoints, pieces_path, *data.glob("dict.*.txt")])
+    files = [*checkpoints, pieces_path, *data.glob("dict.*.txt")]
+    return Ensemble(task, members, source, target, pair[1], known, pieces_path, files)
 
 
 def _read(path: Path) -> Checkpoint:
@@ -89,8 +101,8 @@ def _read(path: Path) -> Checkpoint:
     except (KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is not a fairseq checkpoint: it has no training configuration") from None
     task_name = _registered_name(settings, "task", tasks.TASK_REGISTRY, path)
-    if not issubclass(tasks.TASK_REGISTRY[task_name], TranslationTask):
-        raise UserError(f"{path} is for --task {task_name}, not for one language pair. Use fairseq-generate")
+    if not issubclass(tasks.TASK_REGISTRY[task_name], TranslationTask | multilingual.Task):
+        raise UserError(f"{path} is for --task {task_name}, which this cannot run. Use fairseq-generate")
     _registered_name(model_settings, "arch", {*models.ARCH_MODEL_REGISTRY, *models.MODEL_REGISTRY}, path)
     return state
 
@@ -114,6 +126,18 @@ def _recorded_languages(state: Checkpoint) -> tuple[str, str]:
 def _check_direction(path: Path, recorded: tuple[str, str], wanted: tuple[str, str]) -> None:
     if not all(map(same_language, recorded, wanted)):
         raise UserError(f"{path} translates {' to '.join(recorded)}, not {' to '.join(wanted)}")
+
+
+def _check_member(state: Checkpoint, path: Path, pair: tuple[str, str], first: Multilingual | None) -> None:
+    """A later model of an ensemble reads the input that is made for the first."""
+    known = languages_of(state)
+    tags = [each and dataclasses.replace(each, lang_pairs=[]) for each in (first, known)]
+    if tags[0] != tags[1]:
+        raise UserError(f"{path} has other language tags than the ensemble's first model")
+    if known:
+        multilingual.choose_direction(known, path, *pair)
+    elif all(_recorded_languages(state)):
+        _check_direction(path, _recorded_languages(state), pair)
 
 
 def _language_pair(state: Checkpoint, path: Path, data: Path, given: tuple[str | None, str | None]) -> tuple[str, str]:
@@ -154,8 +178,19 @@ def _set_up_task(state: Checkpoint, data: Path, languages: tuple[str, str]) -> T
     return tasks.setup_task(settings)
 
 
+def _set_up_multilingual_task(state: Checkpoint, data: Path, pair: tuple[str, str], known: Multilingual) -> FairseqTask:
+    if not known.langs:
+        raise UserError(f"the model's list of languages, {section(state, 'task')['lang_dict']}, is not there now")
+    for language in pair:
+        read_dictionary(data / f"dict.{language}.txt")  # for its message about a missing or damaged one
+    settings = argparse.Namespace(**{**vars(state["cfg"].task), **multilingual.as_settings(known)})
+    settings.data, settings.source_lang, settings.target_lang = str(data), *pair
+    settings.source_dict = settings.target_dict = settings.fixed_dictionary = None
+    return tasks.setup_task(settings)
+
+
 def _check_sizes(
-    weights: dict[str, torch.Tensor], task: TranslationTask, path: Path, data: Path, may_have_grown: bool
+    weights: dict[str, torch.Tensor], task: FairseqTask, path: Path, data: Path, may_have_grown: bool
 ) -> None:
     for side, dictionary in (("encoder", task.source_dictionary), ("decoder", task.target_dictionary)):
         table = weights.get(f"{side}.embed_tokens.weight")

@@ -11,18 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from fairseq import utils
 from fairseq.dataclass.configs import FairseqConfig, GenerationConfig
-from fairseq.search import BeamSearch
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.length_cap import PerSentenceCap
+from lsaccel.fairseq_ext.generation.settings import MAX_LEN_A, MAX_LEN_B, cap_each_sentence, check_length_penalty
 from lsaccel.text.ensemble import Ensemble
 from lsaccel.text.progress import in_batches, progress_bar, remark
 from lsaccel.text.reading import clean
 from lsaccel.text.segmenting import split_to_fit
 
 _PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-# fairseq's default stops every translation at 200 pieces, however long its source is.
-_MAX_LEN_A, _MAX_LEN_B = 2, 30
 
 Sample = dict[str, Any]  # a batch, as fairseq's data sets make them
 Beam = list[tuple[list[int], float]]  # a sentence's best hypotheses: tokens, and score
@@ -31,6 +28,16 @@ Beam = list[tuple[list[int], float]]  # a sentence's best hypotheses: tokens, an
 class Translation(NamedTuple):
     text: str
     score: float  # the log-probability in bits, divided by length ** lenpen, as fairseq-generate prints it
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Draw each piece at random: from the `top_k` likeliest, from the fewest that add up to `top_p`, or from all."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 1
 
 
 @dataclass(frozen=True)
@@ -53,21 +60,29 @@ class Translator:
         max_tokens: int = 4096,
         precision: str = "fp32",
         cpu: bool = False,
+        sampling: Sampling | None = None,
     ) -> None:
+        """With `sampling`, `beam` is the number of samples that are drawn for each sentence."""
+        dictionary = ensemble.task.target_dictionary
+        check_length_penalty(lenpen)
+        if beam >= len(dictionary):  # fairseq would narrow it without a word
+            raise UserError(f"--beam and --nbest must be below {len(dictionary):,}, the size of the vocabulary")
         self._ensemble, self._task = ensemble, ensemble.task
         self._nbest, self._max_tokens, self._precision = nbest, max_tokens, precision
         self._device = torch.device("cuda" if torch.cuda.is_available() and not cpu else "cpu")
         self._models = [model.to(self._device, _PRECISIONS[precision]) for model in ensemble.models]
-        search = GenerationConfig(beam=beam, nbest=nbest, lenpen=lenpen, max_len_a=_MAX_LEN_A, max_len_b=_MAX_LEN_B)
+        search = GenerationConfig(beam=beam, nbest=nbest, lenpen=lenpen, max_len_a=MAX_LEN_A, max_len_b=MAX_LEN_B)
+        if sampling is not None:
+            search.sampling, search.temperature = True, sampling.temperature
+            search.sampling_topk = min(sampling.top_k, len(dictionary)) if sampling.top_k else -1
+            search.sampling_topp = sampling.top_p or -1.0
         for model in self._models:
             model.prepare_for_inference_(FairseqConfig(generation=search))  # this puts in the fused model
         self._generator = self._task.build_generator(self._models, search)
-        dictionary = self._task.target_dictionary
-        # A user's task may bring a search of its own. Its cap follows the batch, so each batch gets one length.
-        self._own_search = type(getattr(self._generator, "search", None)) is not BeamSearch
-        if not self._own_search:
-            self._generator.search = PerSentenceCap(dictionary, _MAX_LEN_A, _MAX_LEN_B)
-            self._generator.should_set_src_lengths = True
+        # The cap of any other search than beam search follows the batch, so there each batch gets one length.
+        self._one_length = not cap_each_sentence(self._generator, dictionary)
+        if sampling is not None:
+            utils.set_torch_seed(sampling.seed)
         self._marks = {
             dictionary.bos(),
             dictionary.eos(),
@@ -75,7 +90,7 @@ class Translator:
         }
         limits = (model.max_positions() for model in self._models)
         positions = utils.resolve_max_positions(self._task.max_positions(), *limits)
-        self._longest_source = max(1, min(positions) - 2)  # room for the end mark and mBART's language tag
+        self._longest_source = max(1, min(positions) - 2)  # room for the end mark and a language tag
 
     def translate(
         self, lines: Iterable[str], total: int | None = None, buffer_lines: int = 2000
@@ -104,7 +119,7 @@ class Translator:
         batches = []
         if sources:
             dataset = self._task.build_dataset_for_inference(sources, lengths)
-            for indices in _batches_by_length(lengths, self._max_tokens, same_length=self._own_search):
+            for indices in _batches_by_length(lengths, self._max_tokens, same_length=self._one_length):
                 batches.append(dataset.collater([dataset[index] for index in indices]))
         return _Buffer(first_line, list(map(len, parts)), batches)
 
@@ -140,6 +155,10 @@ class Translator:
             ]
         except torch.cuda.OutOfMemoryError:
             raise UserError("the GPU ran out of memory. Lower --max-tokens or --beam") from None
+        except RuntimeError as error:
+            if "allocate memory" not in str(error):
+                raise
+            raise UserError("the machine ran out of memory. Lower --max-tokens or --beam") from None
         except AssertionError as error:
             # fairseq's search asserts `step < max_len`, with those numbers, when no hypothesis has a finite score.
             if not all(part.isdecimal() for part in str(error).split(" < ")):

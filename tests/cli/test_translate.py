@@ -148,6 +148,17 @@ def test_a_translation_does_not_depend_on_its_neighbours(stock_run):
     assert len({len(row[2]) for row in rows(together)}) == 3
 
 
+def test_sampling_follows_its_seed_and_its_limits(stock_run):
+    def translations(*flags):
+        return translate(stock_run / "out/checkpoints", *flags, stdin=text(ENGLISH)).stdout
+
+    drawn = translations("--temperature", 0.8, "--seed", 2, "--nbest", 6)
+    assert [row[0] for row in rows(drawn)] == [1] * 6 + [2] * 6 and len({row[2] for row in rows(drawn)}) == 12
+    assert drawn == translations("--temperature", 0.8, "--seed", 2, "--nbest", 6)
+    assert drawn != translations("--temperature", 0.8, "--nbest", 6)
+    assert translations("--top-k", 1) == translations("--top-p", 0.001) == translations("--beam", 1)
+
+
 def test_an_ensemble_and_its_n_best_are_fairseq_generates(stock_run, raw_corpus, tmp_path):
     first, second = stock_run / "out/checkpoints/checkpoint_last.pt", tmp_path / "second.pt"
     state = load_checkpoint(first)
@@ -290,6 +301,9 @@ def test_mistakes_get_one_line(checkpoint, stock_run, tmp_path):
         ([checkpoint, "two", "--reference", "one"], "two has 2 lines but one has 1"),
         ([checkpoint, "two", "--output", "./two"], "would overwrite"),
         ([".", "two", "--nbest", 6], "Pass --beam 6"),
+        ([checkpoint, "two", "--lenpen", 1000], "--lenpen must be a number from -12 to 12"),
+        ([".", "two", "--top-k", 3, "--beam", 2], "sampling uses no beam"),
+        ([".", "two", "--seed", 3], "--seed is for sampling"),
         ([f"{checkpoint}:absent.pt"], "absent.pt does not exist"),
         ([f"{checkpoint}:{stock_run}/out/checkpoints"], "has a vocabulary of 200"),
         (["nan.pt"], "nan.pt has NaN or infinity in decoder.layers.0.fc1.weight"),
