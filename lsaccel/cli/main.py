@@ -19,7 +19,7 @@ from lsaccel.errors import UserError
 _COMMANDS = {
     "demo": "train a small translation model from raw text and score it",
     "prepare": "turn raw parallel text into a SentencePiece model and a fairseq data folder",
-    "train": "run fairseq-train on the fused kernels, leaving --user-dir free for your own code",
+    "train": "train a translation model on a data folder, with a recipe of its own or with fairseq-train's flags",
     "translate": "translate raw sentences with a checkpoint, and score them",
     "export": "write a self-contained model folder, an average, or a checkpoint for fairseq without lsaccel",
     "neurst": "run NeurST (TensorFlow) on the fused kernels",

@@ -8,7 +8,7 @@ import sacrebleu
 
 from lsaccel.cli.main import main
 from lsaccel.text.reading import read_lines
-from tests.support.fairseq_runs import load_checkpoint, run
+from tests.support.fairseq_runs import run
 
 
 def bleu(result):
@@ -26,10 +26,9 @@ def test_the_default_demo_learns_to_translate_unseen_sentences(demo_run):
 def test_it_shows_progress_and_samples_and_trains_the_fused_model(demo_run):
     result, folder = demo_run
     assert "synthetic" in result.stdout
-    assert len(re.findall(r"update +\d+/\d+ +loss", result.stdout)) == 10
+    assert len(re.findall(r"update \d+ of 500: validation loss .* BLEU", result.stdout)) == 3
     assert f"translation  {next(read_lines(folder / 'translations.txt'))}" in result.stdout
-    assert "| lsaccel" in (folder / "train.log").read_text()
-    assert load_checkpoint(folder / "checkpoints/checkpoint_last.pt")["cfg"]["model"].arch == "ls_transformer"
+    assert "path: model and loss run as one step" in (folder / "checkpoints/train.log").read_text()
 
 
 def test_a_corpus_of_ones_own_leaves_no_files(raw_corpus, tmp_path):
@@ -42,17 +41,19 @@ def test_a_corpus_of_ones_own_leaves_no_files(raw_corpus, tmp_path):
         prelude=f"import tempfile; tempfile.tempdir = {str(tmp_path / 'scratch')!r}",
         cwd=tmp_path / "cwd",
     )
-    assert "update 2/2" in result.stdout
+    assert "update 2 of 2" in result.stdout
     assert f"source       {next(read_lines(raw_corpus / 'test.de'))}" in result.stdout
     assert bleu(result) < 5
     assert not [*(tmp_path / "scratch").glob("lsaccel*"), *(tmp_path / "cwd").iterdir()]
 
 
-def test_a_failed_training_run_shows_the_end_of_its_log(raw_corpus):
-    prelude = "import lsaccel.cli.demo as demo; demo._training_arguments = lambda *_: ['data', '--arch', 'absent']"
-    result = run("lsaccel", "demo", "--corpus", raw_corpus, "--vocab-size", 200, prelude=prelude, check=False)
+def test_a_failed_training_run_shows_why():
+    prelude = (
+        "from lsaccel.cli import demo; demo._SYNTHETIC_FLAGS = ['--arch=absent']; demo._SYNTHETIC_SIZES['train'] = 99"
+    )
+    result = run("lsaccel", "demo", "--vocab-size", 200, prelude=prelude, check=False)
     assert result.returncode == 1
-    assert re.search(r"fairseq-train stopped with status 2.*invalid choice: 'absent'", result.stderr, re.DOTALL)
+    assert re.search(r"invalid choice: 'absent'.*`lsaccel train` stopped with status 2", result.stderr, re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -75,5 +76,5 @@ def test_mistakes_are_refused(line, message, tmp_path, monkeypatch, capsys):
 @pytest.mark.gpu
 def test_the_demo_on_a_gpu():
     result = run("lsaccel", "demo", "--updates", 350, gpu=True)
-    assert "updates on the GPU" in result.stdout
+    assert "Training on the GPU" in result.stdout
     assert bleu(result) >= 50

@@ -96,7 +96,8 @@ def test_mistakes_exit_non_zero_without_a_traceback(arguments, flags, status, me
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "--arch is required"),
+        ("", "name a data folder"),
+        ("--task language_modeling", "--arch is required"),
         ("--arch transformer", "--optimizer is required"),
         ("--arch transformer --optimizer adam", "--max-tokens or --batch-size"),
         ("--arch transformer --optimizer adam --max-tokens 99", "data folder has no train"),
