@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,36 +16,6 @@ from lsaccel.text.progress import progress_bar, remark
 from lsaccel.text.workers import map_in_workers
 
 _FAIRSEQ_MAX_POSITIONS = 1024
-_CACHED_BYTES = 40_000_000  # for each language in each worker
-_ENTRY_BYTES = 150  # what Python needs for a word in the cache, beside its characters and ids
-_END = -1
-
-
-class BulkEncoder:
-    """Encodes many sentences as `Tokenizer` does, but each distinct word only once."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
-        self._by_word = tokenizer.splits_at_spaces()
-        self._cache: dict[str, bytes] = {}
-        self._cached_bytes = 0
-
-    def encode(self, sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of clean sentences end to end, each with its end mark, and each one's length."""
-        if self._cached_bytes > _CACHED_BYTES:
-            self._cache, self._cached_bytes = {}, 0
-        self._cache["\n"] = array("i", [_END]).tobytes()
-        if self._by_word:
-            words = " \n ".join([*sentences, ""]).split(" ")
-        else:
-            words = [part for sentence in sentences for part in (sentence, "\n")]
-        new = list(set(itertools.filterfalse(self._cache.__contains__, words)))
-        for word, ids in zip(new, self.tokenizer.encode(new, threads=1), strict=True):
-            self._cache[word] = array("i", ids).tobytes()
-            self._cached_bytes += _ENTRY_BYTES + 2 * len(word) + 4 * len(ids)
-        tokens = np.frombuffer(b"".join(map(self._cache.__getitem__, words)), np.intc)
-        ends = tokens == _END
-        return np.where(ends, EOS, tokens), np.diff(np.flatnonzero(ends), prepend=-1)
 
 
 class _Encoded(NamedTuple):
@@ -66,7 +35,7 @@ def binarize(
 ) -> None:
     """`rules` are for training data. Without them every pair is kept."""
     limit = rules.max_length if rules else _FAIRSEQ_MAX_POSITIONS - 1
-    encode = functools.partial(_encode, encoders=list(map(BulkEncoder, tokenizers)), rules=rules, limit=limit)
+    encode = functools.partial(_encode, tokenizers=tokenizers, rules=rules, limit=limit)
     jobs = [(chunk, one.corpus.weight) for one in stored for chunk in one.chunks]
     empty, too_long = 0, 0
     with progress_bar(f"encoding {label}", "pairs", sum(chunk.size for chunk, _ in jobs)) as bar:
@@ -98,25 +67,32 @@ def nothing_left(stored: Sequence[StoredCorpus], rules: Rules) -> UserError:
     return UserError(f"every pair in {texts} has an empty side or is longer than {rules.max_length} pieces{cleaned}")
 
 
-def _encode(job: tuple[Chunk, float], encoders: list[BulkEncoder], rules: Rules | None, limit: int) -> _Encoded:
+def _encode(job: tuple[Chunk, float], tokenizers: Sequence[Tokenizer], rules: Rules | None, limit: int) -> _Encoded:
     chunk, weight = job
     sides, copies = chunk.read(), chunk.copies(weight)
     empty, too_long = 0, 0
     if rules:  # drop what cannot fit without encoding it
-        longest = limit * max(encoder.tokenizer.longest_piece for encoder in encoders)
+        longest = limit * max(tokenizer.longest_piece for tokenizer in tokenizers)
         kept = rules.keeps(chunk)
         fits = np.max([list(map(len, side)) for side in sides], 0) <= longest
         empty = np.count_nonzero(chunk.faults == Fault.EMPTY)
         too_long = np.count_nonzero((chunk.faults == Fault.TOO_LONG) | (kept & ~fits))
         copies = copies[kept & fits]
         sides = tuple(list(itertools.compress(side, (kept & fits).tolist())) for side in sides)
-    encoded = [encoder.encode(side) for encoder, side in zip(encoders, sides, strict=True)]
+    encoded = [_joined(tokenizer.encode(side, threads=1)) for tokenizer, side in zip(tokenizers, sides, strict=True)]
     pieces = np.array([lengths - 1 for _, lengths in encoded])
     is_empty = (pieces == 0).any(0)
     is_too_long = (pieces > limit).any(0) & ~is_empty
     if rules:
         copies[is_empty | is_too_long] = 0
     return _Encoded(encoded, copies, int(empty + is_empty.sum()), int(too_long + is_too_long.sum()))
+
+
+def _joined(sentences: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """The ids end to end, each sentence's with its end mark, and each sentence's length."""
+    for ids in sentences:
+        ids.append(EOS)
+    return np.fromiter(itertools.chain.from_iterable(sentences), np.int32), np.fromiter(map(len, sentences), int)
 
 
 def _unknown_rate(writer: DatasetWriter, language: str) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,25 +62,32 @@ def find_corpora(prefixes: Sequence[Weighted], directions: Sequence[Pair], find:
 
 def _only_text(prefix: Path, direction: Pair, find: Finder) -> ParallelText:
     try:
-        return find(prefix, *direction)
-    except NoText:
-        if text := _text_named_for_pair(prefix, direction, find):
-            return text
-        raise
+        text = find(prefix, *_order_in_name(prefix, direction) or direction)
+    except (NoText, OneSide):
+        if not (named := _text_named_for_pair(prefix, direction, find)):
+            raise
+        text = named
+    # The user's columns are the source and the target, whatever order the table's name has.
+    return replace(text, languages=direction) if text.columns and len(text.files) == 1 else text
 
 
 def _text_among_many(prefix: Path, direction: Pair, find: Finder) -> ParallelText | None:
     if text := _text_named_for_pair(prefix, direction, find):
         return text
-    for order in (direction, direction[::-1]):
-        if re.search(rf"(?<![^\W_]){'-'.join(order)}(?![^\W_])", prefix.name):  # as in de-en.txt.zip
-            return find(prefix, *order)
+    if order := _order_in_name(prefix, direction):
+        return find(prefix, *order)
     # Text in several languages at once. A table that does not name its languages could be in any two of them.
     with contextlib.suppress(NoText, OneSide, OtherLanguages):
         text = find(prefix, *direction)
         if text.table is None or (text.table.names_languages and next(iter(text), None)):
             return text
     return None
+
+
+def _order_in_name(prefix: Path, direction: Pair) -> Pair | None:
+    """The order of the two languages in a name such as `news.de-en.tsv`, which is the order of its columns."""
+    orders = (direction, direction[::-1])
+    return next((order for order in orders if re.search(rf"(?<![^\W_]){'-'.join(order)}(?![^\W_])", prefix.name)), None)
 
 
 def _text_named_for_pair(prefix: Path, direction: Pair, find: Finder) -> ParallelText | None:

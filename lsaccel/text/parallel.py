@@ -129,10 +129,12 @@ def _find_members(archive: Path, languages: Pair) -> tuple[File, ...]:
     """The two sides in a zip file, as OPUS has them beside a README and a licence, or else its one table."""
     try:
         opened = zipfile.ZipFile(archive)
+        for name in opened.namelist():
+            opened.open(name).close()
     except zipfile.BadZipFile as error:
         raise UserError(f"{archive} is damaged or cut short: {error}") from None
-    if any(member.flag_bits & 1 for member in opened.infolist()):
-        raise UserError(f"{archive} has a password. Unpack it first")
+    except RuntimeError as error:  # a password, or a compression that Python lacks
+        raise UserError(f"{archive} cannot be read ({error}). Unpack it first") from None
     members = [zipfile.Path(opened, name) for name in opened.namelist()]
     members = [member for member in members if member.is_file() and not member.name.startswith(".")]
     endings = [plain_name(member).suffix[1:] for member in members]

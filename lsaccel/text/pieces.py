@@ -78,17 +78,6 @@ class Tokenizer:
         encoded = self.model.encode(sentences, out_type=str, num_threads=threads)
         return [[self._indices.get(piece, UNK) for piece in pieces] for pieces in encoded]
 
-    def splits_at_spaces(self) -> bool:
-        """Whether a sentence's ids are always those of its words, one after another.
-
-        A unigram model's may not be, since it breaks ties by a rounded sum over the sentence. BPE's scores are ranks.
-        """
-        ids = range(len(self.model))
-        both, first, second = self.encode(["a b", "a", "b"], threads=1)
-        return both == first + second and all(
-            self.model.get_score(index).is_integer() and "▁" not in self.model.id_to_piece(index)[1:] for index in ids
-        )
-
     def decode(self, ids: Iterable[int]) -> str:
         text = self.model.decode_pieces([self.symbols[index] for index in ids]) or ""
         for character, stand_in in self._stand_ins.items():

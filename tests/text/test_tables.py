@@ -54,6 +54,12 @@ TABLES = {
         [(source.replace(" ", "\n", 1), target.replace(" ", "\t", 1)) for source, target in PAIRS], delimiter="\t"
     ),
     "ids.tsv": tabs((number, "eng", source, f"s-{number}", target) for number, (source, target) in enumerate(PAIRS)),
+    "language codes.tsv": tabs(("deu", "eng", *pair) for pair in SWAPPED),
+    "codes in either order.tsv": tabs([("deu", "eng", *SWAPPED[0]), *(("en", "de_Latn", *pair) for pair in PAIRS[1:])]),
+    "codes beside sentences.tsv": tabs((7, "deu", de, 8, "eng", en) for en, de in PAIRS),
+    "codes of other languages too.tsv": tabs([("fra", "eng", "Oui.", "Yes."), *(("deu", "eng", *p) for p in SWAPPED)]),
+    "codes under a header.csv": saved([("src_lang", "tgt_lang", "src", "tgt"), *(("de", "en", *p) for p in SWAPPED)]),
+    "codes.jsonl": records(lambda en, de: {"source_lang": "de", "source": de, "target_lang": "en", "target": en}),
     "three languages.tsv": tabs([("id", "fr", "de", "en"), *((1, "Oui.", *pair) for pair in SWAPPED)]),
     "two joined.tsv": tabs([("en", "de"), *PAIRS[:2], ("de", "en"), *SWAPPED[2:]]),
     "plain.csv": saved(PAIRS),
@@ -87,6 +93,14 @@ def test_each_table_gives_the_clean_pairs(tmp_path, name):
 @pytest.mark.parametrize("languages", [("en", "de"), ("eng_Latn", "German")])
 def test_a_header_in_any_spelling_sets_the_order(tmp_path, header, languages):
     assert read(tmp_path, "tsv", tabs([header.split("|"), *SWAPPED]), languages) == PAIRS
+
+
+def test_language_codes_are_never_the_sentences(tmp_path):
+    text = tabs(("deu", "eng", *pair) for pair in SWAPPED)
+    assert read(tmp_path, "tsv", text, ("de", "en")) == read(tmp_path, "tsv", text, ("source", "target")) == SWAPPED
+    assert read(tmp_path, "tsv", "deu\teng\tJa.\tYes.\n") == [("Yes.", "Ja.")]
+    with pytest.raises(UserError, match="has no pair of fr and en, only deu/eng"):
+        read(tmp_path, "tsv", text, ("fr", "en"))
 
 
 def test_varieties_of_one_language_are_told_apart(tmp_path):
