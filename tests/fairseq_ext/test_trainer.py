@@ -206,7 +206,7 @@ def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
 @pytest.mark.parametrize("gpu", DEVICES)
 def test_a_seed_repeats_a_run_and_every_batch_gets_its_own_mask(corpus, tmp_path, gpu):
     prelude = script("""
-        from lsaccel.engine.batch.tokens import DeviceBatch
+        from lsaccel.engine.batch.device_batch import DeviceBatch
         @around(DeviceBatch, "load")
         def _(load, device_batch, sides, seed):
             note("seed", seed)
