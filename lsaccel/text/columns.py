@@ -43,11 +43,7 @@ def _match_roles(labels: Sequence[str], filler: set[str]) -> Columns | None:
 def code_columns(rows: Sequence[Sequence[object]]) -> Columns | None:
     """The two columns in which each row states its own languages, as in `deu, eng, Ja., Yes.`"""
     rows = [row for row in rows if len(row) >= 4]
-    found = [
-        index
-        for index, cells in enumerate(zip(*rows, strict=False))
-        if sum(isinstance(cell, str) and _is_language_code(cell) for cell in cells) > len(rows) / 2
-    ]
+    found = [index for index, cells in enumerate(zip(*rows, strict=False)) if _are_mostly_codes(cells)]
     return (found[0], found[1]) if len(found) == 2 else None
 
 
@@ -104,7 +100,7 @@ def text_columns(rows: Sequence[Sequence[str]], width: int) -> Columns | None:
     for index in range(width):
         cells = [row[index] for row in rows if index < len(row) and row[index]]
         prose = sum(map(_is_prose, cells))
-        if prose > len(cells) / 10 and (len(cells) < 3 or len(set(cells)) > 1):
+        if prose > len(cells) / 10 and (len(cells) < 3 or len(set(cells)) > 1) and not _are_mostly_codes(cells):
             found.append(index)
             if len(os.path.commonprefix(cells)) < _SHORTEST_BOILERPLATE:
                 varied.append(index)
@@ -125,6 +121,10 @@ def _language_in(label: str) -> str:
     filler = "|".join(_SOURCE_WORDS | _TARGET_WORDS | _TEXT_WORDS)
     rest = re.sub(rf"(?i)(?<![a-z])({filler})(?![a-z])", "", label).strip("_-:. ")
     return rest.strip("()[]") if rest.startswith(("(", "[")) else rest.rpartition(".")[2]
+
+
+def _are_mostly_codes(cells: Sequence[object]) -> bool:
+    return sum(isinstance(cell, str) and _is_language_code(cell) for cell in cells) > len(cells) / 2
 
 
 def _is_language_code(cell: str) -> bool:

@@ -158,7 +158,7 @@ class DelimitedText:
                 columns = match_names(row[1], table.names)
             else:
                 columns = match_header(row[1], table.languages) if len(row[1]) > 1 else None
-            if columns and set(columns) != codes:
+            if columns and set(columns) != codes and not _recurs(row, columns, sample):
                 return row, numbered_columns(table.names) or columns
         return None
 
@@ -198,6 +198,12 @@ class DelimitedText:
             f"{self._table.path}, line {number}: expected {expected} columns with {_DELIMITERS[self._delimiter]} "
             f"between them, but found {found}. {advice}"
         )
+
+
+def _recurs(row: Row, columns: Columns, sample: list[Row]) -> bool:
+    """Whether most other rows repeat one of those cells, which is then a value and not a column's name."""
+    others = [cells for number, cells in sample if number != row[0]]
+    return any(sum(cells[at : at + 1] == [row[1][at]] for cells in others) > len(others) / 2 for at in columns)
 
 
 def _is_wrapped(cell: str) -> bool:

@@ -99,6 +99,9 @@ def test_language_codes_are_never_the_sentences(tmp_path):
     text = tabs(("deu", "eng", *pair) for pair in SWAPPED)
     assert read(tmp_path, "tsv", text, ("de", "en")) == read(tmp_path, "tsv", text, ("source", "target")) == SWAPPED
     assert read(tmp_path, "tsv", "deu\teng\tJa.\tYes.\n") == [("Yes.", "Ja.")]
+    assert read(tmp_path, "tsv", f"{text}deu?\teng.\tJa.\tYes.\n") == PAIRS
+    with pytest.raises(UserError, match="cannot tell which of 'deu', 'eng'"):
+        read(tmp_path, "tsv", tabs(("deu", "eng", source) for source, _ in PAIRS))
     with pytest.raises(UserError, match="has no pair of fr and en, only deu/eng"):
         read(tmp_path, "tsv", text, ("fr", "en"))
 
