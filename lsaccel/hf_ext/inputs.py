@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 
 from lsaccel.engine.batch.host_copies import on_host
 from lsaccel.engine.batch.packing import Packing, count_runs
-from lsaccel.engine.batch.tokens import Kept, PackedBatch, Tokens
+from lsaccel.engine.batch.tokens import Features, Kept, PackedBatch, Tokens
 from lsaccel.engine.checks.obstacle import Obstacle
-from lsaccel.hf_ext.families.family import Family
+from lsaccel.hf_ext.families.family import Family, Source
 
 IGNORED = -100  # the label of a position that the loss leaves out
-_BATCH_KEYS = ("input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask", "labels")
+_TARGET_KEYS = ("decoder_input_ids", "decoder_attention_mask", "labels")
 NotFusedError = Obstacle
 
 
@@ -52,11 +52,27 @@ def tokens_for(
     return Tokens.pack(packing, ids, family.positions(stack, ids), labels, scored)
 
 
-class HostBatch(NamedTuple):
-    """A training batch as `[batch, length]` arrays."""
+def read_source(model: PreTrainedModel, family: Family, inputs: Mapping[str, object]) -> Source:
+    """This may run modules and draw random numbers, so it comes after every check."""
+    if "input_ids" not in family.source_names:
+        return family.front(model, inputs)
+    ids = read_ids(inputs.get("input_ids"))
+    return Source(ids, read_mask(inputs.get("attention_mask"), ids.shape))
 
-    source: np.ndarray
-    source_real: np.ndarray
+
+def pack_source(source: Source) -> Packing:
+    """Features without padding are rows already, and need no copy."""
+    is_whole = isinstance(source.values, torch.Tensor) and source.real.all()
+    return (Packing.padded(source.real) if is_whole else None) or Packing.packed(source.real)
+
+
+def rows_for(family: Family, stack: PreTrainedModel, packing: Packing, values: Any) -> Tokens | torch.Tensor:
+    return packing.pack(values) if isinstance(values, torch.Tensor) else tokens_for(family, stack, packing, values)
+
+
+class HostBatch(NamedTuple):
+    """A training batch's target, as `[batch, length]` arrays."""
+
     previous: np.ndarray  # the decoder's input
     labels: np.ndarray
     target_real: np.ndarray  # by the decoder's mask, which most batches lack
@@ -64,30 +80,35 @@ class HostBatch(NamedTuple):
 
 
 def read_batch(model: PreTrainedModel, family: Family, inputs: Mapping[str, object]) -> HostBatch:
-    refuse_other_arguments(inputs, _BATCH_KEYS)
-    source, labels = read_ids(inputs.get("input_ids")), read_ids(inputs.get("labels"))
-    given = inputs.get("decoder_input_ids")
+    """Also lengthens the position tables, which must come before the model is examined."""
+    refuse_other_arguments(inputs, (*family.source_names, *_TARGET_KEYS))
+    labels, given = read_ids(inputs.get("labels")), inputs.get("decoder_input_ids")
     previous = read_ids(family.shift_labels(model, torch.from_numpy(labels)) if given is None else given)
-    if previous.shape != labels.shape or len(source) != len(labels):
-        raise NotFusedError("its token ids and labels differ in shape")
+    sources = [each for each in map(inputs.get, family.source_names) if isinstance(each, torch.Tensor)]
+    if previous.shape != labels.shape or any(each.shape[:1] != labels.shape[:1] for each in sources):
+        raise NotFusedError("its inputs and labels differ in shape")
     real, scored = read_mask(inputs.get("decoder_attention_mask"), labels.shape), labels != IGNORED
     if (scored > real).any():
         raise NotFusedError("decoder_attention_mask hides a position that has a label")
     # A label sees nothing that comes after it, so a sentence ends with its last label, or else with its first token.
     needed = real & np.logical_or.accumulate(scored[:, ::-1], axis=1)[:, ::-1]
     needed[np.arange(len(real)), real.argmax(axis=1)] = True
-    return HostBatch(source, read_mask(inputs.get("attention_mask"), source.shape), previous, labels, real, needed)
+    family.make_room(family.decoder(model), labels.shape[1])
+    if isinstance(ids := inputs.get("input_ids"), torch.Tensor):
+        family.make_room(family.stacks(model)[0], ids.shape[-1])
+    return HostBatch(previous, labels, real, needed)
 
 
-def pack_batch(model: PreTrainedModel, family: Family, batch: HostBatch) -> PackedBatch:
-    encoder, decoder = family.stacks(model)
+def pack_batch(model: PreTrainedModel, family: Family, source: Source, batch: HostBatch) -> PackedBatch:
+    packing = pack_source(source)
+    rows = rows_for(family, family.stacks(model)[0], packing, source.values)
     return PackedBatch(
-        tokens_for(family, encoder, Packing.packed(batch.source_real), batch.source),
-        tokens_for(family, decoder, Packing.packed(batch.target_needed), batch.previous, batch.labels),
+        rows if isinstance(rows, Tokens) else Features(packing, rows),
+        tokens_for(family, family.decoder(model), Packing.packed(batch.target_needed), batch.previous, batch.labels),
     )
 
 
-def draw_kept_layers(family: Family, stack: PreTrainedModel) -> Kept:
+def draw_kept_layers(family: Family, stack: PreTrainedModel | None) -> Kept:
     """LayerDrop's choice, from the same random numbers as stock's."""
-    rate = getattr(stack, "layerdrop", 0.0) if stack.training else 0.0
+    rate = getattr(stack, "layerdrop", 0.0) if stack is not None and stack.training else 0.0
     return [bool(torch.rand([]) >= rate) for _ in family.layers(stack)] if rate > 0 else None

@@ -53,17 +53,26 @@ def head_obstacle(model: PreTrainedModel, family: Family) -> str | None:
     """As `model_obstacle`, for what lies around the stacks: the model's own `forward`, and its projection."""
     if not has_stock_method(model, "forward", family.model_class):
         return f"{type(model).__name__} has a forward method of its own"
-    if model.base_model is not model and (reason := _module_obstacle(model.base_model, family)):
-        return f"its {model.base_model_prefix} {reason}"
+    for wrapper in family.wrappers(model):
+        if reason := _module_obstacle(wrapper, family):
+            return f"its {type(wrapper).__name__} {reason}"
     return projection_obstacle(model)
 
 
 def projection_obstacle(model: PreTrainedModel) -> str | None:
-    if type(model.lm_head) is not torch.nn.Linear:
-        return f"lm_head is a {type(model.lm_head).__name__}"
-    if model.lm_head.bias is not None and hasattr(model, "final_logits_bias"):
+    family = family_of(model)
+    assert family is not None
+    head = family.head(model)
+    if type(head) is not torch.nn.Linear:
+        return f"lm_head is a {type(head).__name__}"
+    if head.bias is not None and hasattr(model, "final_logits_bias"):
         return "lm_head has a bias besides final_logits_bias"
-    return f"lm_head {reason}" if (reason := alteration(model.lm_head, "torch")) else None
+    return f"lm_head {reason}" if (reason := alteration(head, "torch")) else None
+
+
+def described_modules(model: torch.nn.Module, family: Family, stack: PreTrainedModel) -> dict[str, torch.nn.Module]:
+    """The stack and all in it that the engine stands in for, by name."""
+    return dict(stack.named_modules(memo=set(family.called_modules(model))))
 
 
 def attention_implementation(model: PreTrainedModel) -> str:
@@ -82,11 +91,11 @@ def hook_tables(modules: list[torch.nn.Module]) -> list[HookTable]:
 
 
 def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedModel) -> str | None:
-    if type(stack).__module__ != family.model_class.__module__:
+    if type(stack).__module__ not in family.stock_files:
         return f"it has a {type(stack).__name__} in place of stock's encoder or decoder"
     if not has_stock_method(stack, "forward", type(stack)):
         return "the forward method of its encoder or decoder was replaced, as a device_map does"
-    for name, module in stack.named_modules():
+    for name, module in described_modules(model, family, stack).items():
         if module is not stack and (reason := _module_obstacle(module, family)):
             return f"its {name} {reason}"
         if isinstance(module, torch.nn.Embedding) and (module.max_norm or module.scale_grad_by_freq or module.sparse):
@@ -105,7 +114,7 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
 
 def _module_obstacle(module: torch.nn.Module, family: Family) -> str | None:
     kind = type(module)
-    if kind.__module__ == family.model_class.__module__:
+    if kind.__module__ in family.stock_files:
         for name, member in vars(kind).items():
             is_method = isinstance(member, (FunctionType, staticmethod)) and not name.startswith("__")
             if is_method and (name in vars(module) or not is_written_in(member, "transformers")):

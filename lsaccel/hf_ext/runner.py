@@ -18,7 +18,7 @@ from lsaccel.engine.run.stage import Stage, TrainingStep
 from lsaccel.hf_ext import obstacles
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.families.family import Family
-from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, draw_kept_layers, pack_batch, read_batch
+from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, draw_kept_layers, pack_batch, read_batch, read_source
 from lsaccel.hf_ext.obstacles import HookTable
 from lsaccel.ops.cross_entropy import Smoothing
 
@@ -81,13 +81,13 @@ class Runner:
     def stage(self, stack: PreTrainedModel) -> Stage:
         current = self.check_stacks()
         if stack not in self._stages:
-            name = "source" if stack is self.family.stacks(self.model)[0] else "target"
+            name = "source" if stack is self.family.encoder(self.model) else "target"
             self._stages[stack] = Stage(name, functools.partial(self.family.describe_stack, stack))
         self._stages[stack].follow(current)
         return self._stages[stack]
 
     def _step(self, label_smoothing: float) -> TrainingStep:
-        smoothing = Smoothing.over_all(label_smoothing, len(self.model.lm_head.weight))
+        smoothing = Smoothing.over_all(label_smoothing, len(self.family.head(self.model).weight))
         if smoothing not in self._steps:
             self._steps = {smoothing: TrainingStep(self.model, self.describe, smoothing)}
         return self._steps[smoothing]
@@ -96,15 +96,15 @@ class Runner:
         self, inputs: Mapping[str, object], label_smoothing: float, on_gradients_ready: Callable[[int], None] | None
     ) -> tuple[torch.Tensor, int]:
         """Also returns the number of labels."""
-        batch = read_batch(self.model, self.family, inputs)
-        packed = pack_batch(self.model, self.family, batch)
+        model, family = self.model, self.family
+        batch = read_batch(model, family, inputs)
         current, step = self.check_whole_model(), self._step(label_smoothing)
         step.follow(current)
         step.on_gradients_ready = on_gradients_ready
-        encoder, decoder = self.family.stacks(self.model)
-        kept = draw_kept_layers(self.family, encoder), draw_kept_layers(self.family, decoder)
+        packed = pack_batch(model, family, read_source(model, family, family.augment(model, inputs)), batch)
+        kept = draw_kept_layers(family, family.encoder(model)), draw_kept_layers(family, family.decoder(model))
         drops = self.model.training and current.cached(_has_dropout)
-        seed = _draw_seed(self.model.lm_head.weight.device) if drops else 0
+        seed = _draw_seed(model.device) if drops else 0
         return step(packed, kept, seed)[0], int((batch.labels != IGNORED).sum())
 
     def free_graphs(self) -> None:
@@ -130,12 +130,12 @@ def runner_for(model: PreTrainedModel) -> Runner:
 
 def _examine(model: PreTrainedModel, family: Family, _attention: str) -> _Findings:
     stacks = family.stacks(model)
-    modules = [list(stack.modules()) for stack in stacks]
+    modules = [list(obstacles.described_modules(model, family, stack).values()) for stack in stacks]
     return _Findings(
         obstacles.model_obstacle(model),
         obstacles.head_obstacle(model, family),
         obstacles.hook_tables([module for members in modules for module in members[1:]]),
-        obstacles.hook_tables([model, model.base_model, model.lm_head, *stacks]),
+        obstacles.hook_tables([model, *family.wrappers(model), family.head(model), *stacks]),
         modules,
     )
 

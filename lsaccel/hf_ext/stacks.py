@@ -13,13 +13,16 @@ from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPa
 from transformers.utils import ModelOutput
 
 from lsaccel.engine.batch.packing import Packing
+from lsaccel.hf_ext.families.family import Source
 from lsaccel.hf_ext.inputs import (
     NotFusedError,
     draw_kept_layers,
+    pack_source,
     read_ids,
     read_mask,
+    read_source,
     refuse_other_arguments,
-    tokens_for,
+    rows_for,
 )
 from lsaccel.hf_ext.runner import Runner, runner_for
 
@@ -33,7 +36,7 @@ _INSPECTIONS = ("output_attentions", "output_hidden_states")
 @torch.compiler.disable
 def stack_forward(model: PreTrainedModel, stack: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
     runner, arguments = runner_for(model), named_arguments(type(stack), args, kwargs)
-    is_encoder = stack is runner.family.stacks(model)[0]
+    is_encoder = stack is runner.family.encoder(model)
     if is_encoder or not _wants_cache(stack, arguments):
         try:
             output = _forward(runner, stack, arguments, is_encoder)
@@ -67,14 +70,18 @@ def _wants_cache(decoder: PreTrainedModel, arguments: Mapping[str, object]) -> b
 
 
 def _forward(runner: Runner, stack: PreTrainedModel, arguments: Mapping[str, object], is_encoder: bool) -> ModelOutput:
-    refuse_other_arguments(inspection_defaults(stack) | dict(arguments), _ARGUMENTS)
-    ids = read_ids(arguments.get("input_ids"))
-    real = read_mask(arguments.get("attention_mask"), ids.shape)
-    # Nothing attends to the source's padding, so training leaves it out. Everywhere else it gets stock's values.
-    packing = Packing.packed(real) if is_encoder and stack.training else Packing.padded(real)
-    assert packing is not None
+    known = (*_ARGUMENTS, *runner.family.source_names) if is_encoder else _ARGUMENTS
+    refuse_other_arguments(inspection_defaults(stack) | dict(arguments), known)
     if is_encoder:
-        return BaseModelOutput(last_hidden_state=packing.unpack(run_stack(runner, stack, ids, packing)))
+        runner.check_stacks()
+        given = read_source(runner.model, runner.family, arguments)
+        # Nothing attends to the source's padding, so training leaves it out. Everywhere else it gets stock's values.
+        packing = pack_source(given) if stack.training else Packing.padded(given.real)
+        assert packing is not None
+        return BaseModelOutput(last_hidden_state=packing.unpack(run_stack(runner, stack, given.values, packing)))
+    ids = read_ids(arguments.get("input_ids"))
+    packing = Packing.padded(read_mask(arguments.get("attention_mask"), ids.shape))
+    assert packing is not None
     memory = arguments.get("encoder_hidden_states")
     if not isinstance(memory, torch.Tensor) or memory.dim() != 3 or len(memory) != len(ids):
         raise NotFusedError("its decoder is not given the encoder's output for each sentence")
@@ -83,21 +90,27 @@ def _forward(runner: Runner, stack: PreTrainedModel, arguments: Mapping[str, obj
     return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=packing.unpack(features))
 
 
+def encode(runner: Runner, source: Source, packing: Packing) -> torch.Tensor:
+    """What the decoder attends to, at the packing's rows."""
+    encoder = runner.family.encoder(runner.model)
+    return packing.pack(source.values) if encoder is None else run_stack(runner, encoder, source.values, packing)
+
+
 def run_stack(
     runner: Runner,
     stack: PreTrainedModel,
-    ids: np.ndarray,
+    values: np.ndarray | torch.Tensor,
     packing: Packing,
     memory: torch.Tensor | None = None,
     source: Packing | None = None,
 ) -> torch.Tensor:
     """The stack's output at the packing's rows. A decoder attends to the `source`'s rows of `memory`."""
     family = runner.family
-    tokens = tokens_for(family, stack, packing, ids)  # first, since it may lengthen a table of the model
+    rows = rows_for(family, stack, packing, values)  # first, since it may lengthen a table of the model
     output = runner.stage(stack)(
-        tokens,
+        rows,
         packing,
-        stack.embed_tokens.weight.device,
+        stack.device,
         causal=memory is not None,
         drops=stack.training,
         memory=memory,

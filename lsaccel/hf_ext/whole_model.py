@@ -12,9 +12,9 @@ from transformers.modeling_outputs import Seq2SeqLMOutput
 from lsaccel.engine.batch.packing import Packing, to_device
 from lsaccel.engine.batch.tokens import FILLER, check_ids, value_range
 from lsaccel.engine.run.parts import run_loss
-from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, read_batch
+from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, pack_source, read_batch, read_source
 from lsaccel.hf_ext.runner import Runner, runner_for
-from lsaccel.hf_ext.stacks import inspection_defaults, named_arguments, run_stack
+from lsaccel.hf_ext.stacks import encode, inspection_defaults, named_arguments, run_stack
 from lsaccel.ops.cross_entropy import Smoothing
 
 LOSS_ONLY = "_lsaccel_loss_only"  # the attribute in which `convert` keeps that choice
@@ -42,13 +42,13 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
     runner.check_whole_model()
     batch = read_batch(model, family, {name: value for name, value in arguments.items() if name not in _HARMLESS})
     scored = batch.labels != IGNORED
-    check_ids("target", value_range(batch.labels[scored]), len(model.lm_head.weight))
-    source = Packing.packed(batch.source_real)
+    check_ids("target", value_range(batch.labels[scored]), len(family.head(model).weight))
+    given = read_source(model, family, family.augment(model, arguments))
+    source = pack_source(given)
     target = Packing.packed(batch.target_needed) if loss_only else Packing.padded(batch.target_real)
     assert target is not None
-    encoder, decoder = family.stacks(model)
-    memory = run_stack(runner, encoder, batch.source, source)
-    features = run_stack(runner, decoder, batch.previous, target, memory, source)
+    memory = encode(runner, given, source)
+    features = run_stack(runner, family.decoder(model), batch.previous, target, memory, source)
 
     rows = target.select(scored).nonzero()[0] if scored.any() else np.zeros(1, np.int64)
     labels = to_device(target.select(np.where(scored, batch.labels, FILLER))[rows].astype(np.int32), features.device)
@@ -59,7 +59,7 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
     if loss_only:
         return Seq2SeqLMOutput(loss=loss)
     # The loss does not depend on these, so they cost a backward pass only if the caller uses them.
-    logits = model.lm_head(target.unpack(features) * scale)
+    logits = family.head(model)(target.unpack(features) * scale)
     if hasattr(model, "final_logits_bias"):
         logits = logits + model.final_logits_bias
     return Seq2SeqLMOutput(loss=loss, logits=logits, encoder_last_hidden_state=source.unpack(memory))

@@ -1,4 +1,4 @@
-"""Marian, BART, mBART and M2M100, which is also NLLB. They name their modules alike."""
+"""BART and the many models that name their modules as it does."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class BartFamily(Family):
         super().__init__(class_name)
         self._pre_norm = pre_norm
 
-    def stacks(self, model: PreTrainedModel) -> tuple[PreTrainedModel, PreTrainedModel]:
+    def stacks(self, model: PreTrainedModel) -> Sequence[PreTrainedModel]:
         return model.model.encoder, model.model.decoder
 
     def layers(self, stack: PreTrainedModel) -> Sequence[torch.nn.Module]:
@@ -37,19 +37,10 @@ class BartFamily(Family):
 
     def describe_projection(self, model: PreTrainedModel, bind: Bind) -> Linear:
         bias = getattr(model, "final_logits_bias", None)
-        return Linear(bind(model.lm_head.weight), bind(model.lm_head.bias if bias is None else bias[0]))
+        return Linear(bind(self.head(model).weight), bind(self.head(model).bias if bias is None else bias[0]))
 
     def describe_stack(self, stack: PreTrainedModel, bind: Bind) -> Side:
-        words, (positions, first_position) = stack.embed_tokens, self._position_table(stack)
-        embedding = Embedding(
-            bind(words.weight),
-            bind(positions),
-            # Marian's stack scales the look-up; the others' embedding modules do so themselves.
-            getattr(stack, "embed_scale", 1.0) * getattr(words, "embed_scale", 1.0),
-            -1 if words.padding_idx is None else words.padding_idx,
-            norm(bind, getattr(stack, "layernorm_embedding", None)),
-            stack.dropout,
-        )
+        embedding, first_position = self._describe_embedding(stack, bind)
         layers = []
         keys_and_values: list[torch.nn.Linear] = []
         for layer in stack.layers:
@@ -64,37 +55,57 @@ class BartFamily(Family):
             first_position,
         )
 
+    def _describe_embedding(self, stack: PreTrainedModel, bind: Bind) -> tuple[Embedding | None, int]:
+        """With the position table's row for a sentence's first token. An encoder of speech has neither."""
+        if (words := getattr(stack, "embed_tokens", None)) is None:
+            return None, 0
+        positions, first_position = self._position_table(stack)
+        embedding = Embedding(
+            bind(words.weight),
+            bind(positions),
+            self.embedding_scale(stack),
+            -1 if words.padding_idx is None else words.padding_idx,
+            norm(bind, getattr(stack, "layernorm_embedding", None)),
+            stack.dropout,
+        )
+        return embedding, first_position
+
+    def embedding_scale(self, stack: PreTrainedModel) -> float:
+        """Some stacks scale the look-up, and in the others the embedding module does."""
+        return getattr(stack, "embed_scale", 1.0) * getattr(stack.embed_tokens, "embed_scale", 1.0)
+
     def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
-        return model.prepare_decoder_input_ids_from_labels(labels)
+        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            return model.prepare_decoder_input_ids_from_labels(labels)
+        return shift_tokens_right(labels, model.config.pad_token_id, model.config.decoder_start_token_id)
+
+    def positionless_token(self, stack: PreTrainedModel) -> int | None:
+        """Sinusoids that come from fairseq, as M2M100's do, skip padding, and are lengthened as needed."""
+        return stack.embed_positions.padding_idx if hasattr(stack.embed_positions, "get_embedding") else None
+
+    def positions(self, stack: PreTrainedModel, ids: np.ndarray) -> np.ndarray:
+        padding = self.positionless_token(stack)
+        return super().positions(stack, ids) if padding is None else token_positions(ids != padding)
 
     def most_positions(self, stack: PreTrainedModel) -> float:
         table, first_position = self._position_table(stack)
         return len(table) - first_position
 
+    def make_room(self, stack: PreTrainedModel, length: int) -> None:
+        if (padding := self.positionless_token(stack)) is None:
+            return
+        sinusoids, rows = stack.embed_positions, padding + 1 + length
+        # TrOCR's table is no buffer, so it has not followed the model to its device.
+        if rows > len(sinusoids.weights) or "weights" in vars(sinusoids):
+            table = sinusoids.get_embedding(max(2 * rows, len(sinusoids.weights)), sinusoids.embedding_dim, padding)
+            del sinusoids.weights
+            sinusoids.register_buffer("weights", table.to(stack.embed_tokens.weight), persistent=False)
+
     def _position_table(self, stack: PreTrainedModel) -> tuple[torch.Tensor, int]:
         """With the row of a sentence's first token."""
+        if (padding := self.positionless_token(stack)) is not None:
+            return stack.embed_positions.weights, padding + 1  # padding takes the row of zeros before it
         return stack.embed_positions.weight, getattr(stack.embed_positions, "offset", 0)
-
-
-class M2M100Family(BartFamily):
-    """Its positions skip padding, which takes the row of zeros just before the first position."""
-
-    def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
-        return shift_tokens_right(labels, model.config.pad_token_id, model.config.decoder_start_token_id)
-
-    def positions(self, stack: PreTrainedModel, ids: np.ndarray) -> np.ndarray:
-        return token_positions(ids != stack.embed_positions.padding_idx)
-
-    def positionless_token(self, stack: PreTrainedModel) -> int | None:
-        return stack.embed_positions.padding_idx
-
-    def make_room(self, stack: PreTrainedModel, length: int) -> None:
-        sinusoids = stack.embed_positions
-        if (rows := sinusoids.padding_idx + 1 + length) > len(sinusoids.weights):
-            sinusoids.make_weights(2 * rows, sinusoids.embedding_dim, sinusoids.padding_idx)
-
-    def _position_table(self, stack: PreTrainedModel) -> tuple[torch.Tensor, int]:
-        return stack.embed_positions.weights, stack.embed_positions.padding_idx + 1
 
 
 def _describe_layer(layer: PreTrainedModel, bind: Bind) -> list[Sublayer]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel, activations
 
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Model, Side
+from lsaccel.engine.batch.host_copies import on_host
 from lsaccel.engine.params.weights import Bind
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.layer_norm import Norm
@@ -36,11 +38,28 @@ ACTIVATIONS = {
 }
 
 
+class Source(NamedTuple):
+    """What a model's first fused stack is given."""
+
+    values: Any  # an array of `[batch, length]` token ids, or a tensor of `[batch, length, width]` features
+    real: np.ndarray  # `[batch, length]`, and false at padding
+
+    @classmethod
+    def of(cls, features: torch.Tensor, mask: torch.Tensor | None = None, encoder: Any = None) -> Source:
+        """`mask` is that of the audio, which `encoder` has shortened to these features."""
+        if mask is None:
+            return cls(features, np.ones(features.shape[:2], bool))
+        shortened = encoder._get_feature_vector_attention_mask(features.shape[1], torch.from_numpy(on_host(mask)))
+        return cls(features, shortened.numpy() != 0)
+
+
 class Family(abc.ABC):
     """A `stack` is the model's encoder or its decoder."""
 
     fits_fp16 = True  # whether the residual stream stays in its range
     torch_modules: tuple[type, ...] = ()  # those that its layers have besides products, tables and activations
+    head_name = "lm_head"
+    source_names: tuple[str, ...] = ("input_ids", "attention_mask")  # a family with no `input_ids` has a `front`
 
     def __init__(self, class_name: str) -> None:
         self._class_name = class_name
@@ -49,9 +68,41 @@ class Family(abc.ABC):
     def model_class(self) -> type[PreTrainedModel]:
         return getattr(transformers, self._class_name)
 
+    @property
+    def stock_files(self) -> tuple[str, ...]:
+        """The names of the Python modules that define its layers."""
+        return (self.model_class.__module__,)
+
     @abc.abstractmethod
-    def stacks(self, model: PreTrainedModel) -> tuple[PreTrainedModel, PreTrainedModel]:
-        """The encoder and the decoder."""
+    def stacks(self, model: PreTrainedModel) -> Sequence[PreTrainedModel]:
+        """Those that the engine runs: the encoder, unless `front` calls it, and the decoder."""
+
+    def encoder(self, model: PreTrainedModel) -> PreTrainedModel | None:
+        stacks = self.stacks(model)
+        return stacks[0] if len(stacks) > 1 else None
+
+    def decoder(self, model: PreTrainedModel) -> PreTrainedModel:
+        return self.stacks(model)[-1]
+
+    def wrappers(self, model: PreTrainedModel) -> Sequence[torch.nn.Module]:
+        """The modules between the model and its stacks, which a whole step does not call."""
+        return () if model.base_model is model else (model.base_model,)
+
+    def head(self, model: PreTrainedModel) -> Any:
+        """The module that makes the logits."""
+        return getattr(model, self.head_name)
+
+    def front(self, model: PreTrainedModel, inputs: Mapping[str, Any]) -> Source:
+        """Makes features of a source that is not token ids, with stock's modules and under autograd."""
+        raise NotImplementedError
+
+    def called_modules(self, model: PreTrainedModel) -> Sequence[torch.nn.Module]:
+        """Those that `front` calls. They are not described, so they may be changed in any way."""
+        return ()
+
+    def augment(self, model: PreTrainedModel, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What the model does to its source before its encoder sees it."""
+        return inputs
 
     @abc.abstractmethod
     def layers(self, stack: PreTrainedModel) -> Sequence[torch.nn.Module]: ...
@@ -67,7 +118,8 @@ class Family(abc.ABC):
         """The decoder's input for these labels."""
 
     def describe(self, model: PreTrainedModel, bind: Bind) -> Model:
-        encoder, decoder = (self.describe_stack(stack, bind) for stack in self.stacks(model))
+        encoder, decoder = (None, *(self.describe_stack(stack, bind) for stack in self.stacks(model)))[-2:]
+        assert decoder is not None
         return Model(encoder, decoder, self.describe_projection(model, bind), self.feature_scale(model))
 
     def feature_scale(self, model: PreTrainedModel) -> float:

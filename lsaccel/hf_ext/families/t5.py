@@ -1,4 +1,4 @@
-"""T5, Flan-T5 and mT5: RMSNorm, no biases, unscaled scores, and one table of relative positions for each stack."""
+"""T5 and its kin: RMSNorm, no biases, unscaled scores, and relative positions, which UMT5 has for each layer."""
 
 from __future__ import annotations
 
@@ -34,18 +34,18 @@ class T5Family(Family):
         return linear(bind, model.lm_head)
 
     def feature_scale(self, model: PreTrainedModel) -> float:
-        scaled = model.config.model_type == "t5" and model.config.scale_decoder_outputs
+        config = model.config
+        scaled = config.model_type != "mt5" and getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
         return model.model_dim**-0.5 if scaled else 1.0
 
     def describe_stack(self, stack: PreTrainedModel, bind: Bind) -> Side:
-        first = stack.block[0].layer[0].SelfAttention
-        position_bias = RelativeBias(
-            bind(first.relative_attention_bias.weight), not stack.is_decoder, first.relative_attention_max_distance
-        )
         layers = []
         keys_and_values: list[torch.nn.Linear] = []
         for block in stack.block:
             own = block.layer[0].SelfAttention
+            if block is stack.block[0] or stack.config.model_type == "umt5":
+                table = bind(own.relative_attention_bias.weight)
+                position_bias = RelativeBias(table, not stack.is_decoder, own.relative_attention_max_distance)
             qkv = linear(bind, own.q, own.k, own.v)
             settings = _attention_settings(block.layer[0], own, bind)
             sublayers: list[Sublayer] = [SelfAttention(qkv, *settings, position_bias=position_bias)]
