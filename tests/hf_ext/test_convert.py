@@ -173,11 +173,13 @@ def test_train_and_zero_grad_reach_modules_that_changed_since_the_last_call():
 def test_another_architecture_is_left_as_it_is(caplog):
     sizes = {"d_model": 8, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
-    model = transformers.PegasusForConditionalGeneration(transformers.PegasusConfig(vocab_size=11, **sizes, **heads))
+    model = transformers.BlenderbotSmallForConditionalGeneration(
+        transformers.BlenderbotSmallConfig(vocab_size=11, **sizes, **heads)
+    )
     before = set(vars(model))
     assert convert(model) is model and set(vars(model)) == before
     (warning,) = warnings_in(caplog)
-    assert "PegasusForConditionalGeneration is not among" in warning
+    assert "BlenderbotSmallForConditionalGeneration is not among" in warning
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

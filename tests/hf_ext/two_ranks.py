@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from lsaccel import hf_ext
-from tests.hf_ext.models import build, collate_with_decoder_input
+from tests.hf_ext.models import build, collate_with_decoder_input, features_of
 from tests.hf_ext.runs import assert_same_run, make_trainer
 
 
@@ -29,13 +29,14 @@ CASES = {
     "plain": (lambda: build("t5"), {"eval_strategy": "steps", "eval_steps": 5}),
     "accumulated": (frozen, {"gradient_accumulation_steps": 2, **SMOOTHED}),
     "layer drop": (lambda: build("m2m100", encoder_layerdrop=0.5), {"optim": "sgd", "learning_rate": 0.1}),
+    "whisper": (lambda: build("whisper"), features_of("whisper")),
     "own loss": (lambda: build("marian"), {"subclass": with_own_loss}),
 }
 
 
 def run(trainer_class, make_model, subclass=lambda base: base, **settings):
     trainer = make_trainer(subclass(trainer_class), make_model(), sys.argv[1], ddp_backend="gloo", **settings)
-    trainer.model.lm_head.weight.data += trainer.args.process_index  # rank 0's weights must win
+    trainer.model.get_output_embeddings().weight.data += trainer.args.process_index  # rank 0's weights must win
     trainer.train()
     return trainer
 

@@ -17,8 +17,9 @@ from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.batch.packing import token_positions
-from lsaccel.engine.params.weights import Bind, linear, norm
+from lsaccel.engine.params.weights import Bind, norm
 from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
+from lsaccel.hf_ext.families.modules import embedding, linear
 from lsaccel.ops.attention import Heads
 
 
@@ -36,11 +37,11 @@ class BartFamily(Family):
         return stack.layers
 
     def describe_projection(self, model: PreTrainedModel, bind: Bind) -> Linear:
-        bias = getattr(model, "final_logits_bias", None)
-        return Linear(bind(self.head(model).weight), bind(self.head(model).bias if bias is None else bias[0]))
+        head, bias = linear(bind, self.head(model)), getattr(model, "final_logits_bias", None)
+        return head if bias is None else head._replace(bias=bind(bias[0]))
 
     def describe_stack(self, stack: PreTrainedModel, bind: Bind) -> Side:
-        embedding, first_position = self._describe_embedding(stack, bind)
+        look_up, first_position = self._describe_embedding(stack, bind)
         layers = []
         keys_and_values: list[torch.nn.Linear] = []
         for layer in stack.layers:
@@ -50,7 +51,7 @@ class BartFamily(Family):
         final_norm = norm(bind, getattr(stack, "layer_norm", None))
         memory = linear(bind, *keys_and_values) if keys_and_values else None
         return Side(
-            embedding,
+            look_up,
             Stack(with_kv_starts(layers), self._pre_norm, final_norm, memory, self._recomputes(stack)),
             first_position,
         )
@@ -60,19 +61,18 @@ class BartFamily(Family):
         if (words := getattr(stack, "embed_tokens", None)) is None:
             return None, 0
         positions, first_position = self._position_table(stack)
-        embedding = Embedding(
-            bind(words.weight),
-            bind(positions),
-            self.embedding_scale(stack),
-            -1 if words.padding_idx is None else words.padding_idx,
-            norm(bind, getattr(stack, "layernorm_embedding", None)),
-            stack.dropout,
+        look_up = embedding(bind, words)
+        look_up = look_up._replace(
+            positions=bind(positions),
+            scale=look_up.scale * self.embedding_scale(stack),
+            norm=norm(bind, getattr(stack, "layernorm_embedding", None)),
+            dropout=stack.dropout,
         )
-        return embedding, first_position
+        return look_up, first_position
 
     def embedding_scale(self, stack: PreTrainedModel) -> float:
-        """Some stacks scale the look-up, and in the others the embedding module does."""
-        return getattr(stack, "embed_scale", 1.0) * getattr(stack.embed_tokens, "embed_scale", 1.0)
+        """What the stack multiplies its look-up by. In some models the embedding module does that itself."""
+        return getattr(stack, "embed_scale", 1.0)
 
     def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
