@@ -1,9 +1,11 @@
-"""Write a model for use without lsaccel: a checkpoint that fairseq resumes from, or a self-contained folder.
+"""Write a model for use without lsaccel: for transformers, for CTranslate2, or for fairseq itself.
 
-The result has fairseq's own names for the model, criterion and optimizer. Several checkpoints are averaged.
+For fairseq it is a checkpoint to resume from, or a self-contained folder. Several checkpoints are averaged.
 Only the original resumes exactly, so keep it.
 
 examples:
+  lsaccel export checkpoints my-model --format transformers
+  lsaccel export checkpoints my-model --format ctranslate2
   lsaccel export checkpoints/checkpoint_last.pt stock.pt
   lsaccel export checkpoints my-model --folder
   lsaccel export checkpoints/checkpoint{26..30}.pt average.pt
@@ -11,10 +13,12 @@ examples:
 
 import argparse
 import contextlib
+import importlib
 import logging
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -25,6 +29,7 @@ from lsaccel.text.locating import DATA_FILES, find_checkpoint, find_data_folder
 if TYPE_CHECKING:
     from lsaccel.fairseq_ext.checkpoint.format import State
 
+_CONVERTERS = {"transformers": "to_transformers", "ctranslate2": "to_ctranslate2"}
 # What fairseq calls the checkpoints of a run: checkpoint3.pt, checkpoint_2_900.pt, checkpoint.best_bleu_31.25.pt.
 _SAVED_BY_TRAINING = re.compile(r"checkpoint(_last|_best|\d+|_\d+_\d+|\.best_.+)\.pt")
 
@@ -32,14 +37,16 @@ _SAVED_BY_TRAINING = re.compile(r"checkpoint(_last|_best|\d+|_\d+_\d+|\.best_.+)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", metavar="IN", type=Path, nargs="+", help="a checkpoint, or a folder with checkpoint_best.pt")
-    add("destination", metavar="OUT", type=Path, help="the file to write or, with --folder, the new folder")
-    add("--folder", action="store_true", help="write the weights, the vocabulary and the languages, for translating")
-    add("--data", type=Path, metavar="DIR", help="with --folder: the data folder, if it has moved")
+    add("destination", metavar="OUT", type=Path, help="the file to write or, with --folder or --format, the new folder")
+    choose = parser.add_mutually_exclusive_group().add_argument
+    choose("--folder", action="store_true", help="write the weights, the vocabulary and the languages, for translating")
+    choose("--format", choices=_CONVERTERS, help="write a folder for that library, with the tokenizer")
+    add("--data", type=Path, metavar="DIR", help="for a folder: the data folder, if it has moved")
     add(
         "--sentencepiece-model",
         type=Path,
         metavar="FILE",
-        help="with --folder: for a data folder that `lsaccel prepare` did not make",
+        help="for a folder: for a data folder that `lsaccel prepare` did not make",
     )
     add("--allow-other-vocabulary", action="store_true", help="go on although the vocabularies or languages differ")
     add(
@@ -59,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
         source.open("rb").close()
     _check_options(args, sources)
     logging.basicConfig(level=logging.WARNING, format="%(message)s")  # or importing fairseq turns on its own log
+    converter = importlib.import_module(f"lsaccel.converters.{_CONVERTERS[args.format]}") if args.format else None
     from lsaccel.fairseq_ext.checkpoint import export
 
     if len(sources) > 1:
@@ -66,7 +74,16 @@ def run(args: argparse.Namespace) -> int:
     else:
         checkpoint = export.read_checkpoint(sources[0])
     remark = f", the average of {len(sources)} checkpoints" if len(sources) > 1 else ""
-    if args.folder:
+    if converter is not None:
+        from lsaccel.converters.trained import TrainedModel
+
+        export.keep_only_weights(checkpoint)
+        with _writing(args.destination), new_folder(args.destination) as folder:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:  # a converter starts from a checked model folder
+                _fill_folder(Path(scratch), checkpoint, sources[0], args)
+                model = TrainedModel.load(Path(scratch), sources[0])
+            converter.write(model, folder)
+    elif args.folder:
         export.keep_only_weights(checkpoint)
         with _writing(args.destination), new_folder(args.destination) as folder:
             _fill_folder(folder, checkpoint, sources[0], args)
@@ -84,13 +101,14 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_options(args: argparse.Namespace, sources: list[Path]) -> None:
     destination, averages = args.destination, len(sources) > 1
-    if not args.folder and (args.data or args.sentencepiece_model):
-        raise UserError("--data and --sentencepiece-model are for --folder")
-    if args.allow_other_vocabulary and not (args.folder or averages):
-        raise UserError("--allow-other-vocabulary is for --folder and for averaging")
-    if args.weight_copies is not None and (args.folder or averages):
+    is_folder = args.folder or args.format
+    if not is_folder and (args.data or args.sentencepiece_model):
+        raise UserError("--data and --sentencepiece-model are for --folder and --format")
+    if args.allow_other_vocabulary and not (is_folder or averages):
+        raise UserError("--allow-other-vocabulary is for --folder, --format and averaging")
+    if args.weight_copies is not None and (is_folder or averages):
         raise UserError("--weight-copies is for resuming, and a folder or an average has no optimizer state")
-    if not destination.exists() or args.folder:
+    if not destination.exists() or is_folder:
         return
     if any(map(destination.samefile, sources)):
         raise UserError(f"{destination} is the input. Export to a new file: only the original resumes exactly.")

@@ -21,7 +21,7 @@ _COMMANDS = {
     "prepare": "turn raw parallel text into a SentencePiece model and a fairseq data folder",
     "train": "train a translation model on a data folder, with a recipe of its own or with fairseq-train's flags",
     "translate": "translate raw sentences with a checkpoint, and score them",
-    "export": "write a self-contained model folder, an average, or a checkpoint for fairseq without lsaccel",
+    "export": "write a model for transformers, CTranslate2 or fairseq, or the average of several",
     "neurst": "run NeurST (TensorFlow) on the fused kernels",
     "bench": "measure training, generation and kernel times",
     "doctor": "check the GPU, the installation and every kernel",
@@ -34,8 +34,9 @@ _CLEAN_UP = ("demo", "prepare", "translate", "export")
 
 _EXTRA_OF_MODULE = {
     **dict.fromkeys(("fairseq", "fairseq_cli", "omegaconf", "torch", "sentencepiece", "sacrebleu", "tqdm"), "fairseq"),
-    **dict.fromkeys(("chardet", "pyarrow", "xz", "langcodes", "language_data"), "fairseq"),
+    **dict.fromkeys(("chardet", "pyarrow", "xz", "langcodes", "language_data", "matplotlib"), "fairseq"),
     **dict.fromkeys(("transformers", "accelerate"), "hf"),
+    "ctranslate2": "ctranslate2",
     **dict.fromkeys(("neurst", "tensorflow", "tf_keras"), "neurst"),
 }
 

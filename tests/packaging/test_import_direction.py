@@ -29,9 +29,10 @@ RULES = {
     "hf_ext": (PYTORCH_API, TENSORFLOW | FAIRSEQ),
     "tf_ext": (CORE, TORCH),
     "text": (PYTORCH_API | {"languages", "fairseq_ext"}, TENSORFLOW | TRANSFORMERS),
+    "converters": ({"errors", "languages", "text"}, TENSORFLOW),
     "diagnosis": (TOOLKIT_PACKAGES | {"text"}, set()),
     "bench": (TOOLKIT_PACKAGES | {"text"}, set()),
-    "cli": (TOOLKIT_PACKAGES | {"languages", "scoring", "text", "diagnosis", "bench"}, set()),
+    "cli": (TOOLKIT_PACKAGES | {"languages", "scoring", "text", "converters", "diagnosis", "bench"}, set()),
 }
 
 

@@ -1,0 +1,1 @@
+"""Write a trained fairseq model in the formats of other libraries."""
