@@ -19,6 +19,7 @@ from lsaccel.engine.params.flat import flatten_by_type, weights_of
 from lsaccel.engine.run.fp8 import enabled as fp8_enabled
 from lsaccel.errors import UserError
 from lsaccel.hf_ext.converting import convert, is_converted
+from lsaccel.hf_ext.fsmt import mend_batch
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError
 from lsaccel.hf_ext.loading import keep_batches_on_host
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
@@ -138,6 +139,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         if self._runner is not None and isinstance(data, torch.Tensor) and data.is_cpu:
             return send(data, self.args.device)
         return super()._prepare_input(data)
+
+    def _prepare_inputs(self, inputs: Inputs) -> Inputs:
+        return mend_batch(self.model, super()._prepare_inputs(inputs))
 
     # The step
 

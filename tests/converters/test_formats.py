@@ -94,12 +94,13 @@ def test_the_trainer_starts_from_fairseqs_loss_and_saves_what_it_learnt(trained,
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     rows = [tokenizer(source, text_target=target) for source, target in zip(SOURCES, TARGETS, strict=True)]
 
-    def trainer(folder):
+    def trainer(folder, collator_has_model=True):
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
         assert model.config.model_type == model_type
         settings = {"max_steps": 5, "learning_rate": 2e-3, "use_cpu": True, "save_strategy": "no"}
         arguments = transformers.Seq2SeqTrainingArguments(tmp_path / "run", **settings)
-        return Seq2SeqTrainer(model, arguments, transformers.DataCollatorForSeq2Seq(tokenizer, model), rows, rows)
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer, model if collator_has_model else None)
+        return Seq2SeqTrainer(model, arguments, collator, rows, rows)
 
     first = trainer(tmp_path / "out")
     assert first.evaluate()["eval_loss"] == pytest.approx(loss, abs=1e-3)
@@ -107,7 +108,9 @@ def test_the_trainer_starts_from_fairseqs_loss_and_saves_what_it_learnt(trained,
     first.save_model(tmp_path / "tuned")
     tuned = first.evaluate()["eval_loss"]
     assert tuned < loss - 0.01
-    assert trainer(tmp_path / "tuned").evaluate()["eval_loss"] == pytest.approx(tuned, abs=1e-5)
+    assert trainer(tmp_path / "tuned", collator_has_model=False).evaluate()["eval_loss"] == pytest.approx(
+        tuned, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(
