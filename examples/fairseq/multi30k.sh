@@ -1,34 +1,22 @@
 #!/usr/bin/env bash
-# Multi30K, English to German, from raw text to BLEU, on one GPU.
+# Multi30K, English to German, from raw text to BLEU, with the recipe that `lsaccel train` chooses.
 #
 #   multi30k.sh CORPUS WORKDIR [fairseq-train flags]
 #
 # CORPUS holds {train,valid,test}.{en,de}, plain or compressed. Run it again to resume.
-# Variables: PRECISION (fp16, bf16 or fp32; default fp16) and VOCAB_SIZE (default 8000).
+# Variable: VOCAB_SIZE (default 8000).
 set -euo pipefail
 usage="usage: $0 CORPUS WORKDIR [fairseq-train flags]"
 corpus=${1:?$usage} work=${2:?$usage}
 shift 2
-
-case ${PRECISION:-fp16} in
-    fp16) set -- --fp16 --fp16-init-scale 4 "$@" ;;
-    bf16) set -- --bf16 "$@" ;;
-    fp32) ;;
-    *) echo "PRECISION must be fp16, bf16 or fp32" >&2 && exit 2 ;;
-esac
 
 if [[ ! -d $work/data-bin ]]; then
     lsaccel prepare --source-lang en --target-lang de --trainpref "$corpus/train" --validpref "$corpus/valid" \
         --testpref "$corpus/test" --vocab-size "${VOCAB_SIZE:-8000}" --destdir "$work/data-bin"
 fi
 
-fairseq-train "$work/data-bin" --user-dir lsaccel --distributed-world-size 1 \
-    --arch ls_transformer_iwslt_de_en --share-all-embeddings --encoder-normalize-before --decoder-normalize-before \
-    --dropout 0.3 --criterion ls_label_smoothed_cross_entropy --label-smoothing 0.1 \
-    --optimizer ls_adam --adam-betas '(0.9,0.98)' --weight-decay 1e-4 \
-    --lr 1e-3 --lr-scheduler inverse_sqrt --warmup-updates 1000 --max-tokens 4096 --max-update 3000 \
-    --save-dir "$work/checkpoints" --no-epoch-checkpoints --save-interval 10 --validate-interval 10 "$@"
+lsaccel train "$work/data-bin" --save-dir "$work/checkpoints" "$@"
 
 sources=("$corpus"/test.en*) references=("$corpus"/test.de*)
-lsaccel translate "$work/checkpoints/checkpoint_last.pt" "${sources[0]}" --beam 5 \
+lsaccel translate "$work/checkpoints/checkpoint_last.pt" "${sources[0]}" \
     --reference "${references[0]}" --output "$work/translations.de"

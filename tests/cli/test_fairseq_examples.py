@@ -35,7 +35,7 @@ def assert_trained(result):
     assert "left as stock" not in result.stdout
 
 
-@pytest.mark.parametrize(("name", "precision"), [("multi30k.sh", "bf16"), ("wmt14_en_de_big.sh", "fp32")])
+@pytest.mark.parametrize(("name", "precision"), [("multi30k_adam.sh", "bf16"), ("wmt14_en_de_big.sh", "fp32")])
 def test_recipes_go_from_raw_text_to_bleu(name, precision, raw_corpus, tmp_path):
     result = example(name, raw_corpus, tmp_path / "my run", *TINY, VOCAB_SIZE="200", PRECISION=precision)
     assert_trained(result)
