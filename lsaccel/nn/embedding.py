@@ -12,9 +12,10 @@ from lsaccel.engine.params.weights import Bind
 from lsaccel.engine.run.parts import run_embedding
 from lsaccel.nn.masks import require_indices
 from lsaccel.nn.tracing import untraced
+from lsaccel.nn.unpickling import SeparatesStorage
 
 
-class Embedding(nn.Module):
+class Embedding(SeparatesStorage):
     """`dropout(scale * weight[ids] + positions)`, for ids of shape `[..., length]`.
 
     With the defaults it is `torch.nn.Embedding`. `positions` is `"sinusoidal"` (sines, then cosines) or

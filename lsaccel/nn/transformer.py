@@ -14,6 +14,7 @@ from lsaccel.nn.describing import check_layer
 from lsaccel.nn.masks import require_unmasked
 from lsaccel.nn.running import Sentences, drop_runner, runner_for
 from lsaccel.nn.tracing import untraced
+from lsaccel.nn.unpickling import SeparatesStorage
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -29,7 +30,7 @@ def _fp8_as_asked(module: Any) -> contextlib.AbstractContextManager[object]:
     return fp8_enabled() if module._uses_fp8 and module.training else contextlib.nullcontext()
 
 
-class TransformerEncoderLayer(nn.TransformerEncoderLayer):
+class TransformerEncoderLayer(nn.TransformerEncoderLayer, SeparatesStorage):
     """`torch.nn.TransformerEncoderLayer`, fused. Padded positions come out as zeros."""
 
     _uses_graphs = True
@@ -53,7 +54,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             return runner_for(self, [self])(source, src_mask, is_causal, None, self._uses_graphs)
 
 
-class TransformerDecoderLayer(nn.TransformerDecoderLayer):
+class TransformerDecoderLayer(nn.TransformerDecoderLayer, SeparatesStorage):
     """`torch.nn.TransformerDecoderLayer`, fused. Padded positions come out as zeros."""
 
     _uses_graphs = True

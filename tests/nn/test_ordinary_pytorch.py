@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.mark.parametrize("route", ["backward", "grad", "inputs"])
-@pytest.mark.parametrize("kind", ["layer", "layer_norm", "softmax", "attention", "cross_entropy"])
+@pytest.mark.parametrize("kind", ["layer", "layer_norm", "softmax", "attention"])
 def test_a_second_derivative_is_an_error_by_every_route(device, kind, route):
     functional, layer = lsaccel.nn.functional, pair(device)[1].encoder.layers[0]
     fused = {
@@ -26,7 +26,6 @@ def test_a_second_derivative_is_an_error_by_every_route(device, kind, route):
         "layer_norm": lambda x: functional.layer_norm(x, WIDTH),
         "softmax": functional.softmax,
         "attention": lambda x: functional.attention(x.view(1, 2, 3, 1, WIDTH)),
-        "cross_entropy": lambda x: functional.cross_entropy(x[0], torch.zeros(3, dtype=torch.int64, device=device)),
     }[kind]
     x = torch.randn(2, 3, WIDTH, device=device, requires_grad=True)
     # The head is a constant, so the gradient that reaches the fused code needs none itself.
@@ -37,6 +36,17 @@ def test_a_second_derivative_is_an_error_by_every_route(device, kind, route):
             torch.autograd.grad(penalty, x)
         else:
             penalty.backward(inputs=[x] if route == "inputs" else None)
+
+
+def test_the_loss_has_torchs_second_derivative(device):
+    x, targets = torch.randn(5, 7, device=device, requires_grad=True), torch.tensor([0, 6, -100, 2, 2], device=device)
+
+    def second_derivative(cross_entropy):
+        (gradient,) = torch.autograd.grad(cross_entropy(x, targets, label_smoothing=0.1), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)[0]
+
+    own, stock = map(second_derivative, (lsaccel.nn.functional.cross_entropy, nn.functional.cross_entropy))
+    assert relative_error(own, stock) < 1e-5
 
 
 def test_a_step_between_forward_and_backward_is_torchs_error(device):
@@ -192,3 +202,12 @@ def test_a_model_and_optimizer_pickled_by_the_first_release_train_on(device, tmp
     assert all(entry["step"] == 5 for entry in optimizer.state.values())
     safetensors.torch.save_model(transformer, tmp_path / "model")
     assert safetensors.torch.load_file(tmp_path / "model").keys() == transformer.state_dict().keys()
+
+
+def test_a_model_pickled_as_views_of_one_storage_is_saved_whole(tmp_path):
+    """The first release left a model so. Plain modules lie on either side of the fused one."""
+    model = nn.Sequential(nn.Linear(4, 8), lsaccel.nn.TransformerEncoderLayer(8, 2, 16), nn.Linear(8, 3))
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()), model.parameters())
+    torch.save(model, tmp_path / "pickled")
+    safetensors.torch.save_model(torch.load(tmp_path / "pickled", weights_only=False), tmp_path / "model")
+    torch.testing.assert_close(safetensors.torch.load_file(tmp_path / "model"), dict(model.state_dict()))
