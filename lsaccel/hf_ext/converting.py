@@ -1,17 +1,22 @@
-"""`convert`: gives a model methods that run on the engine. Its class, modules and parameters stay as they are."""
+"""Gives a model methods that run on the engine. Its class, modules and parameters stay as they are.
+
+`convert` does so for good. A trainer only lends them, and leaves behind a plain model with a fast `generate`.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 
 from lsaccel.engine.params.layout import Group, parameter_groups
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.generation import generate
-from lsaccel.hf_ext.methods import is_replaced, replace_method
+from lsaccel.hf_ext.lending import lend, lent, take_all_back
+from lsaccel.hf_ext.methods import has_stock_method, is_replaced, method_for
 from lsaccel.hf_ext.obstacles import model_obstacle, projection_obstacle, warn_of_stock
 from lsaccel.hf_ext.runner import runner_for
 from lsaccel.hf_ext.shortcuts import train, zero_grad
@@ -20,12 +25,8 @@ from lsaccel.hf_ext.whole_model import LOSS_ONLY, model_forward
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
-_METHODS: dict[str, Callable[..., object]] = {
-    "forward": model_forward,
-    "generate": generate,
-    "train": train,
-    "zero_grad": zero_grad,
-}
+_LASTING: dict[str, Callable[..., object]] = {"generate": generate}
+_FOR_TRAINING: dict[str, Callable[..., object]] = {"train": train, "zero_grad": zero_grad}
 
 
 def convert(model: Module, *, loss_only: bool = False) -> Module:
@@ -40,18 +41,51 @@ def convert(model: Module, *, loss_only: bool = False) -> Module:
         if (reason := model_obstacle(model)) is not None:
             warn_of_stock("this model", reason)
             return model
-        family = runner_for(model).family
-        for stack in family.stacks(model):
-            replace_method(stack, "forward", stack_forward, model)
-        # A method of the user's own stays, and reaches the engine through the stacks.
-        for name, function in _METHODS.items():
-            if name not in vars(model) and getattr(type(model), name) is getattr(family.model_class, name):
-                replace_method(model, name, function)
+        take_all_back(model)
+        for module, name, method in _methods(model, {**_LASTING, **_FOR_TRAINING, "forward": model_forward}):
+            setattr(module, name, method)
+        for stack in runner_for(model).family.stacks(model):
+            stack.forward = method_for(stack, "forward", stack_forward, model)
         vars(model)["parameter_groups"] = functools.partial(_parameter_groups, model)
     if loss_only and not is_replaced(model, "forward"):
         warn_of_stock("the loss", "the model's forward method is not stock's; call convert before Accelerate's prepare")
     vars(model)[LOSS_ONLY] = loss_only
     return model
+
+
+def lend_search(model: torch.nn.Module) -> None:
+    """For as long as the model lives, `generate` is the engine's, and `flatten` knows the order of the gradients."""
+    if "parameter_groups" not in vars(model):
+        lend(model, "parameter_groups", functools.partial(_parameter_groups, model))
+        for loan in _methods(model, _LASTING):
+            lend(*loan)
+
+
+@contextlib.contextmanager
+def lent_forward(model: torch.nn.Module, wrap: Callable[[Any], object]) -> Iterator[None]:
+    """Converts the rest of a model that Accelerate has prepared. `wrap` does to `forward` what Accelerate has done."""
+    with contextlib.ExitStack() as loans:
+        if not is_converted(model):
+            family = runner_for(model).family
+            for stack in family.stacks(model):
+                loans.enter_context(lent(stack, "forward", method_for(stack, "forward", stack_forward, model)))
+            for loan in _methods(model, _FOR_TRAINING):
+                loans.enter_context(lent(*loan))
+            if has_stock_method(model, "forward", family.model_class):
+                loans.enter_context(lent(model, "forward", wrap(method_for(model, "forward", model_forward))))
+        yield
+
+
+def _methods(
+    model: torch.nn.Module, functions: Mapping[str, Callable[..., object]]
+) -> list[tuple[torch.nn.Module, str, object]]:
+    """A method of the user's own stays, and reaches the engine through the stacks."""
+    stock = runner_for(model).family.model_class
+    return [
+        (model, name, method_for(model, name, function))
+        for name, function in functions.items()
+        if name not in vars(model) and getattr(type(model), name) is getattr(stock, name)
+    ]
 
 
 def is_converted(model: torch.nn.Module) -> bool:

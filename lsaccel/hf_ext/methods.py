@@ -21,10 +21,11 @@ class _Method(functools.partial):
         return functools.wraps(self.__wrapped__.__func__)(lambda *args, **kwargs: function(*leading, *args, **kwargs))  # type: ignore[attr-defined]
 
 
-def replace_method(module: torch.nn.Module, name: str, function: Callable[..., object], *leading: object) -> None:
-    """`function(*leading, module, ...)` takes over. It shows the class's signature, which transformers reads."""
+def method_for(module: torch.nn.Module, name: str, function: Callable[..., object], *leading: object) -> _Method:
+    """It calls `function(*leading, module, ...)`, and shows the class's signature, which transformers reads."""
     method = _Method(function, *leading, module)
-    setattr(module, name, functools.update_wrapper(method, getattr(module, name), ("__name__", "__doc__"), ()))
+    functools.update_wrapper(method, getattr(type(module), name).__get__(module), ("__name__", "__doc__"), ())
+    return method
 
 
 def is_replaced(module: torch.nn.Module, name: str) -> bool:

@@ -27,9 +27,6 @@ class TrainerAdamW(FusedAdam):
         self._max_grad_norm, self._norm = max_norm, torch.full((), torch.inf, device=device)
         return self._norm
 
-    def leave_clipping(self) -> None:
-        self._max_grad_norm = self._norm = None
-
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = super().step(closure)
         if self._norm is not None and self.grad_norm is not None:

@@ -1,15 +1,17 @@
-"""Transformers' `Seq2SeqTrainer`, with the engine's step, optimizer and gradient reduction in its own loop."""
+"""Transformers' trainers, with the engine's step, optimizer and gradient reduction in their own loop."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 import transformers
 from accelerate.data_loader import DataLoaderShard
-from accelerate.utils import DistributedType
+from accelerate.utils import DistributedType, convert_outputs_to_fp32
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import LabelSmoother
 
@@ -18,30 +20,35 @@ from lsaccel.engine.params.delivery import loss_is_private
 from lsaccel.engine.params.flat import flatten_by_type, weights_of
 from lsaccel.engine.run.fp8 import enabled as fp8_enabled
 from lsaccel.errors import UserError
-from lsaccel.hf_ext.converting import convert, is_converted
+from lsaccel.hf_ext.converting import is_converted, lend_search, lent_forward
 from lsaccel.hf_ext.fsmt import mend_batch
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError
 from lsaccel.hf_ext.loading import keep_batches_on_host
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.optimizer import TrainerAdamW
 from lsaccel.hf_ext.runner import Runner, runner_for
+from lsaccel.hf_ext.skipping import SkippedUpdates
+from lsaccel.hf_ext.whole_model import loss_alone
 from lsaccel.optim.reducer import GradientReducer
+
+logger = logging.getLogger("lsaccel")
 
 Inputs = dict[str, torch.Tensor]
 
 _KNOWN_LAUNCHES = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
 _BUCKET_MB = 25  # DistributedDataParallel's
+_SKIPPED = "skipped_updates"
 _GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
-def _stock_signature_with_fp8() -> inspect.Signature:
-    stock = inspect.signature(transformers.Seq2SeqTrainer.__init__)
+def _signature_with_fp8(stock_class: type) -> inspect.Signature:
+    stock = inspect.signature(stock_class.__init__)  # type: ignore[misc]
     fp8 = inspect.Parameter("fp8", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool)
     return stock.replace(parameters=[*stock.parameters.values(), fp8])
 
 
-class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
-    """Takes the arguments of transformers' `Seq2SeqTrainer`, converts the model in place, and trains it faster.
+class Trainer(transformers.Trainer):
+    """Takes the arguments of transformers' `Trainer`, and trains a sequence-to-sequence model faster.
 
     What the engine cannot run is left to transformers, with one warning that says why.
     `fp8=True` runs large products in FP8, and raises where it cannot.
@@ -50,28 +57,49 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     optimizer: torch.optim.Optimizer
     _runner: Runner | None = None  # None while everything is stock's
     _reducer: GradientReducer | None = None
+    _skipped: SkippedUpdates | None = None
+    _loans: contextlib.ExitStack | None = None  # of the training or evaluation that is under way
     _layer_parameters = 0
     _warned_of: str | None = None
 
     def __init__(self, *args: object, fp8: bool = False, **kwargs: object) -> None:
         self._fp8 = fp8
         super().__init__(*args, **kwargs)
-        self._convert_model()
+        self._examine_model()
 
-    __init__.__signature__ = _stock_signature_with_fp8()  # type: ignore[attr-defined]
+    __init__.__signature__ = _signature_with_fp8(transformers.Trainer)  # type: ignore[attr-defined]
 
     # Setting up
 
-    def _convert_model(self) -> None:
+    def _examine_model(self) -> None:
         reason = self._launch_obstacle() or model_obstacle(self.model)
         if reason is not None and self._fp8:
             raise UserError(f"fp8=True needs the fused model, which cannot run here: {reason}.")
-        if reason is None and not is_converted(self.model):
-            convert(self.model)
         self._runner = None if reason else runner_for(self.model)
-        if reason is not None and reason != self._warned_of:
+        if self._runner is not None:
+            lend_search(self._runner.model)
+        elif reason is not None and reason != self._warned_of:
             self._warned_of = reason
             warn_of_stock("training", reason)
+
+    @contextlib.contextmanager
+    def _using_model(self) -> Iterator[None]:
+        """Whatever the outermost use lends to the model is taken back when that use ends, by an error too."""
+        if self._loans is not None:
+            yield
+            return
+        self._examine_model()  # `model_init` or the user may have put another in its place
+        with contextlib.ExitStack() as self._loans:
+            self._loans.callback(setattr, self, "_loans", None)
+            yield
+
+    def _lend_forward(self) -> None:
+        """It must come after Accelerate's `prepare`, which would keep hold of the lent method."""
+        if self._runner is not None and self._loans is not None and not is_converted(self._runner.model):
+            self._loans.enter_context(lent_forward(self._runner.model, self._with_mixed_precision))
+
+    def _with_mixed_precision(self, forward: Callable[..., object]) -> Callable[..., object]:
+        return convert_outputs_to_fp32(self.accelerator.autocast()(forward)) if self.accelerator.native_amp else forward
 
     def _launch_obstacle(self) -> str | None:
         if self.is_deepspeed_enabled:
@@ -91,31 +119,50 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             return "Accelerate's FP8 replaces the model's layers"
         return None
 
-    def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
-        self._convert_model()  # `model_init` may have made a new one
-        self._reducer = None
-        if self._runner is not None:
-            self._layer_parameters = self.model.num_parameters(exclude_embeddings=True)
-        if self._runner is not None and self.args.world_size > 1:
-            self._join_ranks()
-        elif self._runner is not None:
-            # This comes before the optimizer, which would otherwise move the parameters first.
-            flatten_by_type(self.model, recount=True)
-        return super()._prepare_for_training(*args, **kwargs)
+    def _inner_training_loop(self, *args: object, **kwargs: object) -> object:
+        with self._using_model():
+            return super()._inner_training_loop(*args, **kwargs)
 
-    def _join_ranks(self) -> None:
-        """Does the work of DistributedDataParallel, which would never hear of gradients that are written in place."""
+    def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
+        if self._runner is None or self._loans is None:
+            return super()._prepare_for_training(*args, **kwargs)
+        self._loans.callback(self._runner.free_graphs)
+        self._layer_parameters = self.model.num_parameters(exclude_embeddings=True)
+        # This comes before the optimizer, which would otherwise move the parameters first.
+        flatten_by_type(self.model, recount=True)
+        if self.args.world_size > 1 and not self._overrides("training_step"):
+            self._loans.enter_context(self._ranks_joined())
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        self._lend_forward()
+        resumed = (entry.get(_SKIPPED, 0) for entry in self.state.log_history)
+        self._skipped = SkippedUpdates(self.accelerator.scaler is not None, max(resumed, default=0))
+        self._loans.callback(setattr, self, "_skipped", None)
+        logger.info(
+            "lsaccel trains this %s on fused kernels, with the optimizer %s.",
+            type(self._runner.model).__name__,
+            "fused too" if self._fused_optimizer() else "as it is",
+        )
+        return prepared
+
+    @contextlib.contextmanager
+    def _ranks_joined(self) -> Iterator[None]:
+        """Does the work of DistributedDataParallel, without its copy of every gradient.
+
+        Only stock's `training_step` allows it. Another may run a backward pass of its own, and then read `.grad`.
+        """
         # Accelerate does not wrap a model that it has already prepared.
-        self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
-        for tensor in (*weights_of(self.model), *self.model.buffers()):
+        model = self.model
+        self.model_wrapped = self.accelerator.prepare_model(model, evaluation_mode=True)
+        for tensor in (*weights_of(model), *model.buffers()):
             torch.distributed.broadcast(tensor, 0)
         bucket_bytes = (self.args.ddp_bucket_cap_mb or _BUCKET_MB) << 20
-        self._reducer = GradientReducer(self.model, None, bucket_bytes, find_unused=self._leaves_some_unused())
-
-    def _finalize_training(self, *args: object, **kwargs: object) -> object:
-        if self._runner is not None:
-            self._runner.free_graphs()
-        return super()._finalize_training(*args, **kwargs)
+        self._reducer = GradientReducer(model, None, bucket_bytes, find_unused=self._leaves_some_unused())
+        try:
+            yield
+        finally:
+            self._reducer = None
+            for each in (model, self.model_wrapped):  # the next trainer may need to wrap it
+                vars(each).pop("_is_accelerate_prepared", None)
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         creating = self.optimizer is None and self._runner is not None
@@ -148,6 +195,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def training_step(self, model: torch.nn.Module, inputs: Inputs, *args: object, **kwargs: object) -> torch.Tensor:
         with fp8_enabled(self._fp8) as usage, loss_is_private(not self._overrides("compute_loss")):
             loss = super().training_step(model, inputs, *args, **kwargs)
+        if self._reducer is not None and self.accelerator.sync_gradients:
+            self._reducer.finish()
         if self._fp8 and not usage.passes:
             raise UserError("fp8=True cannot apply, because this step ran none of the fused layers; see the warning.")
         if self._runner is None or self._overrides("training_step") or not self.is_in_train:
@@ -167,10 +216,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> torch.Tensor | tuple[torch.Tensor, object]:
         if not return_outputs and (loss := self._fused_loss(model, inputs, num_items_in_batch)) is not None:
             return loss
-        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        return super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
 
     def evaluation_loop(self, *args: object, **kwargs: object) -> object:
-        output = super().evaluation_loop(*args, **kwargs)
+        with self._using_model():
+            output = super().evaluation_loop(*args, **kwargs)
         if self._runner is not None and self.is_in_train:
             self._runner.search().make_way()
         return output
@@ -178,6 +228,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def prediction_step(
         self, model: torch.nn.Module, inputs: Inputs, prediction_loss_only: bool, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor | None, ...]:
+        self._lend_forward()
         if prediction_loss_only and "labels" in inputs and not self._overrides("compute_loss"):
             inputs = self._prepare_inputs(inputs)
             with torch.no_grad(), self.compute_loss_context_manager():
@@ -192,28 +243,47 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _fused_loss(
         self, model: torch.nn.Module, inputs: Mapping[str, object], items: torch.Tensor | int | None
     ) -> torch.Tensor | None:
-        """What stock's `compute_loss` gives, from the whole step. None where the model itself must be called."""
+        """What stock's `compute_loss` gives, without the logits. None where stock's must run."""
         runner, smoother = self._runner, self.label_smoother
-        if (
-            runner is None
-            or self.compute_loss_func is not None
-            or getattr(model, "_orig_mod", model) is not runner.model
-        ):
+        if runner is None or self.compute_loss_func is not None:
             return None
         try:
+            if super().compute_loss.__func__ is not transformers.Trainer.compute_loss:
+                raise NotFusedError("another of the trainer's base classes has a compute_loss of its own")
             if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
                 raise NotFusedError("the trainer has a label smoother of its own")
-            smoothing = 0.0 if smoother is None else smoother.epsilon
-            with self.accelerator.autocast():
-                loss, labels = runner.summed_loss(inputs, smoothing, self._early_reduction())
+            if getattr(model, "_orig_mod", model) is self.model:
+                with self.accelerator.autocast():
+                    summed, labels = runner.summed_loss(inputs, _epsilon(smoother), self._early_reduction())
+                # These models average over their own batch. Only the smoother divides by the whole update's labels.
+                loss = summed / (labels if smoother is None or items is None else items)
+            elif self.accelerator.unwrap_model(model, keep_torch_compile=False) is not self.model:
+                raise NotFusedError("it is given another model than trainer.model; set trainer.model_wrapped too")
+            elif "labels" in inputs:
+                loss = self._loss_through(model, inputs, items)
+            else:
+                return None
         except NotFusedError as reason:
             runner.warn_once("the loss", reason)
             return None
-        # These models average over their own batch. Only the label smoother divides by the whole update's labels.
-        loss = loss / (labels if smoother is None or items is None else items)
         if self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs and items is not None:
             loss = loss * self.accelerator.num_processes
         return loss
+
+    def _loss_through(
+        self, wrapper: torch.nn.Module, inputs: Mapping[str, Any], items: torch.Tensor | int | None
+    ) -> torch.Tensor:
+        """A wrapper that reduces or shards must see exactly one call, whether or not the engine can take it."""
+        smoother, labels = self.label_smoother, inputs["labels"]
+        counted = {"num_items_in_batch": items} if self.model_accepts_loss_kwargs and items is not None else {}
+        with loss_alone(_epsilon(smoother)):
+            outputs = wrapper(**inputs, **counted)
+        loss = outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+        if smoother is None:
+            return loss
+        if len(outputs) > 1:  # stock's model took the call, and gave logits
+            return smoother(outputs if isinstance(outputs, dict) else outputs[1:], labels, num_items_in_batch=items)
+        return loss if items is None else loss * (labels != IGNORED).sum() / items
 
     def floating_point_ops(self, inputs: Inputs) -> int:
         if self._runner is None or not self.is_in_train or "input_ids" not in inputs:
@@ -233,30 +303,54 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         """Whether anything but the whole step may decide which parameters get gradients."""
         assert self._runner is not None
         drops_layers = any(getattr(stack, "layerdrop", 0) for stack in self._runner.family.stacks(self.model))
-        custom = self._overrides("training_step") or self._overrides("compute_loss") or self.compute_loss_func
+        custom = self._overrides("compute_loss") or self.compute_loss_func
         return bool(drops_layers or custom or self.args.ddp_find_unused_parameters)
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
-        norm = self._finish_gradients(self.args.max_grad_norm)
+        norm = self._clip_in_step(self.args.max_grad_norm)
         return super()._clip_grad_norm(model) if norm is None else norm
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
-        return super()._get_grad_norm(model, self._finish_gradients(torch.inf) if grad_norm is None else grad_norm)
+        norm = super()._get_grad_norm(model, self._clip_in_step(torch.inf) if grad_norm is None else grad_norm)
+        if self._skipped is not None and (self._fused_optimizer() or self.accelerator.scaler is not None):
+            self._skipped.note(torch.as_tensor(norm))
+        return norm
 
-    def _finish_gradients(self, max_norm: float) -> torch.Tensor | None:
-        """Averages them over ranks. Returns their coming norm if the optimizer will clip them, and else None."""
-        if self._reducer is not None:
-            self._reducer.finish()
-        optimizer = getattr(self.optimizer, "optimizer", None)
-        if not isinstance(optimizer, TrainerAdamW):
+    def _clip_in_step(self, max_norm: float) -> torch.Tensor | None:
+        """The gradients' coming norm if the optimizer will clip them, and else None."""
+        if (optimizer := self._fused_optimizer()) is None:
             return None
         if any(_reads_gradients(callback) for callback in self.callback_handler.callbacks):
-            optimizer.leave_clipping()
+            optimizer.clip_next_step(torch.inf, self.args.device)  # it still skips gradients that are not finite
             return None
         return optimizer.clip_next_step(max_norm, self.args.device)
 
+    def _fused_optimizer(self) -> TrainerAdamW | None:
+        optimizer = getattr(self.optimizer, "optimizer", None)
+        return optimizer if isinstance(optimizer, TrainerAdamW) else None
+
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
+        if self._skipped is not None and ("loss" in logs or "train_loss" in logs) and (count := self._skipped.read()):
+            logs[_SKIPPED] = count
+        super().log(logs, *args, **kwargs)
+
     def _overrides(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is not getattr(Seq2SeqTrainer, method)
+        """Whether anyone's code but stock's and this class's runs in the method, before ours or after it."""
+        first, following = (getattr(getattr(each, method), "__func__", None) for each in (self, super()))
+        return first is not getattr(Trainer, method) or following is not getattr(transformers.Trainer, method)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """As `Trainer`, with the arguments of transformers' `Seq2SeqTrainer`."""
+
+    def __init__(self, *args: object, fp8: bool = False, **kwargs: object) -> None:
+        super().__init__(*args, fp8=fp8, **kwargs)
+
+    __init__.__signature__ = _signature_with_fp8(transformers.Seq2SeqTrainer)  # type: ignore[attr-defined]
+
+
+def _epsilon(smoother: LabelSmoother | None) -> float:
+    return 0.0 if smoother is None else smoother.epsilon
 
 
 class _FilteredLoss(torch.Tensor):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -19,6 +21,17 @@ from lsaccel.ops.cross_entropy import Smoothing
 
 LOSS_ONLY = "_lsaccel_loss_only"  # the attribute in which `convert` keeps that choice
 _HARMLESS = ("return_dict", "num_items_in_batch")  # stock's loss does not read the second either
+_wanted_smoothing = ContextVar[float | None]("wanted smoothing", default=None)
+
+
+@contextlib.contextmanager
+def loss_alone(label_smoothing: float) -> Iterator[None]:
+    """For a trainer that must call the model through a wrapper: as `loss_only`, and with the labels smoothed."""
+    token = _wanted_smoothing.set(label_smoothing)
+    try:
+        yield
+    finally:
+        _wanted_smoothing.reset(token)
 
 
 @torch.compiler.disable
@@ -38,7 +51,8 @@ def model_forward(model: PreTrainedModel, /, *args: object, **kwargs: object) ->
 
 
 def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2SeqLMOutput:
-    model, family, loss_only = runner.model, runner.family, getattr(runner.model, LOSS_ONLY)
+    model, family, epsilon = runner.model, runner.family, _wanted_smoothing.get()
+    loss_only = epsilon is not None or getattr(model, LOSS_ONLY, False)
     runner.check_whole_model()
     batch = read_batch(model, family, {name: value for name, value in arguments.items() if name not in _HARMLESS})
     scored = batch.labels != IGNORED
@@ -54,7 +68,8 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
     labels = to_device(target.select(np.where(scored, batch.labels, FILLER))[rows].astype(np.int32), features.device)
     labelled = features.index_select(0, to_device(rows, features.device))
     scale = family.feature_scale(model)
-    summed = run_loss(lambda bind: family.describe_projection(model, bind), labelled, labels, Smoothing(), scale)
+    smoothing = Smoothing.over_all(epsilon or 0.0, len(model.lm_head.weight))
+    summed = run_loss(lambda bind: family.describe_projection(model, bind), labelled, labels, smoothing, scale)
     loss = summed / int(scored.sum())
     if loss_only:
         return Seq2SeqLMOutput(loss=loss)

@@ -125,15 +125,14 @@ def test_a_new_head_between_two_runs(tmp_path, whole_steps):
     assert len(whole_steps) == 1 + UPDATES
 
 
-def test_a_hook_on_a_gradient_runs(tmp_path, caplog):
+def test_a_hook_on_a_gradient_runs(tmp_path, whole_steps, caplog):
     def make_model():
         model = build("bart")
         model.lm_head.weight.register_hook(lambda gradient: gradient.triu())
         return model
 
     assert_same_run(*train_both(tmp_path, make_model))
-    (warning,) = warnings_in(caplog)
-    assert "the hook <lambda>" in warning
+    assert len(whole_steps) == UPDATES and warnings_in(caplog) == []
 
 
 @pytest.mark.parametrize(
@@ -296,3 +295,51 @@ def test_peft_adapters_train_as_stock_with_one_warning(tmp_path, caplog):
     assert_same_run(own, stock, tolerance=0)
     (warning,) = warnings_in(caplog)
     assert "PEFT adapters" in warning and type(own.optimizer.optimizer) is torch.optim.AdamW
+
+
+def test_the_plain_trainer(tmp_path, whole_steps, caplog):
+    classes = hf_ext.Trainer, transformers.Trainer
+    trainers = [make_trainer(each, build("t5"), tmp_path, eval_strategy="epoch") for each in classes]
+    for trainer in trainers:
+        trainer.train()
+    assert_same_run(*trainers)
+    assert len(whole_steps) == UPDATES + 4 and warnings_in(caplog) == []
+    assert (
+        caplog.messages.count(
+            "lsaccel trains this T5ForConditionalGeneration on fused kernels, with the optimizer fused too."
+        )
+        == 1
+    )
+
+
+def test_autograd_grad_on_the_trainers_loss(tmp_path, whole_steps):
+    def by_autograd_grad(base):
+        class Trainer(base):
+            def training_step(self, model, inputs, items):
+                loss, parameters = self.compute_loss(model.train(), inputs), list(model.parameters())
+                for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+                    parameter.grad = gradient
+                return loss.detach()
+
+        return Trainer
+
+    assert_same_run(*train_both(tmp_path, lambda: build("bart"), by_autograd_grad))
+    assert len(whole_steps) == UPDATES
+
+
+def test_a_base_class_after_ours_keeps_its_loss(tmp_path, caplog):
+    other = with_penalty(transformers.Seq2SeqTrainer)
+
+    def mixed(base):
+        return other if base is transformers.Seq2SeqTrainer else type("Mixed", (base, other), {})
+
+    assert_same_run(*train_both(tmp_path, lambda: build("t5"), mixed))
+    (warning,) = warnings_in(caplog)
+    assert "compute_loss" in warning
+
+
+def test_a_model_that_is_put_in_later_is_fused_too(tmp_path, whole_steps):
+    trainer = make_trainer(TRAINERS[0], build("t5"), tmp_path)
+    trainer.model = trainer.model_wrapped = build("bart")
+    trainer.train()
+    assert len(whole_steps) == UPDATES

@@ -18,6 +18,27 @@ def with_own_loss(base):
     return Trainer
 
 
+def clipping_after_the_step(base):
+    class Trainer(base):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+            return loss
+
+    return Trainer
+
+
+def with_own_backward(base):
+    class Trainer(base):
+        def training_step(self, model, inputs, items):
+            loss = self.compute_loss(model.train(), inputs, num_items_in_batch=items)
+            loss.backward()
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+            return loss.detach()
+
+    return Trainer
+
+
 def frozen():
     model = build("bart")
     model.model.encoder.layers[0].requires_grad_(False)
@@ -31,6 +52,8 @@ CASES = {
     "layer drop": (lambda: build("m2m100", encoder_layerdrop=0.5), {"optim": "sgd", "learning_rate": 0.1}),
     "whisper": (lambda: build("whisper"), features_of("whisper")),
     "own loss": (lambda: build("marian"), {"subclass": with_own_loss}),
+    "clipped": (lambda: build("t5"), {"subclass": clipping_after_the_step, "gradient_accumulation_steps": 2}),
+    "own backward": (lambda: build("bart"), {"subclass": with_own_backward, **SMOOTHED}),
 }
 
 
@@ -41,6 +64,11 @@ def run(trainer_class, make_model, subclass=lambda base: base, **settings):
     return trainer
 
 
+def trained_again_by_stock(first_class):
+    model = run(first_class, lambda: build("t5"), max_steps=2).model
+    return run(transformers.Seq2SeqTrainer, lambda: model)
+
+
 if __name__ == "__main__":
     for name, (make_model, settings) in CASES.items():
         own, stock = (
@@ -49,4 +77,6 @@ if __name__ == "__main__":
         assert isinstance(stock.model_wrapped, torch.nn.parallel.DistributedDataParallel) and own.args.world_size == 2
         assert_same_run(own, stock)
         print(f"{name} agrees\n", end="", flush=True)
+    own, stock = map(trained_again_by_stock, (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer))
+    assert_same_run(own, stock)
     torch.distributed.destroy_process_group()

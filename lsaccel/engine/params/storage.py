@@ -7,8 +7,11 @@ writes a view's whole storage. A slice of a storage is the same memory under a s
 from __future__ import annotations
 
 from collections.abc import Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 
 from lsaccel.engine.torch_private import address
 
@@ -53,3 +56,16 @@ def stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if not side_by_side(tensors):
         return torch.cat([tensor.detach() for tensor in tensors])
     return first.new_empty(0).set_(*locate(first), (sum(map(len, tensors)), *first.shape[1:]), first.stride())
+
+
+def _reduce_for_another_process(tensor: torch.Tensor) -> Any:
+    """CUDA shares only whole allocations, so a tensor on a sliced storage travels as a view of its buffer."""
+    if tensor.is_cuda and tensor.layout == torch.strided and hasattr(tensor.untyped_storage(), _BUFFER):
+        view = tensor.detach().new_empty(0).set_(*locate(tensor), tensor.shape, tensor.stride())
+        is_parameter, trains = isinstance(tensor, torch.nn.Parameter), tensor.requires_grad
+        tensor = torch.nn.Parameter(view, trains) if is_parameter else view.requires_grad_(trains)
+    return reduce_tensor(tensor)
+
+
+ForkingPickler.register(torch.Tensor, _reduce_for_another_process)
+ForkingPickler.register(torch.nn.Parameter, _reduce_for_another_process)
