@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.utils import TransformersKwargs
 
 from lsaccel.engine.batch.host_copies import on_host
 from lsaccel.engine.batch.packing import Packing, count_runs
 from lsaccel.engine.batch.tokens import Features, Kept, PackedBatch, Tokens
 from lsaccel.engine.checks.obstacle import Obstacle
+from lsaccel.engine.checks.snapshot import snapshot
 from lsaccel.hf_ext.families.family import Family, Source
 
 IGNORED = -100  # the label of a position that the loss leaves out
@@ -78,20 +83,26 @@ class HostBatch(NamedTuple):
     target_real: np.ndarray  # by the decoder's mask, which most batches lack
     target_needed: np.ndarray  # the positions that the loss depends on
 
+    def packing(self, every_position: bool = False) -> Packing:
+        """A label under the mask's padding needs a row that nothing attends to, which only a padded packing has."""
+        padded = every_position or (self.target_needed > self.target_real).any()
+        return (Packing.padded(self.target_real) if padded else None) or Packing.packed(self.target_needed)
+
 
 def read_batch(model: PreTrainedModel, family: Family, inputs: Mapping[str, object]) -> HostBatch:
     """Also lengthens the position tables, which must come before the model is examined."""
-    refuse_other_arguments(inputs, (*family.source_names, *_TARGET_KEYS))
+    known = (*family.source_names, *_TARGET_KEYS)
+    refuse_other_arguments(inputs, (*known, *(name for name in inputs if name not in known and _is_spare(model, name))))
     labels, given = read_ids(inputs.get("labels")), inputs.get("decoder_input_ids")
     previous = read_ids(family.shift_labels(model, torch.from_numpy(labels)) if given is None else given)
     sources = [each for each in map(inputs.get, family.source_names) if isinstance(each, torch.Tensor)]
     if previous.shape != labels.shape or any(each.shape[:1] != labels.shape[:1] for each in sources):
         raise NotFusedError("its inputs and labels differ in shape")
     real, scored = read_mask(inputs.get("decoder_attention_mask"), labels.shape), labels != IGNORED
-    if (scored > real).any():
-        raise NotFusedError("decoder_attention_mask hides a position that has a label")
+    if (scored > np.logical_or.accumulate(real, axis=1)).any():
+        raise NotFusedError("a label comes before the first position that decoder_attention_mask shows")
     # A label sees nothing that comes after it, so a sentence ends with its last label, or else with its first token.
-    needed = real & np.logical_or.accumulate(scored[:, ::-1], axis=1)[:, ::-1]
+    needed = scored | (real & np.logical_or.accumulate(scored[:, ::-1], axis=1)[:, ::-1])
     needed[np.arange(len(real)), real.argmax(axis=1)] = True
     family.make_room(family.decoder(model), labels.shape[1])
     if isinstance(ids := inputs.get("input_ids"), torch.Tensor):
@@ -99,12 +110,27 @@ def read_batch(model: PreTrainedModel, family: Family, inputs: Mapping[str, obje
     return HostBatch(previous, labels, real, needed)
 
 
+def _is_spare(model: PreTrainedModel, column: str) -> bool:
+    """Whether stock's `forward` takes the column among its `**kwargs`, and nothing below it reads it."""
+    names = snapshot(model).cached(_argument_names)
+    return names is not None and column not in names and column.removeprefix("decoder_") not in names
+
+
+def _argument_names(model: PreTrainedModel) -> set[str] | None:
+    if inspect.getfullargspec(inspect.unwrap(type(model).forward)).varkw is None:
+        return None
+    forwards = {type(module).forward for module in model.modules()}
+    readers = (*forwards, *ALL_ATTENTION_FUNCTIONS.values(), ForCausalLMLoss)
+    names = {name for reader in readers for name in inspect.signature(reader).parameters}
+    return names | TransformersKwargs.__annotations__.keys()
+
+
 def pack_batch(model: PreTrainedModel, family: Family, source: Source, batch: HostBatch) -> PackedBatch:
     packing = pack_source(source)
     rows = rows_for(family, family.stacks(model)[0], packing, source.values)
     return PackedBatch(
         rows if isinstance(rows, Tokens) else Features(packing, rows),
-        tokens_for(family, family.decoder(model), Packing.packed(batch.target_needed), batch.previous, batch.labels),
+        tokens_for(family, family.decoder(model), batch.packing(), batch.previous, batch.labels),
     )
 
 

@@ -286,10 +286,10 @@ class Trainer(transformers.Trainer):
         return loss if items is None else loss * (labels != IGNORED).sum() / items
 
     def floating_point_ops(self, inputs: Inputs) -> int:
-        if self._runner is None or not self.is_in_train or "input_ids" not in inputs:
+        if self._runner is None or not self.is_in_train or self.model.main_input_name not in inputs:
             return super().floating_point_ops(inputs)
         # Stock walks through the whole model for this, at every step.
-        return 6 * inputs["input_ids"].numel() * self._layer_parameters
+        return 6 * inputs[self.model.main_input_name].numel() * self._layer_parameters
 
     # The update
 
@@ -304,7 +304,8 @@ class Trainer(transformers.Trainer):
         assert self._runner is not None
         drops_layers = any(getattr(stack, "layerdrop", 0) for stack in self._runner.family.stacks(self.model))
         custom = self._overrides("compute_loss") or self.compute_loss_func
-        return bool(drops_layers or custom or self.args.ddp_find_unused_parameters)
+        stock_encoder = self._runner.family.encoder(self._runner.model) is None
+        return bool(drops_layers or custom or stock_encoder or self.args.ddp_find_unused_parameters)
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
         norm = self._clip_in_step(self.args.max_grad_norm)

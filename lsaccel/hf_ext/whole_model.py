@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import Seq2SeqLMOutput
 
-from lsaccel.engine.batch.packing import Packing, to_device
+from lsaccel.engine.batch.packing import to_device
 from lsaccel.engine.batch.tokens import FILLER, check_ids, value_range
 from lsaccel.engine.run.parts import run_loss
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, pack_source, read_batch, read_source
@@ -59,8 +59,7 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
     check_ids("target", value_range(batch.labels[scored]), len(family.head(model).weight))
     given = read_source(model, family, family.augment(model, arguments))
     source = pack_source(given)
-    target = Packing.packed(batch.target_needed) if loss_only else Packing.padded(batch.target_real)
-    assert target is not None
+    target = batch.packing(every_position=not loss_only)
     memory = encode(runner, given, source)
     features = run_stack(runner, family.decoder(model), batch.previous, target, memory, source)
 
@@ -68,7 +67,7 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
     labels = to_device(target.select(np.where(scored, batch.labels, FILLER))[rows].astype(np.int32), features.device)
     labelled = features.index_select(0, to_device(rows, features.device))
     scale = family.feature_scale(model)
-    smoothing = Smoothing.over_all(epsilon or 0.0, len(model.lm_head.weight))
+    smoothing = Smoothing.over_all(epsilon or 0.0, len(family.head(model).weight))
     summed = run_loss(lambda bind: family.describe_projection(model, bind), labelled, labels, smoothing, scale)
     loss = summed / int(scored.sum())
     if loss_only:

@@ -9,7 +9,7 @@ import transformers
 from lsaccel import hf_ext
 from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.optim import FusedAdam
-from tests.hf_ext.models import FAMILIES, build, collate, collate_with_decoder_input, sentences, warnings_in
+from tests.hf_ext.models import FAMILIES, PAD, build, collate, collate_with_decoder_input, sentences, warnings_in
 from tests.hf_ext.runs import UPDATES, assert_same_run, logged, make_trainer
 
 TRAINERS = (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer)
@@ -304,12 +304,7 @@ def test_the_plain_trainer(tmp_path, whole_steps, caplog):
         trainer.train()
     assert_same_run(*trainers)
     assert len(whole_steps) == UPDATES + 4 and warnings_in(caplog) == []
-    assert (
-        caplog.messages.count(
-            "lsaccel trains this T5ForConditionalGeneration on fused kernels, with the optimizer fused too."
-        )
-        == 1
-    )
+    assert sum("on fused kernels, with the optimizer fused too" in line for line in caplog.messages) == 1
 
 
 def test_autograd_grad_on_the_trainers_loss(tmp_path, whole_steps):
@@ -343,3 +338,20 @@ def test_a_model_that_is_put_in_later_is_fused_too(tmp_path, whole_steps):
     trainer.model = trainer.model_wrapped = build("bart")
     trainer.train()
     assert len(whole_steps) == UPDATES
+
+
+def with_spare_columns(examples):
+    return collate(examples) | {"length": torch.arange(len(examples)), "id": ["a"] * len(examples)}
+
+
+def with_labels_under_the_mask(examples):
+    batch = collate(examples)
+    real = batch["labels"] != -100
+    return batch | {"labels": batch["labels"].where(real, PAD), "decoder_attention_mask": real.long()}
+
+
+@pytest.mark.parametrize("family", ["bart", "t5"])
+@pytest.mark.parametrize("collator", [with_spare_columns, with_labels_under_the_mask])
+def test_batches_as_people_make_them_keep_the_whole_step(family, collator, tmp_path, whole_steps, caplog):
+    assert_same_run(*train_both(tmp_path, lambda: build(family), extras={"data_collator": collator}))
+    assert len(whole_steps) == UPDATES and warnings_in(caplog) == []
