@@ -13,7 +13,7 @@ from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward
 from lsaccel.ops.contract import Backend, Dropout, Tensor
 from lsaccel.ops.decoding.attention import decode_cross_attention, decode_self_attention
 from lsaccel.ops.fp8.attention import backward_in_fp8, forward_in_fp8, writes_fp8
-from lsaccel.ops.fp8.cast import Factors, Scaled, cast_weight, cast_with_next_weight
+from lsaccel.ops.fp8.cast import Factors
 from lsaccel.ops.fp8.kv_gradient import KvGradient
 from lsaccel.ops.layer_norm import Norm
 
@@ -108,7 +108,7 @@ def with_kv_starts(layers: Sequence[Sequence[Sublayer]]) -> list[Sequence[Sublay
 def kv_gradient_parts(backend: Backend, layers: Sequence[Sequence[Sublayer]], memory: Linear) -> int:
     """How many cross-attentions would share a `KvGradient` for the product `memory`. Zero if they cannot write one."""
     heads = [part.heads for layer in layers for part in layer if isinstance(part, CrossAttention)]
-    dtype = backend.dtype(memory.weight.value)
+    dtype = memory.dtype(backend)
     able = all(writes_fp8(backend, dtype, each) and 2 * each.width * len(heads) == memory.outputs for each in heads)
     return len(heads) if able else 0
 
@@ -117,12 +117,12 @@ def _forward(
     part: Attention, backend: Backend, x: Tensor, kv: Tensor | None, spans: Spans, dropout: Dropout, **options: Any
 ) -> tuple[Tensor, Saved]:
     if fused := _kernel_writes_for(part.output, backend, part.heads):
-        x, weight = _cast_ahead(backend, x, part.input, part.output, gradient=False)
+        x, weight = part.input.cast_ahead(backend, x, part.output, gradient=False)
         options["run"] = forward_in_fp8
-    q, x = part.input.forward_saving(backend, x)
+    q, x = part.input.forward_saving(backend, x, masks=dropout)
     attended, log_sum_exp, *layouts = attention_forward(backend, q, kv, spans, part.heads, dropout, **options)
     factor = Factors(layouts[0], layouts[1], weight) if fused else attended
-    branch, factor = part.output.without_bias().forward_saving(backend, factor)
+    branch, factor = part.output.without_bias().forward_saving(backend, factor, masks=dropout.moved(1))
     return branch, (x, q, attended, log_sum_exp, factor)
 
 
@@ -140,22 +140,16 @@ def _backward(
     """Returns the gradients of `x` and `kv`."""
     x, q, attended, log_sum_exp, factor = saved
     if fused := _kernel_writes_for(part.input, backend, part.heads):
-        d_branch, weight = _cast_ahead(backend, d_branch, part.output, part.input, gradient=True)
+        d_branch, weight = part.output.cast_ahead(backend, d_branch, part.input, gradient=True)
     if fused or fp8_kv is not None:
         options["run"] = functools.partial(backward_in_fp8, casts_d_q=fused, kv=fp8_kv)
-    d_attended = part.output.without_bias().backward(backend, factor, d_branch)
+    d_attended = part.output.without_bias().backward(backend, factor, d_branch, masks=dropout.moved(1))
     d_q, d_kv = attention_backward(
         backend, d_attended, q, kv, attended, log_sum_exp, spans, part.heads, dropout, q_bias=part.input.bias, **options
     )
-    return part.input.without_bias().backward(backend, x, Factors(d_q[0], d_q[1], weight) if fused else d_q), d_kv
+    d_q = Factors(d_q[0], d_q[1], weight) if fused else d_q
+    return part.input.without_bias().backward(backend, x, d_q, masks=dropout), d_kv
 
 
 def _kernel_writes_for(product: Linear, backend: Backend, heads: Heads) -> bool:
-    return product.fp8 and writes_fp8(backend, backend.dtype(product.weight.value), heads)
-
-
-def _cast_ahead(backend: Backend, x: Tensor, before: Linear, after: Linear, gradient: bool) -> tuple[Tensor, Scaled]:
-    """`x` for the product before attention, and the weight of the one after it, which attention cannot cast."""
-    if before.fp8:
-        return cast_with_next_weight(backend, x, before.weight.value, after.weight.value, gradient=gradient)
-    return x, cast_weight(backend, after.weight.value, gradient=gradient)
+    return product.fp8 and writes_fp8(backend, product.dtype(backend), heads)

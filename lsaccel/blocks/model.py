@@ -15,6 +15,7 @@ from lsaccel.ops.dropout import apply_dropout
 
 INPUT: Tap = (-1, 0)  # the residual stream before the first layer
 _OUTPUT_SITE = 1  # the embedding's is 0
+MEMORY_SITE, PROJECTION_SITE = 2, 3  # for the adapters of `Stack.memory` and `Model.projection`
 
 
 class Input(NamedTuple):

@@ -210,7 +210,8 @@ class Stack(NamedTuple):
 
 def _weights_in(layer: Sequence[Any]) -> list[Parameter]:
     """Those of the layer's products in 16 bits."""
-    return [part.weight for sublayer in layer for part in sublayer if isinstance(part, Linear) and not part.fp8]
+    products = (part for sublayer in layer for part in sublayer if isinstance(part, Linear) and not part.fp8)
+    return [product.weight for product in products if isinstance(product.weight, Parameter)]
 
 
 def add_gradients(backend: Backend, first: Tensor, second: Tensor | None) -> Tensor:

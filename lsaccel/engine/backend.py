@@ -37,6 +37,9 @@ class TorchBackend:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.torch_device)
 
+    def scratch(self, shape: Sequence[int], dtype: str) -> torch.Tensor:
+        return self.empty(shape, DTYPES[dtype])
+
     def run(self, call: Call) -> list[torch.Tensor]:
         args: list[Any] = []
         written, results = [], []

@@ -15,6 +15,7 @@ import numpy as np
 from lsaccel.cuda.kernel import Device
 from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.adam import Moments, Settings, adam_coefficients, adam_update
+from lsaccel.ops.adapters.samples import four_bit, low_rank
 from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward, attention_forward
 from lsaccel.ops.column_sum import add_column_sums
 from lsaccel.ops.contract import NO_DROPOUT, Backend, Call, InOut, Out, Parameter, Tensor, wide
@@ -227,6 +228,8 @@ SAMPLES: dict[str, Sample] = {
     "bias gradient": _bias_gradient,
     "attention": _attention,
     "T5 layers": _t5,
+    "low-rank adapters": low_rank,
+    "4-bit weights": four_bit,
     "decoding": decoding,
     "linear attention": _linear_attention,
     "padded rows": _padded_rows,

@@ -130,6 +130,10 @@ class Dropout(NamedTuple):
             raise ValueError("dropout needs a seed")
         return (self.seed if self.rate > 0.0 else None, Int(self.site), float(self.rate))
 
+    def moved(self, sites: int) -> Dropout:
+        """Another mask from the same seed."""
+        return Dropout(self.rate, self.seed, self.site + sites)
+
 
 NO_DROPOUT = Dropout()
 

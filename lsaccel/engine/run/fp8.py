@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -19,6 +19,7 @@ from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.errors import UserError
+from lsaccel.ops.contract import Parameter
 from lsaccel.ops.fp8.cast import FIRST_ARCH, MULTIPLE
 
 NEVER = sys.maxsize
@@ -86,9 +87,11 @@ def least_rows(outputs: int, inputs: int, fused: bool = False) -> int:
 def with_fp8(part: Any, rows: int, fused: bool = False) -> Any:
     """A part of a description, on the same handles, with FP8 in each product that gains by it over `rows` rows."""
     if isinstance(part, Linear):
-        weight = part.weight.value
+        if not part.allows_fp8:
+            return part
+        weight = cast(Parameter, part.weight).value
         check_support(weight.device, weight.dtype)
-        return part._replace(fp8=not part.inputs_first and rows >= least_rows(len(weight), weight.shape[1], fused))
+        return part._replace(fp8=rows >= least_rows(part.outputs, part.inputs, fused))
     if not isinstance(part, (tuple, list)):
         return part
     # A gated activation writes FP8 too, but in small batches that costs as much as a cast.

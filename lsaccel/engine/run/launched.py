@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.sublayer import Context
 from lsaccel.engine.backend import TorchBackend, nvtx_range
 from lsaccel.engine.batch.packing import Shape, to_device
 from lsaccel.engine.batch.tokens import FILLER, SOURCE, TARGET, Features, Kept, Tokens
 from lsaccel.engine.run.passes import SITES_PER_SIDE, Job, KvGradientBuffer, SourcePass, Start, TargetPass
+from lsaccel.ops.contract import wide
 from lsaccel.ops.cross_entropy import LOG_SUM_EXP, LOSS
 
 NAMES = {SOURCE: "source", TARGET: "target"}
@@ -53,7 +55,7 @@ class Launched:
             with nvtx_range("source forward", device):
                 keys_and_values, source_saved = self._source.forward(features.get(SOURCE), None)
         if job.model.projection is not None:
-            self.totals = totals_like(job.model.projection.weight.value)
+            self.totals = totals_for(self._backend, job.model.projection)
         with nvtx_range("target forward", device):
             outputs, saved = self._target.forward(features.get(TARGET), keys_and_values, self.totals)
         if job.model.encoder is None and job.model.decoder.stack.recompute:  # one product makes them again
@@ -94,9 +96,9 @@ def fills_capacity(job: Job) -> bool:
     return job.model.projection is not None
 
 
-def totals_like(tensor: torch.Tensor) -> torch.Tensor:
+def totals_for(backend: TorchBackend, projection: Linear) -> torch.Tensor:
     """Room for the sums of `ops.cross_entropy`'s results."""
-    return tensor.new_empty(LOG_SUM_EXP, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return backend.scratch((LOG_SUM_EXP,), wide(projection.dtype(backend)))
 
 
 def send_feeds(

@@ -12,7 +12,7 @@ from lsaccel.engine.backend import TorchBackend
 from lsaccel.engine.batch.tokens import FILLER
 from lsaccel.engine.params.weights import parameters_in
 from lsaccel.engine.run.fp8 import with_fp8
-from lsaccel.ops.contract import Tensor, ceil_div
+from lsaccel.ops.contract import NO_DROPOUT, Dropout, Tensor, ceil_div
 from lsaccel.ops.cross_entropy import (
     LOG_SUM_EXP,
     Smoothing,
@@ -31,12 +31,14 @@ MOST_KEPT_LOGITS = 1 << 29
 KEPT_LOGITS_PER_WEIGHT = 6
 # A gradient in FP8 cannot overwrite the logits. It is made in halves, or beyond this in quarters, to save memory.
 _MOST_HALVED_LOGITS = 1 << 27
+_SITES_PER_SLICE = 1 << 16  # above those of the layers
 
 
 class Loss:
     """`scale` multiplies the features before the projection, which `fp8` allows to run in FP8.
 
-    Where `casts_whole` holds and nothing scales them, the features may be a `Source`.
+    `masks` is for the dropout of its adapters. Where `casts_whole` holds and nothing scales them, the features may
+    be a `Source`.
     """
 
     def __init__(
@@ -48,7 +50,10 @@ class Loss:
         smoothing: Smoothing,
         scale: float = 1.0,
         fp8: bool = False,
+        masks: Dropout = NO_DROPOUT,
     ) -> None:
+        projection = projection._replace(weight=projection.matrix(backend))
+        self._masks = masks
         self._backend, self._projection, self._smoothing, self._scale = backend, projection, smoothing, scale
         features = features if isinstance(features, Source) else features.detach()
         self._features, self._targets = features if scale == 1 else features * scale, targets
@@ -80,9 +85,9 @@ class Loss:
             width = ceil_div(pieces[0].outputs, count * MULTIPLE) * MULTIPLE
             pieces = [piece._replace(fp8=True) for piece in self._split(width)]
         for rows, results in zip(self._slices, self._results, strict=True):
-            gradients = self._gradients(pieces, rows, results, d_loss)
+            gradients, masks = self._gradients(pieces, rows, results, d_loss), self._masks_of(rows)
             for piece in pieces:
-                piece.backward(self._backend, *next(gradients), d_features[rows], piece is not pieces[0])
+                piece.backward(self._backend, *next(gradients), d_features[rows], piece is not pieces[0], masks)
             del gradients
         self._logits, self._saved = [], []  # the logits are overwritten, so another backward pass makes them again
         for parameter in parameters_in(self._projection):
@@ -92,23 +97,27 @@ class Loss:
     def _pieces(self) -> list[Linear]:
         """The projection, in two if its vocabulary is of a size that cuBLAS is slow on."""
         if self._fp8_rows is not None:
-            head, *tail = self._split(aligned_width(len(self._projection.weight.value), MULTIPLE))
+            head, *tail = self._split(aligned_width(self._projection.outputs, MULTIPLE))
             if (head := with_fp8(head, self._fp8_rows, fused=not tail)).fp8:
                 return [head, *tail]
-        return self._split(aligned_width(len(self._projection.weight.value)))
+        return self._split(aligned_width(self._projection.outputs))
 
     def _split(self, width: int) -> list[Linear]:
-        weight, bias = self._projection.weight, self._projection.bias
-        if width == len(weight.value):
-            return [self._projection]
-        cuts = (slice(first, first + width) for first in range(0, len(weight.value), width))
-        return [Linear(weight.part(cut), bias and bias.part(cut)) for cut in cuts]
+        whole = self._projection
+        if width == whole.outputs:
+            return [whole]
+        return [whole.part(slice(first, first + width)) for first in range(0, whole.outputs, width)]
+
+    def _masks_of(self, rows: slice) -> Dropout:
+        return self._masks.moved(self._slices.index(rows) * _SITES_PER_SLICE)
 
     def _logits_of(self, rows: slice) -> list[torch.Tensor]:
         if self._logits:
             return self._logits
         features = self._features if len(self._slices) == 1 else self._features[rows]
-        products = [piece.forward_saving(self._backend, features) for piece in self._pieces()]
+        products = [
+            piece.forward_saving(self._backend, features, None, self._masks_of(rows)) for piece in self._pieces()
+        ]
         self._saved = [saved for _, saved in products]
         return [logits for logits, _ in products]
 
@@ -129,7 +138,7 @@ class Loss:
             yield from zip(saved, d_logits, strict=True)
         elif pieces[0].fp8:
             for piece, first in zip(pieces, itertools.count(0, pieces[0].outputs)):
-                part = piece.weight.value, piece.bias, first
+                part = piece.matrix(backend).value, piece.bias, first
                 yield saved[0], cast_loss_gradient(backend, d_loss, logits, *operands, *part)
         else:
             yield saved[0], cross_entropy_backward(backend, d_loss, logits, *operands, overwrite=True)
@@ -141,8 +150,8 @@ def casts_whole(projection: Linear, rows: int) -> bool:
 
 
 def _slice_rows(projection: Linear, rows: int) -> int:
-    vocabulary = len(projection.weight.value)
-    kept = rows * vocabulary <= max(MOST_KEPT_LOGITS, KEPT_LOGITS_PER_WEIGHT * projection.weight.value.numel())
+    vocabulary = projection.outputs
+    kept = rows * vocabulary <= max(MOST_KEPT_LOGITS, KEPT_LOGITS_PER_WEIGHT * vocabulary * projection.inputs)
     return rows if kept else max(MOST_KEPT_LOGITS // 2 // vocabulary // 8, 1) * 8
 
 

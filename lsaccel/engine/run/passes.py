@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lsaccel.blocks.attention import kv_gradient_parts
-from lsaccel.blocks.model import Input, Model, Side
+from lsaccel.blocks.model import MEMORY_SITE, PROJECTION_SITE, Input, Model, Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Context, Tap
 from lsaccel.engine.backend import TorchBackend
@@ -87,7 +87,7 @@ class SourcePass:
         model, shape = job.model, start.shape
         assert model.decoder.stack.memory is not None
         self._product = model.decoder.stack.memory._replace(fp8=shape.fp8 and kv_product_is_fp8(model, shape.rows))
-        self._side = model.encoder
+        self._side, self._masks = model.encoder, start.context.dropout(0.0, MEMORY_SITE)
         if self._side is not None:
             self._side = _with_frozen_layers(self._side, job.inputs_need_gradients[0], False)
             self._side = side_with_fp8(self._side, shape.rows, self._product.fp8) if shape.fp8 else self._side
@@ -98,7 +98,7 @@ class SourcePass:
         if self._side is not None:
             given = Input(start.ids, start.positions, features)
             features, saved = self._side.forward(self._backend, given, start.context, self._job.encoder_runs_backward())
-        keys_and_values, factor = self._product.forward_saving(self._backend, features, into)
+        keys_and_values, factor = self._product.forward_saving(self._backend, features, into, self._masks)
         self._rows = len(keys_and_values)
         return keys_and_values, [saved, factor]
 
@@ -106,10 +106,11 @@ class SourcePass:
         """It empties `saved`, to free memory early."""
         start, model = self._start, self._job.model
         d_kv = self._factors(gradient) if self._product.fp8 and len(gradient.notes) else gradient.rows[: self._rows]
-        d_output = self._product.backward(self._backend, saved.pop(), d_kv)
+        goes_on = self._job.encoder_runs_backward()
+        d_output = self._product.backward(self._backend, saved.pop(), d_kv, masks=self._masks, to_input=goes_on)
         del d_kv
         yield model.decoder.stack.memory
-        if model.encoder is None or self._side is None or not self._job.encoder_runs_backward():
+        if model.encoder is None or self._side is None or not goes_on:
             return d_output
         given = Input(start.ids, start.positions)
         steps = self._side.backward(self._backend, d_output, given, saved.pop(), start.context)
@@ -121,7 +122,7 @@ class SourcePass:
         return Factors(
             Scaled(by_rows.data[: self._rows], by_rows.scale),
             Scaled(by_columns.data[:, : pitch_for(self._rows)], by_columns.scale),
-            cast_weight(self._backend, self._product.weight.value, gradient=True),
+            cast_weight(self._backend, self._product.matrix(self._backend).value, gradient=True),
         )
 
 
@@ -150,7 +151,7 @@ class TargetPass:
             return [output, *context.taps.values()], saved
         assert totals is not None and start.targets is not None and job.smoothing is not None
         operands = start.targets, job.smoothing, job.model.feature_scale, self._in_fp8
-        self._loss = Loss(self._backend, job.model.projection, output, *operands)
+        self._loss = Loss(self._backend, job.model.projection, output, *operands, context.dropout(0.0, PROJECTION_SITE))
         self._loss.forward(totals)
         return [], saved
 

@@ -16,7 +16,7 @@ from lsaccel.engine.batch.packing import Shape
 from lsaccel.engine.batch.tokens import SOURCE, TARGET, Tokens
 from lsaccel.engine.graphs.capture import Capturer
 from lsaccel.engine.graphs.slots import Slot
-from lsaccel.engine.run.launched import NAMES, Feed, InputGradients, totals_like
+from lsaccel.engine.run.launched import NAMES, Feed, InputGradients, totals_for
 from lsaccel.engine.run.passes import SITES_PER_SIDE, Job, KvGradientBuffer, SourcePass, Start, Steps, TargetPass
 from lsaccel.engine.run.plan import Plan
 from lsaccel.ops.cross_entropy import LOSS
@@ -57,7 +57,7 @@ class Buffers:
             self.keys_and_values = like.new_empty(limits[SOURCE], stack.memory.outputs)
             make = functools.partial(KvGradientBuffer, backend, stack, self.keys_and_values)
             self.kv_gradient = plan.shared(("kv", limits[SOURCE]), make) if kind.keep else None
-        self.totals = None if model.projection is None else totals_like(like)
+        self.totals = None if model.projection is None else totals_for(backend, model.projection)
         if self.totals is not None:
             self.d_loss = self.totals.new_empty(())
         else:
@@ -122,7 +122,8 @@ class Replayed:
             else:
                 assert buffers.keys_and_values is not None
                 self._plan.weights.refresh()
-                self._source = SourcePass(backend_for(x), self._job, Start(self._feeds[side].shape, Context()))
+                context = Context(seed=None if self._seed is None else buffers.batch.seed)
+                self._source = SourcePass(backend_for(x), self._job, Start(self._feeds[side].shape, context))
                 _, saved = self._source.forward(x.contiguous(), buffers.keys_and_values[: len(x)])
         for side, steps in self._steps.items():
             with nvtx_range(f"{NAMES[side]} forward", self._plan.like.device):

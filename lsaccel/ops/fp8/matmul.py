@@ -1,4 +1,4 @@
-"""`ops.matmul` with its factors in FP8. Results are in the weight's 16-bit type."""
+"""The three products of `y = x @ weight.T + bias`, with factors in FP8. Results are in the weight's 16-bit type."""
 
 from __future__ import annotations
 
@@ -27,12 +27,9 @@ def fp8_matmul_forward(backend: Backend, x: Factors, dtype: str, bias: Tensor | 
     return cast(Fp8Backend, backend).fp8_matmul(x.by_rows, x.weight, dtype, gradient=False, bias=bias, into=into)
 
 
-def fp8_matmul_backward(
-    backend: Backend, x_by_columns: Scaled, d_y: Factors, weight: Parameter, into: Tensor | None, accumulate: bool
-) -> Tensor:
-    """Returns the gradient of `x`, plus `into` with `accumulate`, and adds to that of the weight."""
-    add_fp8_weight_gradient(backend, x_by_columns, d_y, weight)
-    multiply, dtype = cast(Fp8Backend, backend).fp8_matmul, backend.dtype(weight.value)
+def fp8_input_gradient(backend: Backend, d_y: Factors, dtype: str, into: Tensor | None, accumulate: bool) -> Tensor:
+    """The gradient of `x`, plus `into` with `accumulate`."""
+    multiply = cast(Fp8Backend, backend).fp8_matmul
     return multiply(d_y.by_rows, d_y.weight, dtype, gradient=True, into=into, accumulate=accumulate)
 
 
