@@ -18,7 +18,7 @@ from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.batch.packing import token_positions
 from lsaccel.engine.params.weights import Bind, norm
-from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
+from lsaccel.hf_ext.families.family import ACTIVATIONS, WHOLE, AttentionSettings, Family, Part
 from lsaccel.hf_ext.families.modules import embedding, linear
 from lsaccel.ops.attention import Heads
 
@@ -40,15 +40,18 @@ class BartFamily(Family):
         head, bias = linear(bind, self.head(model)), getattr(model, "final_logits_bias", None)
         return head if bias is None else head._replace(bias=bind(bias[0]))
 
-    def describe_stack(self, stack: PreTrainedModel, bind: Bind) -> Side:
-        look_up, first_position = self._describe_embedding(stack, bind)
+    def final_norm(self, stack: PreTrainedModel) -> torch.nn.Module | None:
+        return getattr(stack, "layer_norm", None)
+
+    def describe_stack(self, stack: PreTrainedModel, bind: Bind, part: Part = WHOLE) -> Side:
+        look_up, first_position = self._describe_embedding(stack, bind) if part.embedding else (None, 0)
         layers = []
         keys_and_values: list[torch.nn.Linear] = []
-        for layer in stack.layers:
+        for layer in list(stack.layers)[part.layers]:
             layers.append(_describe_layer(layer, bind))
             if hasattr(layer, "encoder_attn"):
                 keys_and_values += [layer.encoder_attn.k_proj, layer.encoder_attn.v_proj]
-        final_norm = norm(bind, getattr(stack, "layer_norm", None))
+        final_norm = norm(bind, self.final_norm(stack) if part.output else None)
         memory = linear(bind, *keys_and_values) if keys_and_values else None
         return Side(
             look_up,

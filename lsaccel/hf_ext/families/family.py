@@ -53,6 +53,17 @@ class Source(NamedTuple):
         return cls(features, shortened.numpy() != 0)
 
 
+class Part(NamedTuple):
+    """How much of a stack is described. Under FSDP only one part's weights are at hand at a time."""
+
+    embedding: bool = True
+    layers: slice = slice(None)
+    output: bool = True  # what follows the last layer
+
+
+WHOLE = Part()
+
+
 class Family(abc.ABC):
     """A `stack` is the model's encoder or its decoder."""
 
@@ -108,7 +119,14 @@ class Family(abc.ABC):
     def layers(self, stack: PreTrainedModel) -> Sequence[torch.nn.Module]: ...
 
     @abc.abstractmethod
-    def describe_stack(self, stack: PreTrainedModel, bind: Bind) -> Side: ...
+    def describe_stack(self, stack: PreTrainedModel, bind: Bind, part: Part = WHOLE) -> Side: ...
+
+    @abc.abstractmethod
+    def final_norm(self, stack: PreTrainedModel) -> torch.nn.Module | None: ...
+
+    def shared_weights(self, stack: PreTrainedModel) -> Sequence[torch.Tensor]:
+        """Those of the first layer that the other layers use too."""
+        return ()
 
     @abc.abstractmethod
     def describe_projection(self, model: PreTrainedModel, bind: Bind) -> Linear: ...

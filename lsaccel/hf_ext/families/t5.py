@@ -14,7 +14,7 @@ from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.params.weights import Bind
-from lsaccel.hf_ext.families.family import ACTIVATIONS, AttentionSettings, Family
+from lsaccel.hf_ext.families.family import ACTIVATIONS, WHOLE, AttentionSettings, Family, Part
 from lsaccel.hf_ext.families.modules import embedding, linear
 from lsaccel.ops.attention import Heads, RelativeBias
 from lsaccel.ops.layer_norm import Norm
@@ -38,13 +38,20 @@ class T5Family(Family):
         scaled = config.model_type != "mt5" and getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
         return model.model_dim**-0.5 if scaled else 1.0
 
-    def describe_stack(self, stack: PreTrainedModel, bind: Bind) -> Side:
-        layers = []
+    def final_norm(self, stack: PreTrainedModel) -> torch.nn.Module:
+        return stack.final_layer_norm
+
+    def shared_weights(self, stack: PreTrainedModel) -> Sequence[torch.Tensor]:
+        return () if stack.config.model_type == "umt5" else (_position_table(stack.block[0]),)
+
+    def describe_stack(self, stack: PreTrainedModel, bind: Bind, part: Part = WHOLE) -> Side:
+        layers: list[list[Sublayer]] = []
         keys_and_values: list[torch.nn.Linear] = []
-        for block in stack.block:
+        shared = self.shared_weights(stack)
+        for block in list(stack.block)[part.layers]:
             own = block.layer[0].SelfAttention
-            if block is stack.block[0] or stack.config.model_type == "umt5":
-                table = bind(own.relative_attention_bias.weight)
+            if not (layers and shared):
+                table = bind(shared[0] if shared else _position_table(block))
                 position_bias = RelativeBias(table, not stack.is_decoder, own.relative_attention_max_distance)
             qkv = linear(bind, own.q, own.k, own.v)
             settings = _attention_settings(block.layer[0], own, bind)
@@ -57,10 +64,10 @@ class T5Family(Family):
             layers.append([*sublayers, _feed_forward(block.layer[-1], bind)])
         rate = stack.dropout.p
         memory = linear(bind, *keys_and_values) if keys_and_values else None
-        layer_stack = Stack(
-            with_kv_starts(layers), True, _norm(stack.final_layer_norm, bind), memory, self._recomputes(stack)
-        )
-        return Side(embedding(bind, stack.embed_tokens)._replace(dropout=rate), layer_stack, output_dropout=rate)
+        final_norm = _norm(stack.final_layer_norm, bind) if part.output else None
+        layer_stack = Stack(with_kv_starts(layers), True, final_norm, memory, self._recomputes(stack))
+        look_up = embedding(bind, stack.embed_tokens)._replace(dropout=rate) if part.embedding else None
+        return Side(look_up, layer_stack, output_dropout=rate if part.output else 0.0)
 
     def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
         return model.prepare_decoder_input_ids_from_labels(labels)
@@ -76,6 +83,10 @@ class T5Family(Family):
         except ValueError as error:
             return str(error)
         return None
+
+
+def _position_table(block: PreTrainedModel) -> torch.Tensor:
+    return block.layer[0].SelfAttention.relative_attention_bias.weight
 
 
 def _norm(module: PreTrainedModel, bind: Bind) -> Norm:
