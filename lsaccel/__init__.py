@@ -1,5 +1,6 @@
 """Fused CUDA training for sequence-to-sequence Transformers."""
 
+import os as _os
 import sys as _sys
 
 from lsaccel import moved as _moved
@@ -11,13 +12,9 @@ _sys.meta_path.append(_moved.MovedModules())
 
 def _imported_as_user_dir() -> bool:
     """Whether fairseq's own ``--user-dir`` loader is the importer, as it is when the start-up hook is off."""
-    frame = _sys._getframe(1).f_back
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib")):
-        frame = frame.f_back
-    return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
-        "fairseq.utils",
-        "import_user_module",
-    )
+    loader = getattr(_sys.modules.get("fairseq.utils"), "import_user_module", None)
+    folders = getattr(loader, "memo", ())  # it notes each folder before it imports it
+    return _os.path.realpath(__path__[0]) in map(_os.path.realpath, folders)
 
 
 if _imported_as_user_dir():

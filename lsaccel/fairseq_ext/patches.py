@@ -17,6 +17,7 @@ from fairseq.data.multilingual.multilingual_data_manager import MultilingualData
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import utils as distributed_utils
 from fairseq.models import BaseFairseqModel
+from fairseq.optim import AMPOptimizer
 from fairseq.sequence_generator import SequenceGenerator
 from fairseq.tasks import FairseqTask
 from fairseq.tasks.translation import TranslationTask
@@ -24,10 +25,10 @@ from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 
 from lsaccel.fairseq_ext import inherited_flags, multilingual, options, replacing
-from lsaccel.fairseq_ext.checkpoint import appended, loading, optimizer_state
-from lsaccel.fairseq_ext.checkpoint.saving import background
+from lsaccel.fairseq_ext.checkpoint import appended, loading, optimizer_state, progress
+from lsaccel.fairseq_ext.checkpoint.saving import background, folder_lock
 from lsaccel.fairseq_ext.generation import bleu, search
-from lsaccel.fairseq_ext.trainer import setup, shortcuts
+from lsaccel.fairseq_ext.trainer import amp_optimizer, setup, shortcuts
 
 
 class Patch(NamedTuple):
@@ -114,7 +115,7 @@ PATCHES = (
         checkpoint_utils,
         "save_checkpoint",
         background.wrap_save_checkpoint,
-        "Takes a snapshot, and writes, copies and prunes in the background.",
+        "Ranks NaN as the worst score. Takes a snapshot, and writes, copies and prunes in the background.",
     ),
     Patch(
         distributed_utils,
@@ -130,9 +131,45 @@ PATCHES = (
     ),
     Patch(
         Trainer,
-        "get_num_updates",
-        background.wrap_get_num_updates,
-        "Stops the run once a write has failed. The training loop calls this after every update.",
+        "state_dict",
+        progress.wrap_state_dict,
+        "Records how long the validation score has failed to improve.",
+    ),
+    Patch(
+        checkpoint_utils,
+        "load_checkpoint",
+        progress.wrap_load_checkpoint,
+        "Makes a resumed run stop where the uninterrupted one would, and a finished one do nothing.",
+    ),
+    Patch(
+        checkpoint_utils,
+        "load_checkpoint",
+        folder_lock.wrap_load_checkpoint,
+        "Refuses a --save-dir that another run is using.",
+    ),
+    Patch(
+        AMPOptimizer,
+        "__init__",
+        amp_optimizer.wrap_init,
+        "It takes its first loss scale, and the scale's window, from the wrong flags.",
+    ),
+    Patch(
+        AMPOptimizer,
+        "clip_grad_norm",
+        amp_optimizer.wrap_clip_grad_norm,
+        "Gradients that it unscales for clipping are unscaled again by its step.",
+    ),
+    Patch(
+        Trainer,
+        "state_dict",
+        amp_optimizer.wrap_state_dict,
+        "Records --amp's loss scale.",
+    ),
+    Patch(
+        Trainer,
+        "load_checkpoint",
+        amp_optimizer.wrap_load_checkpoint,
+        "Restores --amp's loss scale.",
     ),
     Patch(
         BaseFairseqModel,

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lsaccel_startup import durable
 from lsaccel_startup.fairseq_repairs.patching import overlay
 
 _TRUST_VARIABLE = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"  # torch's own switch
@@ -131,7 +132,7 @@ def _broadcast_any_object() -> None:
 
 
 def _copy_atomically() -> None:
-    """fairseq renames its first file into place, but writes checkpoint_last.pt and the rest by copying over them."""
+    """fairseq renames its first file into place unflushed, and copies it over checkpoint_last.pt and the rest."""
     from fairseq.file_io import PathManager
 
     stock_copy = PathManager.copy
@@ -143,13 +144,13 @@ def _copy_atomically() -> None:
         try:
             copied = stock_copy(src_path, partial, True)
             if copied:
-                os.replace(partial, dst_path)
+                durable.replace(partial, dst_path)
             return copied and dst_path
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(partial)
 
-    PathManager.copy = staticmethod(copy)
+    PathManager.copy, PathManager.rename = staticmethod(copy), staticmethod(durable.replace)
 
 
 def _write_atomically_in_background() -> None:
@@ -184,4 +185,4 @@ def _write_atomically_in_background() -> None:
 def _write_and_rename(content: io.BytesIO, path: str) -> None:
     with open(f"{path}.tmp", "wb") as file:
         file.write(content.getbuffer())
-    os.replace(f"{path}.tmp", path)
+    durable.replace(f"{path}.tmp", path)

@@ -17,8 +17,9 @@ _PACKAGE = "lsaccel"
 
 def repair() -> None:
     from fairseq import utils
+    from fairseq.dataclass import initialize
 
-    stock_import = utils.import_user_module
+    stock_import, stock_add_defaults = utils.import_user_module, initialize.add_defaults
 
     @functools.wraps(stock_import)
     def import_user_module(args: Any) -> None:
@@ -28,7 +29,14 @@ def repair() -> None:
         else:
             stock_import(args)
 
-    utils.import_user_module = import_user_module
+    @functools.wraps(stock_add_defaults)
+    def add_defaults(cfg: Any) -> None:
+        """fairseq-hydra-train loads a user directory only inside `call_main`, which the plug-in wraps."""
+        if cfg.common.user_dir and _is_lsaccel(cfg.common.user_dir):
+            import_user_module(cfg.common)
+        stock_add_defaults(cfg)
+
+    utils.import_user_module, initialize.add_defaults = import_user_module, add_defaults
 
 
 def _is_lsaccel(user_dir: str) -> bool:

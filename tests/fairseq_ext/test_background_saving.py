@@ -5,9 +5,7 @@ import itertools
 import os
 import signal
 import threading
-import zipfile
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,62 +16,36 @@ from fairseq import checkpoint_utils
 from fairseq.dataclass.configs import CheckpointConfig
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.checkpoint.saving import archive, writer
+from lsaccel.fairseq_ext.checkpoint.saving import writer
 from lsaccel.fairseq_ext.checkpoint.saving.plan import Plan, Position, Series, plan_save
-from lsaccel.fairseq_ext.checkpoint.saving.snapshot import Snapshot, UnusualTensorError
 from lsaccel_startup.fairseq_repairs.checkpoints import load_safely
 from tests.fairseq_ext.optimizer_runs import FP16, LSACCEL, column, last, weights
 from tests.support.fairseq_runs import load_checkpoint, train
 
 
-def written(snapshot, path):
-    with ThreadPoolExecutor(2) as pool:
-        path.write_bytes(b"".join(chunk.result() for chunk in snapshot.content(pool)))
-    return path
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_snapshot_is_what_stock_saves_and_outlives_changes(tmp_path, device, monkeypatch):
-    monkeypatch.setattr("lsaccel.fairseq_ext.checkpoint.saving.snapshot._CHUNK_BYTES", 9000)
-    flat, snapshot = torch.randn(3000, device=device), Snapshot()
-    for rows in (5, 5, 7):  # the buffer is used again, and then outgrown
-        model = OrderedDict(slice=flat[1 : 1 + rows], transposed=flat[:60].view(6, 10).t(), scalar=flat[7])
-        model._metadata = {"": {"version": 1}}
-        for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool):
-            model[str(dtype)] = (flat.abs() * 9).to(dtype)
-        model.update(empty=flat[:0], expanded=flat[:1].expand(2, 3), parameter=torch.nn.Parameter(flat[:4]))
-        state = {"model": model, "cfg": argparse.Namespace(lr=[0.1]), "counts": np.arange(3)}
-        expected = {name: value.detach().cpu().clone() for name, value in model.items()}
-        snapshot.take(state)
-        flat.add_(1), state["cfg"].lr.append(2), state["counts"].fill(9)
+def test_a_snapshot_is_what_stock_saves_and_outlives_changes(tmp_path, device):
+    flat = torch.randn(3000, device=device)
+    model = OrderedDict(slice=flat[1:6], transposed=flat[:60].view(6, 10).t(), scalar=flat[7])
+    model._metadata = {"": {"version": 1}}
+    for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool):
+        model[str(dtype)] = (flat.abs() * 9).to(dtype)
+    model.update(empty=flat[:0], expanded=flat[:1].expand(2, 3), parameter=torch.nn.Parameter(flat[:4]))
+    state = {"model": model, "cfg": argparse.Namespace(lr=[0.1]), "counts": np.arange(3)}
+    state["sparse"] = torch.eye(2, device=device).to_sparse()
+    expected = {name: value.detach().cpu().clone() for name, value in model.items()}
+    copied = writer.snapshot(state)
+    flat.add_(1), state["cfg"].lr.append(2), state["counts"].fill(9)
 
-        path = written(snapshot, tmp_path / "state.pt")
-        with zipfile.ZipFile(path) as file:
-            assert file.testzip() is None
-        for loaded in (load_safely(path), load_safely(path, mmap=True)):
-            assert (loaded["cfg"].lr, loaded["counts"].tolist()) == ([0.1], [0, 1, 2])
-            assert loaded["model"]._metadata == model._metadata and list(loaded["model"]) == list(model)
-            for name, value in loaded["model"].items():
-                widened = expected[name].float() if "float16" in name else expected[name]
-                torch.testing.assert_close(value, widened, rtol=0, atol=0)
-                assert value.untyped_storage().nbytes() == value.nbytes
-
-
-def test_records_beyond_four_gigabytes_are_found(tmp_path):
-    hole, small = archive.lay_out([("data/0", 2**32 + 5), ("version", 2)])
-    with open(tmp_path / "sparse.pt", "wb") as file:
-        file.write(archive.header(hole, 0))
-        file.seek(small.header)
-        checksum = zipfile.crc32(b"3\n")
-        file.write(archive.header(small, checksum) + b"3\n" + archive.directory([hole, small], [0, checksum]))
-    with zipfile.ZipFile(tmp_path / "sparse.pt") as file:
-        assert (file.getinfo("archive/data/0").file_size, file.read("archive/version")) == (2**32 + 5, b"3\n")
-    assert torch._C.PyTorchFileReader(str(tmp_path / "sparse.pt")).get_record("version") == b"3\n"
-
-
-def test_a_sparse_tensor_is_left_to_torch():
-    with pytest.raises(UnusualTensorError, match="sparse"):
-        Snapshot().take([torch.eye(2).to_sparse()])
+    torch.save(copied, tmp_path / "state.pt")
+    loaded = load_safely(tmp_path / "state.pt", map_location=None)
+    assert (loaded["cfg"].lr, loaded["counts"].tolist()) == ([0.1], [0, 1, 2])
+    assert loaded["sparse"].to_dense().equal(torch.eye(2))
+    assert loaded["model"]._metadata == model._metadata and list(loaded["model"]) == list(model)
+    for name, value in loaded["model"].items():
+        widened = expected[name].float() if "float16" in name else expected[name]
+        torch.testing.assert_close(value, widened, rtol=0, atol=0)
+        assert value.untyped_storage().nbytes() == value.nbytes
 
 
 @pytest.mark.parametrize(
@@ -122,39 +94,40 @@ def epoch_plan(folder, epoch):
     return Plan(str(folder), paths, [Series(r"checkpoint(\d+)\.pt", keep=1)])
 
 
-def test_files_appear_whole_and_in_order_and_pruning_comes_last(tmp_path, monkeypatch):
+def test_every_copy_is_on_the_disk_before_any_file_is_replaced_and_pruning_comes_last(tmp_path, monkeypatch):
     background, moments = writer.Writer(), []
     background.start(1, epoch_plan(tmp_path, 1), lambda: None)
     background.wait()
-    for stock in (os.replace, os.remove, os.fsync):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: moments.append(os.fstat(descriptor).st_ino))
+    for stock in (os.replace, os.remove):
 
         def step(*args, stock=stock):
             stock(*args)
-            moments.append("flushed" if stock.__name__ == "fsync" else contents(tmp_path))
+            moments.append(contents(tmp_path))
 
         monkeypatch.setattr(os, stock.__name__, step)
     background.start(2, epoch_plan(tmp_path, 2), lambda: moments.append("reported"))
     background.wait()
     old, new = {"checkpoint1.pt": 1}, {"checkpoint2.pt": 2}
-    assert [moment for moment, _ in itertools.groupby(moments)] == [
-        "flushed",
+    assert [moment for moment in moments if not isinstance(moment, int)] == [
         {**old, **new, "checkpoint_best.pt": 1, "checkpoint_last.pt": 1},
         {**old, **new, "checkpoint_best.pt": 2, "checkpoint_last.pt": 1},
         {**old, **new, "checkpoint_best.pt": 2, "checkpoint_last.pt": 2},
-        "flushed",
         {**new, "checkpoint_best.pt": 2, "checkpoint_last.pt": 2},
         "reported",
     ]
-    assert [path.stat().st_nlink for path in tmp_path.iterdir()] == [1, 1, 1]
+    flushed_first = set(itertools.takewhile(lambda moment: isinstance(moment, int), moments))
+    assert flushed_first == {path.stat().st_ino for path in tmp_path.iterdir()} and len(flushed_first) == 3
+    assert moments[-3] == tmp_path.stat().st_ino  # the new names, before the old file goes
 
 
-def test_the_best_checkpoint_is_flushed_before_its_flushed_copy_is_replaced(tmp_path, monkeypatch):
-    background, flushed = writer.Writer(), []
-    monkeypatch.setattr(writer.disk, "flush", lambda path: flushed.append(Path(path).name))
-    for names in (["best", "last"], ["best", "last"], ["last"], ["last"]):
-        background.start(0, Plan(str(tmp_path), [str(tmp_path / name) for name in names], []), lambda: None)
-    background.wait()
-    assert flushed == ["last.tmp", "last.tmp", "last.tmp", "best", "last.tmp"]
+def test_fairseqs_own_saving_flushes_each_file_before_it_replaces_another(tmp_path, monkeypatch):
+    flushed, replace, first, second = [], os.replace, str(tmp_path / "first.pt"), str(tmp_path / "second.pt")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(os, "replace", lambda old, new: os.stat(old).st_ino in flushed and replace(old, new))
+    checkpoint_utils.torch_persistent_save(1, first)
+    checkpoint_utils.PathManager.copy(first, second, overwrite=True)
+    assert flushed == [os.stat(path).st_ino for path in (first, tmp_path, second, tmp_path)]
 
 
 def test_a_second_save_waits_for_the_first(tmp_path, monkeypatch):
@@ -194,7 +167,7 @@ from lsaccel.fairseq_ext.checkpoint.saving import writer
 calls, stock = [], {owner}.{name}
 
 def step(path, *rest):
-    calls.append(path)
+    calls.append(str(path))
     if sum({chosen!r} in call for call in calls) == {count}:
         {before}
         os.kill(os.getpid(), signal.SIGKILL)
@@ -213,7 +186,9 @@ def whole(corpus, tmp_path_factory):
 @pytest.mark.parametrize(
     ("owner", "name", "chosen", "count", "before", "saved"),
     [
-        pytest.param("writer", "_write", "_last", 2, "stock(path, rest[0][:1], *rest[1:])", 2, id="while-writing"),
+        pytest.param(
+            "writer.shutil", "copyfile", "_4.pt", 1, "open(rest[0], 'w').write('half')", 2, id="while-writing"
+        ),
         pytest.param("os", "replace", "_last", 2, "pass", 2, id="between-renames"),
         pytest.param("os", "remove", "_2.pt", 2, "pass", 4, id="before-pruning"),
     ],
@@ -244,7 +219,7 @@ def test_two_ranks_train_on_during_a_save_and_wait_for_the_last(corpus, tmp_path
     slow = train(corpus, tmp_path / "slow", *flags, ranks=2, prelude=SLOW_DISK)
     assert "Saved checkpoint" not in slow.ranks[1].output
     names = {"checkpoint_1_2.pt", "checkpoint_1_4.pt", "checkpoint_best.pt", "checkpoint_last.pt"}
-    assert {path.name for path in (tmp_path / "slow").iterdir()} == names
+    assert {path.name for path in (tmp_path / "slow").glob("checkpoint*")} == names
     start = ("--restore-file", tmp_path / "slow" / "checkpoint_1_2.pt")
     resumed = train(corpus, tmp_path / "resumed", *flags, *start, ranks=2)
     assert torch.equal(weights(last(tmp_path / "resumed")), weights(last(tmp_path / "slow")))
@@ -253,15 +228,15 @@ def test_two_ranks_train_on_during_a_save_and_wait_for_the_last(corpus, tmp_path
 
 ONE_SAVE_ON_A_SMALL_DISK = """
 import resource
-from fairseq_cli import train as cli
+from fairseq.trainer import Trainer
 resource.setrlimit(resource.RLIMIT_FSIZE, (90_000, 90_000))
-stock = cli.validate_and_save
+stock = Trainer.set_num_updates
 
-def validate_and_save(cfg, trainer, *rest):
-    cfg.checkpoint.save_interval_updates = 2 * (trainer.get_num_updates() == 2)
-    return stock(cfg, trainer, *rest)
+def set_num_updates(trainer, count):
+    trainer.cfg.checkpoint.save_interval_updates = 2 * (count == 2)
+    stock(trainer, count)
 
-cli.validate_and_save = validate_and_save
+Trainer.set_num_updates = set_num_updates
 """
 
 
@@ -270,7 +245,7 @@ def test_a_failed_write_stops_the_run_with_its_cause(corpus, tmp_path, updates):
     flags = (*LSACCEL, "--max-update", updates, "--save-interval", 999, "--disable-validation")
     run = train(corpus, tmp_path, *flags, prelude=ONE_SAVE_ON_A_SMALL_DISK, check=False)
     assert run.returncode == 1 and "checkpoint_1_2.pt: File too large" in run.stderr.splitlines()[-1]
-    assert column(run, "num_updates")[-1] < 100 and not list(tmp_path.iterdir())
+    assert column(run, "num_updates")[-1] < 100 and not list(tmp_path.glob("checkpoint*"))
 
 
 OWN_SAVING = """
@@ -307,14 +282,26 @@ def save_checkpoint(cfg, *rest):
 checkpoint_utils.save_checkpoint = save_checkpoint
 """
 
+OWN_LOOP = READ_AFTER_SAVING.format(before="activate()").replace(
+    "checkpoint_utils.save_checkpoint = save_checkpoint",
+    """
+from fairseq_cli import train as cli
+def validate_and_save(cfg, trainer, task, batches, *rest):
+    save_checkpoint(cfg.checkpoint, trainer, batches, None)
+    return [None], True
+cli.validate_and_save = validate_and_save
+""",
+)
+
 
 @pytest.mark.parametrize(
     ("prelude", "reason"),
     [
         pytest.param(OWN_SAVING, "Trainer overrides save_checkpoint", id="subclass"),
-        pytest.param(PATCHED_SAVING, "__main__ has replaced", id="patched-class"),
-        pytest.param(READ_AFTER_SAVING.format(before=""), "__main__ has replaced", id="patched-before"),
-        pytest.param(READ_AFTER_SAVING.format(before="activate()"), "not fairseq-train", id="patched-after"),
+        pytest.param(PATCHED_SAVING, "save_checkpoint was patched", id="patched-class"),
+        pytest.param(READ_AFTER_SAVING.format(before=""), "save_checkpoint was patched", id="patched-before"),
+        pytest.param(READ_AFTER_SAVING.format(before="activate()"), "save_checkpoint was patched", id="patched-after"),
+        pytest.param(OWN_LOOP, "other code than fairseq's training loop", id="own-loop"),
     ],
 )
 def test_a_users_own_saving_runs_and_finds_the_files(corpus, tmp_path, prelude, reason):

@@ -110,7 +110,7 @@ def test_ranks_may_take_different_paths(corpus, tmp_path, stock):
 
 OVERFLOW_ON_ONE_RANK = """
     from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
-    from lsaccel.engine.batch.tokens import DeviceBatch
+    from lsaccel.engine.batch.device_batch import DeviceBatch
     from lsaccel.engine.run.stage import TrainingStep
     calls = []
     @around(FusedOptimizer, "backward")

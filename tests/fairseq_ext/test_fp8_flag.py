@@ -34,7 +34,7 @@ def test_a_run_resumes_exactly_and_may_switch_fp8_on_or_off(corpus, tmp_path):
 
 def test_it_runs_under_amp_and_without_max_tokens(corpus, tmp_path):
     allowed = "import lsaccel.fairseq_ext.fp8 as flag\nflag.check_run = lambda *args: None\n"  # it asks for a GPU
-    flags = *LSACCEL, "--amp", "--fp16-init-scale", 4, "--disable-validation", "--max-update", 3, "--batch-size", 8
+    flags = *LSACCEL, "--amp", "--amp-init-scale", 4, "--disable-validation", "--max-update", 3, "--batch-size", 8
     flags += ("--arch", "transformer", *MODEL, "--criterion", "label_smoothed_cross_entropy", *JSON_LOG)
     flags += ("--optimizer", "adam", "--lr", 0.002, "--distributed-world-size", 1)
     prelude = FORCED + AMP_ON_A_CPU + allowed

@@ -185,8 +185,8 @@ def test_a_users_own_parts_mix_with_fused_ones(flags, note, corpus, tmp_path):
 
 
 def test_amp_follows_stocks_amp(corpus, tmp_path):
-    flags = (*CALM_ADAM, "--amp", "--fp16-init-scale", 4)
-    wanted = train(corpus, tmp_path / "stock", *flags, prelude=AMP_ON_A_CPU)
+    flags = (*CALM_ADAM, "--amp", "--amp-init-scale", 4)
+    wanted = train(corpus, tmp_path / "stock", *FUSED, "--lsaccel-parts", "none", *flags, prelude=AMP_ON_A_CPU)
     found = train(corpus, tmp_path / "fused", *FUSED, *flags, prelude=AMP_ON_A_CPU)
     assert found.losses == pytest.approx(wanted.losses, abs=0.005)
     assert re.match(ALL_FUSED, said(found)) and "autocast torch.float16" in found.stdout
@@ -394,7 +394,7 @@ def wide_stock_run(tmp_path_factory):
         ("", None),
         ("--fp16 --fp16-init-scale 4", 0.01),
         ("--bf16", 0.05),
-        ("--amp --fp16-init-scale 1", 0.01),  # stock unscales twice, so only a scale of 1 follows fp32
+        ("--amp --amp-init-scale 4", 0.01),
         ("--memory-efficient-fp16 --fp16-init-scale 4", 0.03),
     ],
     ids=["fp32", "fp16", "bf16", "amp", "memory-efficient"],

@@ -38,8 +38,9 @@ TranslationTask.build_model = overflowing
 
 
 def both(corpus, folder, *flags, prelude="", **options):
-    """The same run with stock's optimizer and with the fused one."""
-    stock = train(corpus, folder / "stock", *STEADY, *flags, prelude=prelude, **options)
+    """The same run with stock's optimizer and with the fused one. Under --amp, stock's needs the corrections."""
+    corrected = (*ONLY_OPTIMIZER[:-1], "none") * ("--amp" in flags)
+    stock = train(corpus, folder / "stock", *STEADY, *corrected, *flags, prelude=prelude, **options)
     fused = train(
         corpus, folder / "fused", *STEADY, *ONLY_OPTIMIZER, *flags, prelude=SHOW_OPTIMIZER + prelude, **options
     )
@@ -86,13 +87,21 @@ def test_the_loss_scale_moves_as_in_stock(corpus, tmp_path, flags):
 
 
 def test_amp_retries_skips_and_saves_as_in_stock(corpus, tmp_path):
-    flags = ("--amp", "--fp16-init-scale", 64, "--clip-norm", 0.5, "--max-update", 3)
+    flags = ("--amp", "--amp-init-scale", 64, "--clip-norm", 0.5, "--max-update", 3)
     fused, stock, error = both(corpus, tmp_path, *flags, prelude=SCALED_ON_A_CPU_WITH_OVERFLOWS)
     assert column(fused, "loss_scale") == column(stock, "loss_scale")
     for message in ("AMP: overflow detected", "AMP: skipping this batch"):
         assert fused.output.count(message) == stock.output.count(message) > 0
     assert error < 1e-5
     assert load_checkpoint(last(tmp_path / "fused"))["optimizer_history"][-1]["optimizer_name"] == "AMPOptimizer"
+
+
+@pytest.mark.parametrize("parts", ["optimizer", "none"])
+def test_amp_resumes_with_its_loss_scale_and_its_place_in_the_window(corpus, tmp_path, parts):
+    flags = (*ONLY_OPTIMIZER[:-1], parts, "--amp", "--amp-init-scale", 4, "--amp-scale-window", 2)
+    scaled = SCALED_ON_A_CPU_WITH_OVERFLOWS.partition("build, passes")[0]
+    runs = [train(corpus, tmp_path, *flags, "--max-update", stop, prelude=scaled) for stop in (3, 5)]
+    assert [column(run, "loss_scale") for run in runs] == [[4, 8, 8], [16, 16]]
 
 
 def test_frozen_parameters_and_the_criterions_own(corpus, tmp_path):

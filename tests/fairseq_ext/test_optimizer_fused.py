@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext import activate
 from lsaccel.fairseq_ext.trainer.amp_optimizer import FusedAMPOptimizer
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
 from tests.support.backends import assert_close
@@ -142,7 +143,20 @@ def test_state_follows_parameters_that_move(device):
 @pytest.fixture
 def amp_pair(device, monkeypatch):
     monkeypatch.setattr(torch.cuda.amp, "GradScaler", functools.partial(torch.amp.GradScaler, device))
-    return functools.partial(pair, device, torch.float32, amp=True, amp_scale_window=1, amp_init_scale=2)
+    activate()
+    scaling = {"fp16_init_scale": 1024, "amp_init_scale": 8, "amp_scale_window": 2}
+    return functools.partial(pair, device, torch.float32, amp=True, **scaling)
+
+
+@pytest.mark.parametrize("max_norm", [0.0, 0.5])
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_amp_makes_fp32s_updates_at_a_large_loss_scale(amp_pair, device, max_norm, overlapped):
+    (fused, stock), (_, plain) = amp_pair(amp_init_scale=65536), pair(device, torch.float32)
+    for step in range(3):
+        update(*fused, step, max_norm, overlapped=overlapped)
+        update(*stock, step, max_norm), update(*plain, step, max_norm)
+    assert_close(snapshot(*fused), snapshot(*plain))
+    assert_close(snapshot(*stock), snapshot(*plain))
 
 
 @pytest.mark.parametrize("max_norm", [0.0, 0.5])

@@ -6,6 +6,10 @@ import sys
 
 import pytest
 import torch
+from fairseq.checkpoint_utils import load_model_ensemble
+from fairseq.dataclass import initialize
+from fairseq.dataclass.configs import FairseqConfig
+from omegaconf import OmegaConf
 
 from tests.support.fairseq_runs import generate, load_checkpoint, run, run_python, train, validate
 
@@ -114,6 +118,31 @@ def test_hydra_trains_saves_and_resumes_a_transformer(corpus, tmp_path):
     assert learned(hydra_train(corpus, tmp_path, fresh=True), 2)
     assert learned(hydra_train(corpus, tmp_path, "optimization.max_update=3"), 1)
     assert len(generate(corpus, tmp_path / "checkpoint_last.pt").hypotheses) == 8
+
+
+WITHOUT_ARCHITECTURES = """
+from lsaccel_startup.fairseq_repairs import hydra_train
+hydra_train._apply_architecture = lambda cfg: None
+"""
+
+
+@pytest.mark.parametrize(("prelude", "hidden"), [("", 1024), (WITHOUT_ARCHITECTURES, 2048)], ids=["new", "begun"])
+def test_hydra_builds_an_architectures_sizes_unless_the_run_began_without_them(corpus, tmp_path, prelude, hidden):
+    named = "model._name=transformer_iwslt_de_en"
+    hydra_train(corpus, tmp_path, named, prelude=prelude)
+    resumed = hydra_train(corpus, tmp_path, named, "optimization.max_update=3", "common.user_dir=lsaccel")
+    assert learned(resumed, 1) and "in the background" in resumed.output
+    (model,), _ = load_model_ensemble([str(tmp_path / "checkpoint_last.pt")])
+    layer = model.decoder.layers[0]
+    assert (layer.fc1.weight.shape, layer.self_attn.num_heads) == ((hidden, 16), hidden // 256)
+
+
+@pytest.mark.parametrize(("name", "width"), [("transformer_lm_gpt", 768), ("transformer_wmt_en_de_big", 1024)])
+def test_hydra_keeps_what_is_given_and_takes_the_rest_from_the_architecture(tmp_path, name, width):
+    cfg = OmegaConf.create(OmegaConf.to_container(OmegaConf.structured(FairseqConfig)))
+    cfg.checkpoint.save_dir, cfg.model = str(tmp_path), {"_name": name, "decoder_layers": 1}
+    initialize.add_defaults(cfg)
+    assert (cfg.model.decoder_layers, cfg.model.decoder_embed_dim) == (1, width)
 
 
 def test_hydra_reports_the_real_error(corpus, tmp_path):

@@ -24,7 +24,7 @@ RECIPES = {
         ("--task", "translation_multi_simple_epoch", *_BOTH_WAYS, "--encoder-langtok", "src", "--decoder-langtok"),
         own_task=True,
     ),
-    "amp": Recipe("`--amp`", ("--amp", "--fp16-init-scale", "4")),
+    "amp": Recipe("`--amp`", ("--amp", "--amp-init-scale", "4")),
     "r-drop": Recipe("R-Drop", ("--criterion", "bench_r_drop")),
     "distillation": Recipe("Distillation from a frozen teacher", ("--criterion", "bench_distillation")),
     "own-step": Recipe("A task's own `train_step`", ("--task", "bench_own_step")),

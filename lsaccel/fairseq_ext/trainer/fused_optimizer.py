@@ -181,8 +181,7 @@ class FusedOptimizer(optim.FairseqOptimizer):
         if self._scaler is not None:
             self._scaler.update()
 
-    def _launch_adam(self, norm: torch.Tensor | None, max_norm: float, after_clipping: float = 1.0) -> None:
-        """`after_clipping` is one more factor for the gradients, which the norm does not see."""
+    def _launch_adam(self, norm: torch.Tensor | None, max_norm: float) -> None:
         (group,) = self._optimizer.param_groups
         row = Settings(
             float(group["lr"]),
@@ -190,9 +189,9 @@ class FusedOptimizer(optim.FairseqOptimizer):
             beta2=group["betas"][1],
             epsilon=group["eps"],
             weight_decay=group["weight_decay"],
-            gradient_scale=self._factor * after_clipping,
-            max_norm=max_norm * after_clipping,
-            clip_epsilon=self._clip_epsilon() * after_clipping,
+            gradient_scale=self._factor,
+            max_norm=max_norm,
+            clip_epsilon=self._clip_epsilon(),
         )
         self._adam.send_settings([row])
         self._adam.update(norm=norm, loss_scale=self._divisor)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from fairseq import checkpoint_utils
@@ -15,15 +14,17 @@ from fairseq.dataclass.configs import CheckpointConfig, FairseqConfig
 from fairseq.file_io import PathManager
 from fairseq.trainer import Trainer
 
+from lsaccel.fairseq_ext.checkpoint.progress import ranked, training_script
+from lsaccel.fairseq_ext.checkpoint.saving.folder_lock import lock_of
 from lsaccel.fairseq_ext.checkpoint.saving.plan import Position, plan_save
-from lsaccel.fairseq_ext.checkpoint.saving.snapshot import UnusualTensorError
 from lsaccel.fairseq_ext.checkpoint.saving.writer import Writer
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext.classes import altered, patched
+from lsaccel_startup.fairseq_repairs.patching import replaced
 
 logger = checkpoint_utils.logger
 
-# Set only while a command's `main` runs. Any other caller of `save_checkpoint` finds the files when it returns.
-_writer: Writer | None = None
+_writer: Writer | None = None  # set only while a command's `main` runs
+_loop_saves = False  # whether fairseq's own loop is the caller. Any other finds the files when the save returns
 
 
 def _forget_writer() -> None:
@@ -44,20 +45,37 @@ def wrap_call_main(stock_call: Callable[..., Any]) -> Callable[..., Any]:
 def _run_with_writer(main: Callable[..., None], cfg: FairseqConfig, **options: Any) -> None:
     global _writer
     _writer = writer = Writer()
-    try:
-        main(cfg, **options)
-    finally:
-        _writer = None
-        writer.wait()
+    with contextlib.ExitStack() as stack:
+        script = training_script()
+        if script is not None and _is_fairseqs(step := vars(script).get("validate_and_save")):
+            stack.enter_context(replaced(script, "validate_and_save", _with_background_saves(step, writer)))
+        try:
+            main(cfg, **options)
+        finally:
+            _writer = None
+            writer.wait()
 
 
-def wrap_get_num_updates(stock_get: Callable[[Trainer], int]) -> Callable[[Trainer], int]:
-    def get_num_updates(trainer: Trainer) -> int:
-        if _writer is not None:
-            _writer.raise_if_failed()
-        return stock_get(trainer)
+def _is_fairseqs(function: Any) -> bool:
+    """Under `python -m fairseq_cli.train` the module is called `__main__`, and only its spec has its name."""
+    spec = getattr(function, "__globals__", {}).get("__spec__")
+    return getattr(spec, "name", None) == "fairseq_cli.train"
 
-    return get_num_updates
+
+def _with_background_saves(validate_and_save: Any, writer: Writer) -> Callable[..., Any]:
+    """The loop calls `validate_and_save` after every update."""
+
+    @functools.wraps(validate_and_save)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        global _loop_saves
+        writer.raise_if_failed()
+        _loop_saves = True
+        try:
+            return validate_and_save(*args, **kwargs)
+        finally:
+            _loop_saves = False
+
+    return step
 
 
 def after_pending_save(stock_function: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,29 +91,25 @@ def wrap_save_checkpoint(stock_save: Callable[..., Any]) -> Callable[..., Any]:
     in_foreground = after_pending_save(stock_save)
 
     def save_checkpoint(cfg: CheckpointConfig, trainer: Trainer, epoch_itr: Any, val_loss: float | None) -> Any:
+        val_loss = ranked(cfg, val_loss)
         if _writer is not None and not cfg.no_save and trainer.should_save_checkpoint_on_current_rank:
-            reason = _users_code(stock_save, sys._getframe(1).f_code.co_filename) or _reason_to_keep_stock(cfg, trainer)
+            reason = _users_code(trainer) or _reason_to_keep_stock(cfg, trainer)
             if reason is None:
-                try:
-                    return _start(_writer, cfg, trainer, epoch_itr, val_loss)
-                except UnusualTensorError as error:
-                    reason = str(error)
+                return _start(_writer, cfg, trainer, epoch_itr, val_loss)
             logger.info("training waits for this checkpoint (%s)", reason)
         return in_foreground(cfg, trainer, epoch_itr, val_loss)
 
     return save_checkpoint
 
 
-def _users_code(stock_save: Callable[..., Any], caller: str) -> str | None:
+def _users_code(trainer: Trainer) -> str | None:
     """Code that takes part in a save must run, and may expect the files to be there when the save returns."""
-    if Path(caller).parts[-2:] != ("fairseq_cli", "train.py"):
-        return f"{caller} asks for it, not fairseq-train"
-    for function in (stock_save, Trainer.save_checkpoint, checkpoint_utils.torch_persistent_save):
-        # A wrapper may take its function's name and module, but it keeps its own globals.
-        module = getattr(function, "__globals__", {}).get("__name__", "")
-        if module.partition(".")[0] not in ("fairseq", "lsaccel_startup"):
-            return f"{module or function} has replaced a part of fairseq's saving"
-    return None
+    if not _loop_saves:
+        return "other code than fairseq's training loop asks for it"
+    if hasattr(trainer.task, "post_save") or hasattr(trainer.task, "get_checkpoint_dict"):  # fairseq after 0.12.2
+        return "the task takes part in saving"
+    reason = patched(checkpoint_utils, ["save_checkpoint", "torch_persistent_save"])
+    return reason or altered(trainer, ["save_checkpoint"], Trainer)
 
 
 def _reason_to_keep_stock(cfg: CheckpointConfig, trainer: Trainer) -> str | None:
@@ -104,9 +118,7 @@ def _reason_to_keep_stock(cfg: CheckpointConfig, trainer: Trainer) -> str | None
         return "its state is sharded or on a TPU"
     if PathManager.path_requires_pathmanager(cfg.save_dir):
         return f"{cfg.save_dir} is not a local folder"
-    if hasattr(trainer.task, "post_save") or hasattr(trainer.task, "get_checkpoint_dict"):  # fairseq after 0.12.2
-        return "the task takes part in saving"
-    return overridden(trainer, ["save_checkpoint"], Trainer)
+    return None
 
 
 def _start(writer: Writer, cfg: CheckpointConfig, trainer: Trainer, epoch_itr: Any, score: float | None) -> None:
@@ -131,7 +143,7 @@ def _start(writer: Writer, cfg: CheckpointConfig, trainer: Trainer, epoch_itr: A
             *(plan.paths[0], position.epoch, position.updates, score, time.perf_counter() - started),
         )
 
-    writer.start(state, plan, report)
+    writer.start(state, plan, report, lock_of(trainer))
     logger.info(
         "Saving checkpoint to %s in the background (snapshot %.3f s, after %.3f s of waiting for the previous save)",
         *(plan.paths[0], time.perf_counter() - started, started - called),

@@ -1,43 +1,62 @@
-"""Writes one snapshot at a time to its files, on other threads than the one that trains.
-
-Disks are slower than small epochs, so a save waits for only one of its copies to reach the disk: the last, from which
-a run resumes. Until then it replaces and removes nothing. The system writes out the other copies in its own time.
-"""
+"""Copies the training state to host memory, and writes it to its files on another thread than the one that trains."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from fairseq import utils
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.checkpoint.saving import disk
 from lsaccel.fairseq_ext.checkpoint.saving.plan import Plan
-from lsaccel.fairseq_ext.checkpoint.saving.snapshot import Snapshot
+from lsaccel_startup import durable
 
-_CHECKSUM_THREADS = 4  # enough to stay ahead of the writes
+
+def snapshot(state: object) -> object:
+    """A copy of `state` on the host. As in stock's checkpoints, 16-bit tensors are widened."""
+    copies: dict[int, Any] = {}
+    devices = set()
+
+    def copy_tensor(tensor: torch.Tensor) -> None:
+        if id(tensor) not in copies:
+            dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
+            copies[id(tensor)] = tensor.detach().to("cpu", dtype, non_blocking=True, copy=True)  # in pinned memory
+            devices.add(tensor.device)
+
+    utils.apply_to_sample(copy_tensor, [state])
+    result = copy.deepcopy(state, copies)
+    for device in devices - {torch.device("cpu")}:
+        torch.cuda.current_stream(device).synchronize()
+    return result
 
 
 class Writer:
-    def __init__(self) -> None:
-        self._snapshot = Snapshot()
-        self._pending: Future[None] | None = None
-        self._unflushed: set[str] = set()  # copies that took an older checkpoint's place, such as checkpoint_best.pt
+    """Makes one save at a time."""
 
-    def start(self, state: object, plan: Plan, on_success: Callable[[], None]) -> None:
-        """Waits for the previous save, copies `state`, and returns while the files are being written."""
+    def __init__(self) -> None:
+        self._pending: Future[None] | None = None
+        self._held: object = None
+
+    def start(self, state: object, plan: Plan, on_success: Callable[[], None], lock: object = None) -> None:
+        """Waits for the previous save, copies `state`, and returns. `lock` is kept until the files are written."""
         self.wait()
-        self._snapshot.take(state)
+        copied = snapshot(state)
+        self._held = copied, lock  # freeing pinned memory is a CUDA call, which belongs on the training thread
         thread = ThreadPoolExecutor(1, "lsaccel-checkpoint")
-        self._pending = thread.submit(self._save, plan, on_success)
+        self._pending = thread.submit(_save, copied, plan, on_success)
         thread.shutdown(wait=False)
 
     def wait(self) -> None:
         """Returns once the last save is complete, or raises what made it fail."""
         if self._pending is not None:
             error = self._pending.exception()  # after Ctrl-C here, the save is still pending
-            self._pending = None
+            self._pending = self._held = None
             if error is not None:
                 raise error
 
@@ -45,50 +64,45 @@ class Writer:
         if self._pending is not None and self._pending.done():
             self.wait()
 
-    def _save(self, plan: Plan, on_success: Callable[[], None]) -> None:
-        try:
-            self._write_copies(plan.paths)
-            # The flushed copy of the previous save is about to go, so what stays of that save must be flushed.
-            for path in self._unflushed - set(plan.paths):
-                with _saving(path), contextlib.suppress(FileNotFoundError):
-                    disk.flush(path)
-            self._unflushed = set(filter(os.path.exists, plan.paths[:-1]))
-            with disk.freeing_later(plan.paths):
-                for path in plan.paths:
-                    with _saving(path):
-                        os.replace(_partial(path), path)
-        finally:
-            for path in plan.paths:
-                with contextlib.suppress(OSError):
-                    os.remove(_partial(path))
-        _prune(plan)
-        on_success()
 
-    def _write_copies(self, paths: Sequence[str]) -> None:
-        # A file system takes one writer for each file, so the copies are all written from memory, side by side.
-        with ThreadPoolExecutor(_CHECKSUM_THREADS) as checksums, ThreadPoolExecutor(len(paths)) as files:
-            content = self._snapshot.content(checksums)
-            list(files.map(lambda path: _write(path, content, path == paths[-1]), paths))
+def _save(state: object, plan: Plan, on_success: Callable[[], None]) -> None:
+    """Nothing is replaced until every copy is on the disk, and nothing is removed until they all have their names."""
+    first = plan.paths[0]
+    try:
+        _write(state, first)
+        with ThreadPoolExecutor(len(plan.paths)) as copiers:
+            list(copiers.map(lambda path: _complete(first, path), plan.paths))
+        for path in plan.paths:
+            with _saving(path):
+                durable.replace(_partial(path), path)
+    finally:
+        for path in plan.paths:
+            with contextlib.suppress(OSError):
+                os.remove(_partial(path))
+    for path in list(plan.outdated()):
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(path)
+    on_success()
 
 
 def _partial(path: str) -> str:
     return f"{path}.tmp"
 
 
-def _write(path: str, content: Sequence[Future[memoryview]], flushed: bool) -> None:
+def _write(state: object, path: str) -> None:
+    with _saving(path), open(_partial(path), "wb") as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:
+            # After a failed write torch cannot end its archive either, and reports only that.
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def _complete(first: str, path: str) -> None:
     with _saving(path):
-        disk.write(_partial(path), (chunk.result() for chunk in content), flushed)
-
-
-def _prune(plan: Plan) -> None:
-    outdated = list(plan.outdated())
-    if outdated:
-        with _saving(plan.folder):
-            disk.flush(plan.folder)  # the new names
-    with disk.freeing_later(outdated):
-        for path in outdated:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(path)
+        if path != first:
+            shutil.copyfile(_partial(first), _partial(path))
+        durable.flush(_partial(path))
 
 
 @contextlib.contextmanager
