@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 
 import pytest
 import torch
@@ -52,6 +53,14 @@ def test_the_best_is_kept_on_resuming_a_stock_run_that_recorded_nan(corpus, tmp_
     assert best_score(tmp_path) == 3
 
 
+def test_the_best_is_kept_on_going_back_to_an_earlier_checkpoint(corpus, tmp_path):
+    scored(corpus, tmp_path, [5])
+    earlier = shutil.copy(last(tmp_path), tmp_path / "earlier.pt")
+    scored(corpus, tmp_path, [5, 3])
+    scored(corpus, tmp_path, [5, 4], "--restore-file", earlier)
+    assert best_score(tmp_path) == 3
+
+
 def test_patience_and_the_plateau_schedule_go_on_counting_and_a_stopped_run_stays_stopped(corpus, tmp_path):
     scores = [5, 4, 6, 6, 6, 6, 1]
     flags = ("--patience", 4, "--lr-scheduler", "reduce_lr_on_plateau", "--lr-patience", 1, "--lr-shrink", 0.5)
@@ -73,6 +82,15 @@ def test_a_finished_run_changes_nothing(corpus, finished, limit):
     before = files(finished)
     assert f"{limit[0]} " in train(corpus, finished, *LSACCEL, *limit).output.partition("nothing to train")[2]
     assert files(finished) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [((), "a new run would replace"), (("--restore-file", "typo.pt"), "typo.pt does not exist")]
+)
+def test_a_run_does_not_start_from_random_weights_by_mistake(corpus, finished, tmp_path, flags, cause):
+    shutil.copy(finished / "checkpoint_best.pt", tmp_path)
+    run = train(corpus, tmp_path, *LSACCEL, *flags, check=False)
+    assert run.returncode == 1 and cause in run.stderr and not run.updates
 
 
 def test_fine_tuning_does_not_inherit_the_hours_of_pretraining(corpus, finished, tmp_path):

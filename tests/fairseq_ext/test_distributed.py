@@ -96,6 +96,23 @@ def test_a_tasks_own_step_may_use_no_sync_and_run_backward_unevenly(corpus, tmp_
     assert_same_logs(run, train(corpus, tmp_path / "stock", *RECIPE, ranks=2, prelude=script(own_step)))
 
 
+def test_a_tasks_own_step_reads_the_gradients_that_pytorchs_wrapper_shows(corpus, tmp_path):
+    clipping = script("""
+        def train_step(task, sample, model, *args, **kwargs):
+            result = FairseqTask.train_step(task, sample, model, *args, **kwargs)
+            note("norm", float(torch.nn.utils.clip_grad_norm_(model.parameters(), 20)))
+            return result
+        TranslationTask.train_step = train_step
+    """)
+    flags = ("--ddp-backend", "pytorch_ddp", "--update-freq", 2, "--max-update", 2, "--disable-validation")
+    ours = on_two_ranks(corpus, tmp_path / "ours", *flags, also=clipping + STAND_IN_GRAPHS)
+    stock = train(corpus, tmp_path / "stock", *RECIPE, *flags, ranks=2, prelude=clipping)
+    first, second = (notes(rank, "norm") for rank in ours.ranks)
+    assert first[0] != second[0] and first[1::2] == second[1::2]  # averaged by an update's last batch
+    assert first == pytest.approx(notes(stock, "norm"), rel=1e-4) and "model: fused (4 of 4" in ours.output
+    assert distance(weights(tmp_path / "ours"), weights(tmp_path / "stock")) < 1e-4
+
+
 HOOK = """
     @around(TranslationTask, "begin_epoch")
     def _(begin, task, epoch, model):

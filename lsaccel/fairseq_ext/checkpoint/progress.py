@@ -19,6 +19,8 @@ from fairseq.dataclass.configs import CheckpointConfig, FairseqConfig
 from fairseq.optim.lr_scheduler.reduce_lr_on_plateau import ReduceLROnPlateauLRSchedule
 from fairseq.trainer import Trainer
 
+from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.checkpoint import settings
 from lsaccel.fairseq_ext.checkpoint.format import State
 
 logger = logging.getLogger("lsaccel")
@@ -64,12 +66,14 @@ def wrap_load_checkpoint(stock_load: Callable[..., Any]) -> Callable[..., Any]:
             for name in _PATIENCE:
                 attributes.pop(name, None)
         extra_state, batches = stock_load(cfg, trainer, **options)
+        best_file = os.path.join(cfg.save_dir, f"checkpoint_best{trainer.checkpoint_suffix}.pt")
+        if extra_state is None:
+            _refuse_starting_afresh(cfg, best_file)
         if "best" in scores:  # fairseq has restored it, so this continues a run that has been validated
-            if math.isnan(scores["best"]):
-                scores["best"] = _score_of_best_file(cfg, trainer)
-            record = extra_state.get(RECORD, {})
+            record, restored = extra_state.get(RECORD, {}), ranked(cfg, scores["best"])
+            scores["best"] = _better_of(cfg, restored, settings.peek(best_file))
             if cfg.patience > 0:
-                _patience().update(record.get("patience") or {"best": scores["best"], "num_runs": 0})
+                _patience().update(record.get("patience") or {"best": restored, "num_runs": 0})
             if not cfg.reset_lr_scheduler:
                 _resume_schedule(cfg, trainer, extra_state, record.get("bad_epochs", 0))
         if not trainer.get_num_updates():
@@ -117,11 +121,23 @@ def _resume_schedule(cfg: CheckpointConfig, trainer: Trainer, extra_state: State
             trainer.lr_step(position["epoch"] - 1, extra_state.get("val_loss"))
 
 
-def _score_of_best_file(cfg: CheckpointConfig, trainer: Trainer) -> float:
-    """For a checkpoint of stock's whose record of the best score is NaN."""
-    path = os.path.join(cfg.save_dir, f"checkpoint_best{trainer.checkpoint_suffix}.pt")
-    saved = checkpoint_utils.load_checkpoint_to_cpu(path)["extra_state"] if os.path.isfile(path) else {}
-    return ranked(cfg, saved.get("val_loss", math.nan))
+def _better_of(cfg: CheckpointConfig, score: float, kept: State | None) -> float:
+    """The folder's best checkpoint may be newer than the restored one, or stock's record of it may have become NaN."""
+    if kept is None or settings.section(kept, "checkpoint").get("best_checkpoint_metric") != cfg.best_checkpoint_metric:
+        return score
+    other = ranked(cfg, kept["extra_state"].get("val_loss"))
+    return score if other is None else (max if cfg.maximize_best_checkpoint_metric else min)(score, other)
+
+
+def _refuse_starting_afresh(cfg: CheckpointConfig, best_file: str) -> None:
+    """fairseq trains from random weights whenever it finds no checkpoint, even one that was asked for by name."""
+    if os.path.basename(cfg.restore_file) != "checkpoint_last.pt":
+        raise UserError(f"--restore-file {cfg.restore_file} does not exist. Name a checkpoint, or drop the flag.")
+    if not cfg.no_save and os.path.isfile(best_file):
+        raise UserError(
+            f"There is no last checkpoint to resume from, and a new run would replace {best_file}. "
+            f"Use another --save-dir, or continue from it with --restore-file {best_file}."
+        )
 
 
 def _reason_to_stop(trainer: Trainer) -> str | None:

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from fairseq import utils
 from fairseq.distributed import DistributedTimeoutWrapper
+from fairseq.trainer import Trainer
 
 from lsaccel.engine.params.flat import weights_of
 from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.classes import patched
 from lsaccel.optim.reducer import GradientReducer
 
 logger = logging.getLogger("lsaccel")
@@ -40,8 +42,12 @@ def is_data_parallel(trainer: Any) -> bool:
     return trainer.data_parallel_world_size > 1 and not trainer.cfg.optimization.use_bmuf
 
 
-def reason_to_keep_wrapper(model: torch.nn.Module, criterion: torch.nn.Module) -> str | None:
-    """Why these modules' gradients cannot all be averaged in flat buffers."""
+def reason_to_keep_wrapper(cfg: Any, task: Any, model: torch.nn.Module, criterion: torch.nn.Module) -> str | None:
+    """Why these modules' gradients cannot all be averaged in flat buffers, once an update."""
+    # PyTorch's wrapper averages in every backward pass, and the user's code may read `.grad` right after one.
+    own_step = patched(type(task), ["train_step"]) or "train_step" in vars(task) or patched(Trainer, ["train_step"])
+    if own_step and cfg.distributed_training.ddp_backend in _PYTORCH_DDP:
+        return "a train_step that is not fairseq's may read the gradients"
     parameters = [*model.parameters(), *criterion.parameters()]
     if len(set(map(id, parameters))) < len(parameters):
         return "the criterion shares parameters with the model"

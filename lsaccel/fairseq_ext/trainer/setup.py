@@ -33,7 +33,7 @@ def wrap_init(stock_init: Callable[..., None]) -> Callable[..., None]:
         distributed.refuse_sharding(cfg)
         insert_class(trainer, FusedTrainer)
         if distributed.is_data_parallel(trainer):
-            reason = distributed.reason_to_keep_wrapper(model, criterion)
+            reason = distributed.reason_to_keep_wrapper(cfg, task, model, criterion)
             trainer.replaces_wrapper = reason is None
             if reason is not None:
                 logger.info("gradient reduction: left as stock (%s)", reason)
