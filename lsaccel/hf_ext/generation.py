@@ -1,152 +1,127 @@
-"""The `generate` method of a converted model: transformers settles the configuration, and the engine searches."""
+"""The `generate` method of a converted model.
+
+Transformers settles the configuration and calls the encoder. The engine then searches if its rules cover the call.
+Otherwise transformers' own loop does, on the engine's decoder step where that can serve.
+"""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 import torch
-from transformers import GenerationConfig, PreTrainedModel, generation
-from transformers.modeling_outputs import BaseModelOutput
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.generation import GenerationMode, LogitsProcessorList, StoppingCriteriaList
 
-from lsaccel.engine.batch.packing import Packing
-from lsaccel.engine.decoding import Rules, Stop
-from lsaccel.hf_ext.inputs import NotFusedError, read_ids, read_mask, refuse_other_arguments
+from lsaccel.engine.checks.obstacle import Obstacle
+from lsaccel.engine.params.weights import compute_dtype
+from lsaccel.hf_ext.inputs import read_ids, refuse_other_arguments
 from lsaccel.hf_ext.methods import has_stock_method
 from lsaccel.hf_ext.runner import Runner, runner_for
-from lsaccel.hf_ext.stacks import run_stack
+from lsaccel.hf_ext.search_rules import rules_for
+from lsaccel.hf_ext.stepping import CACHE_NAMES, SteppedCache
 
-_STOCK_ONLY = (
-    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "synced_gpus", "assistant_model"),
-    *("streamer", "custom_generate", "encoder_outputs", "inputs_embeds", "cache_implementation"),
-)
-_SEARCH_METHODS = ("prepare_inputs_for_generation", "_sample", "_beam_search")
-_MODEL_ARGUMENTS = ("attention_mask", "encoder_outputs", "labels", "use_cache")
-_EMPTY_CACHES = ("cache", "past_key_values")  # which `generate` makes for its own search
-# What the engine's rules cover. Any other setting shows as a processor or a criterion of another class.
-_COVERED = (
-    generation.NoRepeatNGramLogitsProcessor,
-    generation.NoBadWordsLogitsProcessor,
-    generation.SuppressTokensLogitsProcessor,
-    generation.MinLengthLogitsProcessor,
-    generation.MinNewTokensLengthLogitsProcessor,
-    generation.ForcedBOSTokenLogitsProcessor,
-    generation.ForcedEOSTokenLogitsProcessor,
-    generation.LogitNormalization,
-    generation.MaxLengthCriteria,
-    generation.EosTokenCriteria,
-)
-_MODES = (generation.GenerationMode.GREEDY_SEARCH, generation.GenerationMode.BEAM_SEARCH)
-_STOPS = {True: Stop.ENOUGH, False: Stop.UNLIKELY, "never": Stop.IMPOSSIBLE}
+# Transformers hands none of these to a search that stands in for its own.
+_STOCK_ONLY = ("synced_gpus", "assistant_model", "streamer", "tokenizer", "custom_generate", "cache_implementation")
+_OWN_STEPS = ("logits_processor", "stopping_criteria")
+_LOOPS = {
+    GenerationMode.GREEDY_SEARCH: "_sample",
+    GenerationMode.SAMPLE: "_sample",
+    GenerationMode.BEAM_SEARCH: "_beam_search",
+    GenerationMode.BEAM_SAMPLE: "_beam_search",
+}
+_MODEL_ARGUMENTS = ("attention_mask", "encoder_outputs", "inputs_embeds", "labels", "use_cache", *CACHE_NAMES)
 
 
-def generate(model: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
+def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> object:
     runner, stock = runner_for(model), functools.partial(type(model).generate, model, *args)
     try:
         if len(args) > 2:
-            raise NotFusedError("it is given logits_processor")
-        refuse_other_arguments({name: kwargs.get(name) for name in (*_STOCK_ONLY, *_EMPTY_CACHES)}, ())
+            raise Obstacle("it is given logits_processor by position")
+        refuse_other_arguments({name: kwargs.get(name) for name in (*_STOCK_ONLY, *CACHE_NAMES)}, ())
         if model.training:
-            raise NotFusedError("the model is in training mode, so it has dropout; call model.eval()")
-        for name in _SEARCH_METHODS:
+            raise Obstacle("the model is in training mode, so it has dropout; call model.eval()")
+        for name in ("prepare_inputs_for_generation", *_LOOPS.values()):
             if not has_stock_method(model, name, runner.family.model_class):
-                raise NotFusedError(f"the model has a {name} method of its own")
+                raise Obstacle(f"the model has a {name} method of its own")
         runner.check_whole_model()
-        source = read_ids(args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")))
-        # With an encoder's output in hand, even an empty one, transformers leaves the encoder to `_search`.
-        nothing = BaseModelOutput(last_hidden_state=torch.empty(len(source), 0, 0))
-        search = functools.partial(_search, runner, source)
-        return stock(**kwargs | {"custom_generate": search, "encoder_outputs": nothing})
-    except NotFusedError as reason:
+        own_steps = next((name for name in _OWN_STEPS if kwargs.get(name)), None)
+        returns_cache = runner.family.returns_cache(model, args[0] if args else kwargs.get(model.main_input_name))
+        return stock(**kwargs | {"custom_generate": functools.partial(_decode, runner, own_steps, returns_cache)})
+    except Obstacle as reason:
         runner.warn_once("this call of generate", reason)
     return stock(**kwargs)
 
 
-def _search(
+def _decode(
     runner: Runner,
-    source: np.ndarray,
+    own_steps: str | None,
+    returns_cache: bool,
+    /,
     model: PreTrainedModel,
     input_ids: torch.Tensor,
-    logits_processor: generation.LogitsProcessorList,
-    stopping_criteria: generation.StoppingCriteriaList,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
     generation_config: GenerationConfig,
-    **model_kwargs: object,
-) -> torch.Tensor:
-    """Stands in for transformers' decoding loops. Their inputs come with a copy of each sentence for every beam."""
-    config, (encoder, decoder) = generation_config, runner.family.stacks(model)
-    _check_covered(config, [*logits_processor, *stopping_criteria], model_kwargs)
-    copies, mask = len(input_ids) // len(source), model_kwargs.get("attention_mask")
-    real = read_mask(mask[::copies] if isinstance(mask, torch.Tensor) else mask, source.shape)
-    prompts = read_ids(input_ids[::copies])
-    rules, prefixes = _rules(config, prompts)
-    runner.family.make_room(decoder, config.max_length)
-    if config.max_length - 1 > runner.family.most_positions(decoder):
-        raise NotFusedError("max_length is more than the model's positions")
+    **model_kwargs: Any,
+) -> object:
+    """Stands in for transformers' loops. Their inputs come with a copy of each sentence for every beam or sample."""
+    config = generation_config
+    if (mode := config.get_generation_mode()) not in _LOOPS:
+        raise Obstacle(f"it asks for {mode.value.replace('_', ' ')}")
+    try:
+        if own_steps or config.return_dict_in_generate:
+            raise Obstacle(f"it is given {own_steps or 'return_dict_in_generate'}")
+        refuse_other_arguments(model_kwargs, _MODEL_ARGUMENTS)
+        return _search(runner, input_ids, [*logits_processor, *stopping_criteria], config, model_kwargs)
+    except Obstacle as reason:
+        runner.warn_once("the search in this call of generate", reason)
+    # The engine's cache cannot be handed to the caller.
+    if not (returns_cache and config.return_dict_in_generate) and _can_step(runner, config, model_kwargs):
+        model_kwargs |= {name: SteppedCache(runner.stepper(), name) for name in CACHE_NAMES if name in model_kwargs}
+    return getattr(model, _LOOPS[mode])(input_ids, logits_processor, stopping_criteria, config, **model_kwargs)
 
-    packing = Packing.packed(real)
-    memory = packing.unpack(run_stack(runner, encoder, source, packing))
-    found = runner.search()(rules, prompts[:, 0], config.max_length - 1, memory, [memory], real, prefixes)
-    lengths = found.lengths[:, : config.num_return_sequences].cpu()
+
+def _can_step(runner: Runner, config: GenerationConfig, model_kwargs: Mapping[str, Any]) -> bool:
+    given = {name for name, value in model_kwargs.items() if value is not None and value is not False}
+    return (
+        given <= {*_MODEL_ARGUMENTS, "decoder_attention_mask"}
+        and not (config.output_attentions or config.output_hidden_states or config.cache_implementation)
+        and runner.family.positionless_token(runner.family.decoder(runner.model)) is None
+    )
+
+
+def _search(
+    runner: Runner,
+    input_ids: torch.Tensor,
+    steps: list[object],
+    config: GenerationConfig,
+    model_kwargs: Mapping[str, Any],
+) -> torch.Tensor:
+    model, family, decoder = runner.model, runner.family, runner.family.decoder(runner.model)
+    beams, mask = config.num_beams, model_kwargs.get("attention_mask")
+    returned = config.num_return_sequences if beams > 1 else 1  # each sample is a sentence of its own
+    prompts = read_ids(input_ids[::beams])
+    rules, prefixes = rules_for(config, steps, prompts, len(family.head(model).weight))
+    encoded = model_kwargs["encoder_outputs"][0][::beams]
+    memory, real = family.attended(model, encoded, None if mask is None else mask[::beams])
+    if len(memory) != len(prompts) or real.shape != memory.shape[:2] or not real.any(axis=1).all():
+        raise Obstacle("its attention mask does not fit the encoder's output, or a sentence has no token")
+
+    family.make_room(decoder, config.max_length)
+    like = memory.new_empty(0, dtype=compute_dtype(memory))
+    found = runner.search()(rules, prompts[:, 0], config.max_length - 1, like, [memory], real, prefixes)
+    lengths = found.host_lengths[:, :returned]
     if not lengths.all():
-        raise NotFusedError("the rules leave a sentence too few hypotheses, or its scores are not numbers")
-    tokens = found.tokens[:, : config.num_return_sequences, : int(lengths.max())].flatten(0, 1)
-    token = runner.family.positionless_token(decoder)
+        raise Obstacle("the rules leave a sentence too few hypotheses, or its scores are not numbers")
+    tokens = found.tokens[:, :returned, : lengths.max()].flatten(0, 1)
+    token = family.positionless_token(decoder)
     if token is not None and ((tokens == token).any() or (prompts == token).any()):
-        raise NotFusedError("a sentence holds the padding token, which has no position")
+        raise Obstacle("a sentence holds the padding token, which has no position")
     # Transformers' beam search fills with the end token where the padding token is 0.
     filler = config.pad_token_id
-    if filler is None or (filler == 0 and rules.beam > 1):
+    if filler is None or (filler == 0 and beams > 1):
         filler = rules.end
-    first = input_ids[::copies, :1].repeat_interleave(config.num_return_sequences, dim=0)
+    first = input_ids[::beams, :1].repeat_interleave(returned, dim=0)
     return torch.cat([first, tokens.masked_fill(tokens < 0, filler).to(first.device)], dim=1)
-
-
-def _check_covered(config: GenerationConfig, steps: list[object], model_kwargs: Mapping[str, object]) -> None:
-    if (mode := config.get_generation_mode()) not in _MODES:
-        raise NotFusedError(f"it asks for {mode.value.replace('_', ' ')}, not greedy or beam search")
-    if config.return_dict_in_generate:
-        raise NotFusedError("it is given return_dict_in_generate")
-    for step in steps:
-        if type(step) not in _COVERED:
-            raise NotFusedError(f"its settings need {type(step).__name__}")
-    refuse_other_arguments(model_kwargs, (*_MODEL_ARGUMENTS, *_EMPTY_CACHES))
-
-
-def _rules(config: GenerationConfig, prompts: np.ndarray) -> tuple[Rules, np.ndarray]:
-    """With the tokens that are forced after the first."""
-    end, last = _one_token(config, "eos_token_id"), _one_token(config, "forced_eos_token_id")
-    if end is None:
-        raise NotFusedError("it has no eos_token_id")
-    prefixes = prompts[:, 1:]
-    if not prefixes.size and config.forced_bos_token_id is not None:
-        prefixes = np.full((len(prompts), 1), config.forced_bos_token_id)
-    suppressed = [int(token) for token in config.suppress_tokens or ()]
-    if (prefixes == end).any() or prefixes.shape[1] >= config.max_length - 1:
-        raise NotFusedError("its forced first tokens reach the end of the sentence")
-    if {config.forced_bos_token_id, last} & set(suppressed):
-        raise NotFusedError("it both forces and suppresses a token")
-    banned = [tuple(words) for words in config.bad_words_ids or () if list(words) != [end]]
-    beams = config.num_beams
-    rules = Rules(
-        beams,
-        end,
-        stop=_STOPS[config.early_stopping] if beams > 1 else Stop.ENOUGH,
-        length_penalty=float(config.length_penalty),
-        min_tokens=max((config.min_length or 0) - 1, 0),
-        last_token=last,
-        free_forcing=True,
-        prompt=prompts.shape[1] - 1,
-        no_repeat_ngram=config.no_repeat_ngram_size or 0,
-        banned=(*banned, *((token,) for token in suppressed)),
-        renormalise=bool(config.renormalize_logits) and beams > 1,
-    )
-    return rules, prefixes
-
-
-def _one_token(config: GenerationConfig, name: str) -> int | None:
-    value = getattr(config, name)
-    tokens = [] if value is None else torch.as_tensor(value).flatten().tolist()
-    if len(tokens) > 1:
-        raise NotFusedError(f"its {name} has several tokens")
-    return tokens[0] if tokens else None

@@ -1,8 +1,8 @@
-"""Generation for any described model: beam search inside CUDA graphs, and a decoder for searches that run outside."""
+"""Generation for any described model: beam search and sampling inside CUDA graphs, and a decoder for searches that run outside."""
 
 from lsaccel.engine.decoding.incremental import DecodingCache, IncrementalDecoder
 from lsaccel.engine.decoding.results import Found
 from lsaccel.engine.decoding.search import Search
-from lsaccel.ops.decoding.tables import Rules, Stop
+from lsaccel.ops.decoding.tables import Rules, Sampling, Stop
 
-__all__ = ["DecodingCache", "Found", "IncrementalDecoder", "Rules", "Search", "Stop"]
+__all__ = ["DecodingCache", "Found", "IncrementalDecoder", "Rules", "Sampling", "Search", "Stop"]

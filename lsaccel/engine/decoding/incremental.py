@@ -111,19 +111,20 @@ class DecodingCache:
         self,
         x: torch.Tensor,
         real: torch.Tensor | None = None,
-        position: int | None = None,
+        position: int | torch.Tensor | None = None,
         attention: tuple[int, int | None] | None = None,
         taps: Sequence[Tap] = (),
     ) -> Decoded:
         """Takes ids `[rows]`, or features `[rows, width]` if the decoder has no embedding.
 
         Tokens that are not `real` are never attended to. `attention` names a layer, and how many of its heads.
+        A tensor gives each row a `position` of its own, of at most the number of steps so far.
         """
         workspace, rows = self._workspace, self.rows
         if len(x) != rows:
             raise ValueError(f"the decoding cache holds {rows} hypotheses, but got {len(x)}")
         position = self.steps if position is None else position
-        self._reach(position)
+        self._reach(position if isinstance(position, int) else self.steps)
         with workspace.in_use():
             capacity = workspace.capacity(rows)
             grown = workspace.grow(rows=capacity, entries=self._entries + rows, steps=self.steps + 1)
@@ -154,13 +155,13 @@ class DecodingCache:
         layout = step_layout(sizes) | self._decoder.layout(sizes)
         return layout | {"features": ((sizes.rows, self._width), self._decoder.dtype)} if self._width else layout
 
-    def _fill(self, x: torch.Tensor, real: torch.Tensor | None, position: int, capacity: int) -> None:
+    def _fill(self, x: torch.Tensor, real: torch.Tensor | None, position: int | torch.Tensor, capacity: int) -> None:
         tensors, rows = self._workspace.tensors, self.rows
         entries = torch.arange(self._entries, self._entries + rows, device=x.device)
         tensors["index"].fill_(self.steps)
-        tensors["positions"].fill_(position)
         for name, values, filler in (
             ("features", x, 0) if self._width else ("ids", x, -1),
+            ("positions", position, 0),
             ("parents", self._parents, -1),
             ("entries", entries if real is None else entries.where(real, -1), -1),
             ("sources", self._spans.index_select(0, self._sentences), 0),

@@ -20,13 +20,16 @@ class Found:
     The `packed` tensors hold them one after another. The properties are padded to `[sentences, beam, ...]`.
     """
 
-    def __init__(self, workspace: Workspace, tables: Tables, batch: int, beam: int, attended: Sources | None) -> None:
-        counts = tables.sentences[:batch].cpu().numpy()[:, FINISHED]
+    def __init__(self, workspace: Workspace, tables: Tables, shape: tuple[int, int, int], attended: Sources | None) -> None:
+        """`shape` is the number of sentences, of searches for each, and of hypotheses in a search."""
+        batch, beam = shape[0], shape[1] * shape[2]
+        counts = tables.sentences[: batch * shape[1]].cpu().numpy()[:, FINISHED]
         endings = tables.endings[: batch * beam].cpu().numpy().reshape(batch, beam, 3)
         scores = tables.ending_scores[: batch * beam].cpu().numpy().reshape(batch, beam, 2)
-        present = np.arange(beam) < counts[:, None]
+        present = (np.arange(shape[2]) < counts[:, None]).reshape(batch, beam)
         order = np.argsort(np.where(present, -scores[:, :, 1], np.inf), axis=1, kind="stable")[:, :, None]
         endings, scores = (np.take_along_axis(each, order, axis=1) for each in (endings, scores))
+        present = np.take_along_axis(present, order[:, :, 0], axis=1)
         self.host_lengths = np.where(present, endings[:, :, 2], 0)  # 0 where fewer than `beam` were found
         self.host_scores = np.where(present, scores[:, :, 1], np.float32(-np.inf))
         self._device = workspace.device

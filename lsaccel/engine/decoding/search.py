@@ -1,4 +1,4 @@
-"""Beam search on the device. A whole step is one graph, and the host only watches how many sentences are left."""
+"""Beam search and sampling on the device. A whole step is one graph, and the host only watches how many sentences are left."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from lsaccel.blocks.decoding import StateShape
 from lsaccel.blocks.model import Model
-from lsaccel.engine.backend import TorchBackend
+from lsaccel.engine.backend import TorchBackend, draw_seed
 from lsaccel.engine.decoding.decoder import Decoder, Sources, step_layout
 from lsaccel.engine.decoding.results import Found
 from lsaccel.engine.decoding.weights import PresentWeights
@@ -23,6 +23,7 @@ from lsaccel.ops.contract import CHUNK, ceil_div, wide
 from lsaccel.ops.decoding.beams import MOST_BEAM, close_step, open_step
 from lsaccel.ops.decoding.candidates import best_tokens, mix_probabilities
 from lsaccel.ops.decoding.history import extend_ancestry, mean_attention
+from lsaccel.ops.decoding.sampling import draw_token
 from lsaccel.ops.decoding.tables import NEXT_ENTRY, REMAINING, Rules, Tables
 
 # For each sentence at the start. Most batches fit, and so need not capture their graphs again.
@@ -64,6 +65,7 @@ class Search:
 
         `memories` has each model's `[sentences, length, width]` source, and `real` is their mask. `prefixes` holds
         tokens to force, or -1. With `attention`, the result has the last layer's attention to the source.
+        Sampling takes its seed from PyTorch's generator for the device.
         """
         if real is None and memories:
             real = np.ones(memories[0].shape[:2], bool)
@@ -98,27 +100,29 @@ class _Run:
         real: np.ndarray | None,
         attention: bool,
     ) -> None:
-        self._workspace, self._rules = workspace, rules
+        # Each sample is searched as a sentence of its own, and shares the keys and values of the source.
+        self._samples = 1 if rules.sampling is None else rules.beam
+        self._workspace, self._rules = workspace, rules if rules.sampling is None else rules._replace(beam=1)
         self._decoders = [Decoder(model.decoder, dtype, number) for number, model in enumerate(models)]
         self._models = models
         self._vocabulary = models[0].head.outputs
         self._sources = None if real is None else Sources(real)
         self._attending = [each for each in self._decoders if attention and each.cross_heads(-1) is not None]
-        self._ban_width = max(map(len, rules.banned), default=1)
+        self._ban_width = max(map(len, rules.bans), default=1)
 
     def check(self, first_tokens: np.ndarray, caps: np.ndarray, prefixes: np.ndarray, memories: int) -> None:
         rules, vocabulary = self._rules, self._vocabulary
-        if not 1 <= rules.beam <= MOST_BEAM:
-            raise UserError(f"The beam must be between 1 and {MOST_BEAM}, but is {rules.beam}.")
+        if not 1 <= (beam := rules.beam * self._samples) <= MOST_BEAM:
+            raise UserError(f"The beam must be between 1 and {MOST_BEAM}, but is {beam}.")
         if not rules.temperature > 0 or (caps < 1).any() or not all(rules.banned):
             raise ValueError("the temperature and the length caps must be positive, and no banned sequence empty")
         if any(model.head.outputs != vocabulary for model in self._models):
             raise UserError("The models of an ensemble must have the same target vocabulary, but their sizes differ.")
         named = [
-            rules.end,
+            0 if rules.end == -1 else rules.end,
             rules.last_token or 0,
             max(rules.penalised[0], 0),
-            *(x for ban in rules.banned for x in ban),
+            *(x for ban in rules.bans for x in ban),
         ]
         ids = np.concatenate([first_tokens, prefixes[prefixes >= 0], named])
         if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
@@ -129,7 +133,12 @@ class _Run:
     def start(
         self, first_tokens: np.ndarray, caps: np.ndarray, prefixes: np.ndarray, memories: Sequence[torch.Tensor]
     ) -> None:
-        workspace, sources, beam, batch = self._workspace, self._sources, self._rules.beam, len(first_tokens)
+        workspace, sources, beam = self._workspace, self._sources, self._rules.beam
+        spans = np.zeros((len(first_tokens), 2)) if sources is None else sources.spans
+        first_tokens, caps, prefixes, spans = (
+            np.repeat(each, self._samples, axis=0) for each in (first_tokens, caps, prefixes, spans)
+        )
+        batch = len(first_tokens)
         rows = workspace.capacity(batch * beam)
         entries = rows * min(_FIRST_STEPS, int(caps.max(initial=1)))
         workspace.grow(rows=rows, sentences=rows // beam, entries=entries, prefix_width=prefixes.shape[1])
@@ -140,10 +149,11 @@ class _Run:
             if sources is not None and decoder.side.stack.memory is not None:
                 decoder.read_source(workspace, memory, sources)
 
-        spans = np.zeros((batch, 2)) if sources is None else sources.spans
+        if self._rules.sampling is not None:
+            workspace.tensors["seed"].copy_(draw_seed(workspace.device))
         choices = np.full((batch, beam, 2), -1)
         choices[:, 0, 0], choices[:, 0, 1] = 0, first_tokens  # all hypotheses would be the same, so there is one
-        banned = [(-1,) * (self._ban_width - len(ban)) + tuple(ban) for ban in self._rules.banned]
+        banned = [(-1,) * (self._ban_width - len(ban)) + tuple(ban) for ban in self._rules.bans]
         for name, array in {
             "sentences": np.column_stack([spans, np.full(batch, prefixes.shape[1]), caps, np.zeros(batch)]),
             "prefixes": prefixes,
@@ -158,7 +168,7 @@ class _Run:
 
     def finish(self, batch: int, most_steps: int) -> Found:
         workspace, beam = self._workspace, self._rules.beam
-        watch, remaining, used = _Watch(workspace), batch, 0
+        watch, remaining, used = _Watch(workspace), batch * self._samples, 0
         for step in range(most_steps):
             if not remaining:
                 break
@@ -170,7 +180,8 @@ class _Run:
             workspace.run(key, lambda backend, slots=slots: self._step(backend, slots))  # type: ignore[misc]
             if (progress := watch.after_step()) is not None:
                 remaining, used = progress[REMAINING], progress[NEXT_ENTRY]
-        return Found(workspace, self._tables(), batch, beam, self._sources if self._attending else None)
+        attended = self._sources if self._attending else None
+        return Found(workspace, self._tables(), (batch, self._samples, beam), attended)
 
     def _check_position(self, step: int) -> None:
         fits = all(decoder.has_position(step) for decoder in self._decoders)
@@ -183,8 +194,9 @@ class _Run:
         layout = step_layout(sizes) | {
             "sentences": ((sizes.sentences, 5), "int32"),
             "prefixes": ((sizes.sentences, sizes.prefix_width), "int32"),
-            "banned": ((max(len(self._rules.banned), 1), self._ban_width), "int32"),
+            "banned": ((max(len(self._rules.bans), 1), self._ban_width), "int32"),
             "progress": ((4,), "int32"),
+            "seed": ((1,), "int64"),
             "survivors": ((sizes.sentences,), "int32"),
             "choices": ((sizes.rows, 2), "int32"),
             "choice_totals": ((sizes.rows,), "float32"),
@@ -217,7 +229,10 @@ class _Run:
                 logits = self._logits(backend, decoder, model, rows)
                 mix_probabilities(backend, logits, self._vocabulary, entries, mixed, True, rules.temperature)
             logits, rules = mixed, rules._replace(temperature=1.0)
-        close_step(backend, best_tokens(backend, logits, self._vocabulary, tables, rules), tables, rules)
+        candidates = best_tokens(backend, logits, self._vocabulary, tables, rules)
+        if rules.sampling is not None:
+            candidates = draw_token(backend, candidates, tables, rules.sampling, self._workspace.tensors["seed"])
+        close_step(backend, candidates, tables, rules)
 
     def _logits(self, backend: TorchBackend, decoder: Decoder, model: Model, rows: int) -> torch.Tensor:
         tensors = self._workspace.tensors

@@ -130,8 +130,8 @@ class Workspace:
     def in_use(self) -> Iterator[None]:
         """The tensors outlive the caller's modes, so they are made and written outside inference mode and autocast."""
         with (
-            taking_turns(capturer_for(self.device)),
             torch.inference_mode(False),
+            taking_turns(capturer_for(self.device)),
             torch.no_grad(),
             without_autocast(self.device),
         ):

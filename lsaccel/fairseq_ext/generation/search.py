@@ -1,4 +1,4 @@
-"""Hands `SequenceGenerator`'s greedy and beam search to the engine. Other searches stay in fairseq's own loop."""
+"""Hands `SequenceGenerator`'s beam search and sampling to the engine. Other searches stay in fairseq's own loop."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq.models.speech_to_text.s2t_transformer import TransformerDecoderScriptable
-from fairseq.search import BeamSearch
+from fairseq import search as searches
 from fairseq.sequence_generator import EnsembleModel, SequenceGenerator
 
-from lsaccel.engine.decoding import Found, Rules
+from lsaccel.engine.decoding import Found, Rules, Sampling
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.classes import altered, overridden, patched
 from lsaccel.fairseq_ext.length_cap import PerSentenceCap
@@ -27,6 +27,7 @@ logger = logging.getLogger("lsaccel")
 
 Hypotheses = list[list[dict[str, torch.Tensor]]]
 
+_SEARCHES = (searches.BeamSearch, searches.Sampling, PerSentenceCap)
 _SOURCE_KEYS = ("src_tokens", "source", "features")
 _DECODER_METHODS = ("forward", "extract_features", "extract_features_scriptable", "output_layer")
 _ENSEMBLE_METHODS = ("forward_decoder", "reorder_encoder_out", "reorder_incremental_state")
@@ -115,7 +116,15 @@ def _rules(generator: Any) -> Rules:
         banned=tuple((token,) for token in (generator.pad, *([] if suppressed is None else suppressed.tolist()))),
         temperature=generator.temperature,
         penalised=(generator.unk, generator.unk_penalty),
+        sampling=_sampling(generator.search),
     )
+
+
+def _sampling(search: Any) -> Sampling | None:
+    if not isinstance(search, searches.Sampling):
+        return None
+    # fairseq ignores top-k when it has top-p.
+    return Sampling(top_p=search.sampling_topp) if search.sampling_topp > 0 else Sampling(max(search.sampling_topk, 0))
 
 
 def _sources(outputs: list[Any], batch: int) -> tuple[list[torch.Tensor], np.ndarray | None] | None:
@@ -157,7 +166,7 @@ def _hypotheses(found: Found, generator: Any, prefix_tokens: torch.Tensor | None
 
 def _generator_obstacle(generator: Any) -> str | None:
     blocker = generator.repeat_ngram_blocker
-    if type(generator.search) not in (BeamSearch, PerSentenceCap):
+    if type(generator.search) not in _SEARCHES:
         return f"the search is {type(generator.search).__name__}"
     if generator.lm_model is not None or generator.match_source_len:
         return "--lm-path or --match-source-len is given"
@@ -167,8 +176,9 @@ def _generator_obstacle(generator: Any) -> str | None:
     if generator.beam_size > MOST_BEAM or (generator.beam_size >= generator.vocab_size - 1 and not generator.min_len):
         return f"the beam is {generator.beam_size}"
     return (
-        overridden(generator.search, ["step"], BeamSearch, PerSentenceCap)
-        or patched(BeamSearch, ["step"])
+        overridden(generator.search, ["step", "_sample_topp"] if _sampling(generator.search) else ["step"], *_SEARCHES)
+        or patched(searches.BeamSearch, ["step"])
+        or patched(searches.Sampling, ["step", "_sample_topp"])
         or altered(generator, ["_prefix_tokens", "finalize_hypos", "is_finished"], SequenceGenerator)
         or altered(generator.model, _ENSEMBLE_METHODS, EnsembleModel)
     )

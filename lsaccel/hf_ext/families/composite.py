@@ -42,7 +42,9 @@ class CompositeFamily(BartFamily):
         mask = {"attention_mask": given.pop("attention_mask")} if "attention_mask" in given else {}
         if len(given) != 1:
             raise Obstacle("it is not given exactly one input for its encoder")
-        encoded = model.encoder(*given.values(), **mask)[0]
+        return self.attended(model, model.encoder(*given.values(), **mask)[0], mask.get("attention_mask"))
+
+    def attended(self, model: PreTrainedModel, encoded: torch.Tensor, mask: torch.Tensor | None) -> Source:
         if hasattr(model, "enc_to_dec_proj"):
             encoded = model.enc_to_dec_proj(encoded)
-        return Source.of(encoded, mask.get("attention_mask"), model.encoder)
+        return Source.of(encoded, mask if "attention_mask" in self.source_names else None, model.encoder)

@@ -107,6 +107,10 @@ class Family(abc.ABC):
         """Makes features of a source that is not token ids, with stock's modules and under autograd."""
         raise NotImplementedError
 
+    def attended(self, model: PreTrainedModel, encoded: torch.Tensor, mask: torch.Tensor | None) -> Source:
+        """What the decoder attends to, given the encoder's output and the model's `attention_mask`."""
+        return Source.of(encoded) if mask is None else Source(encoded, on_host(mask.bool()))
+
     def called_modules(self, model: PreTrainedModel) -> Sequence[torch.nn.Module]:
         """Those that `front` calls. They are not described, so they may be changed in any way."""
         return ()

@@ -38,6 +38,9 @@ class WhisperFamily(BartFamily):
         rows = encoder.embed_positions(torch.arange(frames.shape[1], device=frames.device)) + frames
         return Source.of(dropout(rows, encoder.dropout, encoder.training))
 
+    def attended(self, model: PreTrainedModel, encoded: torch.Tensor, mask: torch.Tensor | None) -> Source:
+        return Source.of(encoded)
+
     def embedding_scale(self, stack: PreTrainedModel) -> float:
         return 1.0  # its stacks have an `embed_scale`, and do not use it
 
@@ -53,6 +56,9 @@ class Speech2TextFamily(BartFamily):
         source = Source.of(encoder.embed_scale * encoder.conv(_features(inputs)), inputs.get("attention_mask"), encoder)
         positions = encoder.embed_positions(to_device(~source.real, source.values.device).long())
         return source._replace(values=dropout(source.values + positions, encoder.dropout, encoder.training))
+
+    def attended(self, model: PreTrainedModel, encoded: torch.Tensor, mask: torch.Tensor | None) -> Source:
+        return Source.of(encoded, mask, model.model.encoder)
 
 
 def _features(inputs: Mapping[str, Any]) -> torch.Tensor:

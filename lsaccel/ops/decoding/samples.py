@@ -10,7 +10,8 @@ from lsaccel.ops.decoding.attention import decode_cross_attention, decode_self_a
 from lsaccel.ops.decoding.beams import close_step, open_step, trace_back
 from lsaccel.ops.decoding.candidates import best_tokens, mix_probabilities
 from lsaccel.ops.decoding.history import extend_ancestry, mean_attention
-from lsaccel.ops.decoding.tables import Rules, Tables
+from lsaccel.ops.decoding.sampling import draw_token
+from lsaccel.ops.decoding.tables import Rules, Sampling, Tables
 from lsaccel.ops.sample_inputs import Inputs, Sizes
 
 _SENTENCES, _BEAM, _VOCABULARY = 2, 2, 40
@@ -43,5 +44,8 @@ def decoding(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
         mean_attention(backend, scores, tables.sources, tables.entries, weights, heads.count)
         mix_probabilities(backend, logits, _VOCABULARY, tables.entries, mixed, False, 1.0)
         close_step(backend, best_tokens(backend, logits, _VOCABULARY, tables, rules), tables, rules)
+    sampling = Sampling(top_k=5, top_p=0.9)
+    candidates = best_tokens(backend, logits, _VOCABULARY, tables, rules._replace(sampling=sampling))
+    results.append(draw_token(backend, candidates, tables._replace(slots=zeros(_ROWS)), sampling, zeros(1, dtype="int64")).values)
     traced = trace_back(backend, inputs.tensor([[_ROWS, 2, 2, 0, 0]], "int32"), zeros(1, dtype="float32"), 2, tables)
     return [*results, weights, mixed, tables.endings, tables.ending_scores, *traced]

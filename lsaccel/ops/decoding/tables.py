@@ -1,4 +1,4 @@
-"""The rules of a beam search, and the tables in which it keeps its state on the device."""
+"""The rules of a search, and the tables in which it keeps its state on the device."""
 
 from __future__ import annotations
 
@@ -21,11 +21,18 @@ class Stop(enum.IntEnum):
     IMPOSSIBLE = 3  # when it could not score more at any length
 
 
+class Sampling(NamedTuple):
+    """Tokens that tie with the last one kept are kept too."""
+
+    top_k: int = 0  # only so many of the likeliest tokens, unless it is 0
+    top_p: float = 1.0  # and of those, only as many as it takes to reach this share of the probability
+
+
 class Rules(NamedTuple):
     """How a toolkit scores hypotheses and ends them. Ties go to the earlier hypothesis, then to the lower id."""
 
-    beam: int
-    end: int
+    beam: int  # with `sampling`, the number of independent samples
+    end: int  # -1 for none
     stop: Stop = Stop.FIRST_FINISHED
     length_penalty: float = 1.0  # a finished hypothesis scores its log-probability / length ** length_penalty
     min_tokens: int = 0  # the end token is banned until there are so many, except within the prefixes' columns
@@ -37,6 +44,15 @@ class Rules(NamedTuple):
     temperature: float = 1.0
     penalised: tuple[int, float] = (-1, 0.0)  # a token, and what is taken from its log-probability
     renormalise: bool = False  # the allowed tokens' probabilities sum to one
+    banned_once: tuple[int, tuple[int, ...]] = (-1, ())  # a step, and tokens that are banned only there
+    # Multiplies the negative score of a token that a hypothesis already has, and divides its positive one.
+    # Under a beam the scores are log-probabilities, and otherwise logits.
+    repetition_penalty: float = 1.0
+    sampling: Sampling | None = None
+
+    @property
+    def bans(self) -> list[tuple[int, ...]]:
+        return [*self.banned, *((token,) for token in self.banned_once[1])]
 
 
 class Tables(NamedTuple):
@@ -48,7 +64,7 @@ class Tables(NamedTuple):
 
     sentences: Tensor  # [sentences, 5]
     prefixes: Tensor  # [sentences, width]: forced tokens, or -1
-    banned: Tensor  # [sequences, width]: `Rules.banned`, each led by as many -1 as it takes
+    banned: Tensor  # [sequences, width]: `Rules.bans`, each led by as many -1 as it takes
     progress: Tensor  # [4]: the next step, the last step's slots, the first free entry, and unfinished sentences
     # What the last step chose, by its slots and rows.
     survivors: Tensor  # [slots]: the sentence, or -1 if it is done
