@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from lsaccel.engine.backend import draw_seed
 from lsaccel.engine.checks.snapshot import Snapshot, snapshot, transient
-from lsaccel.engine.decoding import Search
+from lsaccel.engine.decoding import IncrementalDecoder, Search
 from lsaccel.engine.params.weights import compute_dtype
 from lsaccel.engine.run.stage import Stage, TrainingStep
 from lsaccel.hf_ext import obstacles
@@ -44,6 +44,7 @@ class Runner:
         self._stages: dict[torch.nn.Module, Stage] = {}
         self._steps: dict[Smoothing, TrainingStep] = {}
         self._search: Search | None = None
+        self._stepper: IncrementalDecoder | None = None
         self._warned: set[str] = set()
 
     def warn_once(self, what: str, reason: object) -> None:
@@ -111,11 +112,22 @@ class Runner:
         """Gives back the memory of the graphs, which are captured again when they are next needed."""
         for step in self._steps.values():
             step.reset()
-        self._stages, self._steps, self._search = {}, {}, None
+        self._stages, self._steps, self._search, self._stepper = {}, {}, None, None
 
     def search(self) -> Search:
         self._search = self._search or Search([self.describe])
         return self._search
+
+    def stepper(self) -> IncrementalDecoder:
+        describe = functools.partial(self.family.describe_stack, self.family.decoder(self.model))
+        self._stepper = self._stepper or IncrementalDecoder(describe)
+        return self._stepper
+
+    def make_way(self) -> None:
+        """Gives up the memory of decoding, unless the device has plenty left for training."""
+        for decoding in (self._search, self._stepper):
+            if decoding is not None:
+                decoding.make_way()
 
 
 def runner_for(model: PreTrainedModel) -> Runner:

@@ -25,10 +25,11 @@ from lsaccel.hf_ext.inputs import (
     rows_for,
 )
 from lsaccel.hf_ext.runner import Runner, runner_for
+from lsaccel.hf_ext.stepping import CACHE_NAMES, SteppedCache
 
 _ARGUMENTS = (
     *("input_ids", "attention_mask", "encoder_hidden_states", "encoder_attention_mask"),
-    *("use_cache", "return_dict", "num_items_in_batch"),
+    *("use_cache", "return_dict", "num_items_in_batch", "labels"),
 )
 _INSPECTIONS = ("output_attentions", "output_hidden_states")
 
@@ -36,6 +37,9 @@ _INSPECTIONS = ("output_attentions", "output_hidden_states")
 @torch.compiler.disable
 def stack_forward(model: PreTrainedModel, stack: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
     runner, arguments = runner_for(model), named_arguments(type(stack), args, kwargs)
+    for cache in map(arguments.get, CACHE_NAMES):
+        if isinstance(cache, SteppedCache):
+            return cache.forward(arguments)
     is_encoder = stack is runner.family.encoder(model)
     if is_encoder or not _wants_cache(stack, arguments):
         try:
@@ -66,7 +70,7 @@ def _wants_cache(decoder: PreTrainedModel, arguments: Mapping[str, object]) -> b
     use_cache = arguments.get("use_cache")
     if use_cache is None:
         use_cache = decoder.config.use_cache and not decoder.training
-    return bool(use_cache) or any(arguments.get(name) is not None for name in ("cache", "past_key_values"))
+    return bool(use_cache) or any(arguments.get(name) is not None for name in CACHE_NAMES)
 
 
 def _forward(runner: Runner, stack: PreTrainedModel, arguments: Mapping[str, object], is_encoder: bool) -> ModelOutput:

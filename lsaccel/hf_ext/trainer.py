@@ -222,7 +222,7 @@ class Trainer(transformers.Trainer):
         with self._using_model():
             output = super().evaluation_loop(*args, **kwargs)
         if self._runner is not None and self.is_in_train:
-            self._runner.search().make_way()
+            self._runner.make_way()
         return output
 
     def prediction_step(

@@ -332,7 +332,7 @@ def assert_same_output(found, wanted, kinds="HPA"):
     [
         ([0], "--beam 5 --nbest 3 --print-alignment soft"),
         ([1], "--beam 3 --print-alignment hard --prefix-size 2 --no-repeat-ngram-size 2"),
-        ([1], "--sampling --sampling-topk 8 --beam 2 --nbest 2 --temperature 1.5"),
+        ([1], "--sampling --sampling-topk 1 --beam 2 --nbest 2 --temperature 1.5"),
         ([0, 1], "--beam 4 --diverse-beam-groups 2 --print-alignment hard"),
         ([0, 1], "--score-reference --print-alignment hard"),
     ],

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from fairseq.models.transformer_lm import TransformerLanguageModelConfig
-from fairseq.search import BeamSearch, Sampling
+from fairseq.search import BeamSearch, DiverseBeamSearch, Sampling
 from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
 
 from lsaccel.engine.decoding.workspace import Workspace
@@ -33,6 +33,7 @@ from tests.fairseq_ext.trainer_runs import STAND_IN_GRAPHS, script
 from tests.support import stand_in_graphs
 from tests.support.alterations import patch
 from tests.support.backends import EmulatedBackend
+from tests.support.distributions import p_value
 from tests.support.fairseq_runs import load_checkpoint, train
 from tests.support.stand_in_graphs import graph_device, stand_in_capturer  # noqa: F401
 
@@ -210,7 +211,7 @@ def test_ties_go_to_the_lower_id_and_nan_is_named(graph_device):  # noqa: F811
         generator.generate(None, sample)
 
 
-@pytest.mark.parametrize("cause", ["sampling", "hook", "probabilities", "patched search"])
+@pytest.mark.parametrize("cause", ["diverse beams", "hook", "probabilities", "patched search"])
 def test_fairseqs_loop_serves_what_the_engine_would_bypass(cause, loops, stand_in_capturer, monkeypatch):  # noqa: F811
     stock, results = model(), []
     if cause == "patched search":
@@ -220,12 +221,29 @@ def test_fairseqs_loop_serves_what_the_engine_would_bypass(cause, loops, stand_i
             each.decoder.output_projection.register_forward_hook(lambda module, inputs, logits: 2 * logits)
         if cause == "probabilities":
             each.get_normalized_probs = lambda output, **_: (2 * output[0]).log_softmax(dim=-1)
-        strategy = Sampling(DICTIONARY, sampling_topk=4) if cause == "sampling" else None
+        strategy = DiverseBeamSearch(DICTIONARY, 2, 0.5) if cause == "diverse beams" else None
         torch.manual_seed(0)
         generator = SequenceGenerator([each], DICTIONARY, beam_size=2, max_len_b=6, search_strategy=strategy)
         results.append(generator.generate(None, make_sample()))
     assert_same(*results)
     assert len(loops) == 2
+
+
+@pytest.mark.parametrize("limits", [{}, {"sampling_topk": 4}, {"sampling_topp": 0.6, "sampling_topk": 2}], ids=str)
+def test_samples_have_stocks_distribution_and_scores(limits, loops):
+    stock, sample, results = model(), make_sample([4, 6], [3, 3]), []
+    options = {"beam_size": 25, "max_len_b": 2, "temperature": 1.3, "unk_penalty": 1.0}
+    for each in (stock, fused_copy(stock)):
+        torch.manual_seed(0)
+        generator = SequenceGenerator([each], DICTIONARY, search_strategy=Sampling(DICTIONARY, **limits), **options)
+        found = [pair for _ in range(12) for pair in enumerate(generator.generate(None, sample))]
+        assert all(sorted(own, key=lambda drawn: -drawn["score"]) == own for _, own in found)
+        results.append([((index, *drawn["tokens"].tolist()), drawn) for index, own in found for drawn in own])
+    assert generator not in loops and len(results[0]) == len(results[1])
+    assert p_value(*([key for key, _ in drawn] for drawn in results)) > 1e-3
+    wanted, found = map(dict, results)
+    for key in wanted.keys() & found.keys():
+        assert_same([[found[key]]], [[wanted[key]]])
 
 
 def test_a_copy_such_as_the_ema_searches_with_its_own_weights(loops, graph_device):  # noqa: F811

@@ -7,6 +7,7 @@ import transformers
 from lsaccel import hf_ext
 from tests.hf_ext.models import END, FAMILIES, PAD, collate, pair, sentences, warnings_in
 from tests.hf_ext.runs import make_trainer
+from tests.support.distributions import p_value
 
 SUMMARISING = {
     "num_beams": 4,
@@ -56,6 +57,12 @@ def test_greedy_and_beam_search_give_stocks_tokens(family, caplog):
         {"num_beams": 3, "decoder_input_ids": torch.tensor([[END, 5, 6 + index] for index in range(4)])},
         {"num_beams": 2, "pad_token_id": 0, "no_repeat_ngram_size": 1},
         {"max_length": None, "forced_eos_token_id": END},
+        {"repetition_penalty": 1.7},
+        {"repetition_penalty": 1.7, "num_beams": 3},
+        {"repetition_penalty": 0.6, "num_beams": 3, "renormalize_logits": True},
+        {"begin_suppress_tokens": list(range(2, 50)), "forced_bos_token_id": 7},
+        {"eos_token_id": -1, "num_beams": 2},
+        {"do_sample": True, "top_k": 1},
     ],
     ids=lambda settings: "+".join(settings),
 )
@@ -67,10 +74,10 @@ def test_the_usual_settings_act_as_in_stock(settings, caplog):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"do_sample": True}, "sample"),
-        ({"repetition_penalty": 1.5, "num_beams": 2}, "RepetitionPenaltyLogitsProcessor"),
+        ({"do_sample": True, "num_beams": 2}, "samples under a beam"),
+        ({"encoder_no_repeat_ngram_size": 1, "labels": torch.ones(4, 2)}, "EncoderNoRepeatNGramLogitsProcessor"),
         ({"eos_token_id": [END, 5]}, "several tokens"),
-        ({"prefix_allowed_tokens_fn": lambda sentence, ids: [4, 5 + sentence]}, "prefix_allowed_tokens_fn"),
+        ({"prefix_allowed_tokens_fn": lambda sentence, ids: [4, 5 + sentence]}, "PrefixConstrainedLogitsProcessor"),
         ({"max_length": 90, "forced_bos_token_id": END}, "forced first tokens"),
     ],
 )
@@ -80,6 +87,27 @@ def test_anything_else_is_stocks_with_one_warning(settings, reason, caplog):
         assert_same_tokens(model, stock, **settings)
     (warning,) = warnings_in(caplog)
     assert reason in warning
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 0, "temperature": 0.4},
+        {"top_k": 6, "top_p": 0.7, "repetition_penalty": 3.0},
+        {"top_k": 0, "top_p": 0.7, "temperature": 0.7, "suppress_tokens": list(range(3, 40))},
+    ],
+    ids=lambda settings: "+".join(settings),
+)
+def test_samples_have_stocks_distribution_and_a_seed_repeats_them(settings, caplog):
+    def draw(model, seed, count=600, **changes):
+        torch.manual_seed(seed)
+        options = settings | changes | {"do_sample": True, "max_length": 3, "num_return_sequences": count}
+        return list(map(tuple, model.generate(torch.tensor([[5, 9, END]]), **options).tolist()))
+
+    model, stock = generators("bart")
+    own = draw(model, 0)
+    assert p_value(own, draw(stock, 1)) > 1e-3 > p_value(own, draw(stock, 1, temperature=0.2))
+    assert draw(model, 0, 20) == own[:20] != draw(model, 1, 20) and warnings_in(caplog) == []
 
 
 def test_a_first_token_that_takes_no_position_is_left_to_stock(caplog):

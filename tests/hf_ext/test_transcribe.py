@@ -52,7 +52,13 @@ def test_greedy_and_beam_search_give_stocks_tokens(family, caplog):
     del batch["labels"]
     hf_ext.convert(model)
     for beams in (1, 3):
-        settings = {"num_beams": beams, "max_length": 7, "suppress_tokens": [PAD], "eos_token_id": END}
+        settings = {
+            "num_beams": beams,
+            "max_length": 7,
+            "suppress_tokens": [PAD],
+            "eos_token_id": END,
+            "forced_eos_token_id": END,
+        }
         assert model.generate(**batch, **settings).tolist() == stock.generate(**batch, **settings).tolist()
     assert warnings_in(caplog) == []
 
@@ -62,7 +68,7 @@ def test_greedy_and_beam_search_give_stocks_tokens(family, caplog):
     [
         {},
         {"language": ["de", "en", "fr", "de"], "task": "translate", "num_beams": 3},
-        {"language": "de", "prompt_ids": torch.tensor([47, 5, 8]), "num_beams": 2, "num_return_sequences": 2},
+        {"language": "de", "prompt_ids": torch.tensor([47, 5, 8]), "num_beams": 2, "no_repeat_ngram_size": 1},
     ],
     ids=["detected language", "given languages", "prompt"],
 )

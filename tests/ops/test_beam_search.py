@@ -9,7 +9,8 @@ from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.ops.decoding.beams import close_step, open_step, trace_back
 from lsaccel.ops.decoding.candidates import best_tokens, mix_probabilities
 from lsaccel.ops.decoding.history import extend_ancestry
-from lsaccel.ops.decoding.tables import FINISHED, REMAINING, Rules, Stop, Tables
+from lsaccel.ops.decoding.sampling import draw_token
+from lsaccel.ops.decoding.tables import FINISHED, REMAINING, Rules, Sampling, Stop, Tables
 
 END, STATES = 2, 11
 PREFIXES = [[-1, -1], [5, -1], [4, 3]]
@@ -27,7 +28,7 @@ def make_logits(vocabulary, dtype, seed=0):
 def search(backend, models, vocabulary, rules, caps, prefixes=None):
     """Each sentence's (tokens, score), best first. Sentence i starts from token i % vocabulary."""
     batch, beam, steps, device = len(caps), rules.beam, max(caps), backend.torch_device
-    rows, width = batch * beam, max(map(len, rules.banned), default=1)
+    rows, width = batch * beam, max(map(len, rules.bans), default=1)
 
     def ints(values):
         return torch.tensor(values, dtype=torch.int32, device=device)
@@ -37,7 +38,7 @@ def search(backend, models, vocabulary, rules, caps, prefixes=None):
 
     tables = Tables(
         ints([[0, 0, 0 if prefixes is None else 2, cap, 0] for cap in caps]),
-        *(ints(prefixes or [[0]] * batch), ints([[-1] * (width - len(ban)) + [*ban] for ban in rules.banned] or [[0]])),
+        *(ints(prefixes or [[0]] * batch), ints([[-1] * (width - len(ban)) + [*ban] for ban in rules.bans] or [[0]])),
         *(ints([0, batch, 0, batch]), ints(range(batch))),
         ints([[0, row // beam % vocabulary] if row % beam == 0 else [-1, -1] for row in range(rows)]),
         *(torch.zeros(rows, device=device), junk(rows), junk(1), junk(batch), *(junk(rows) for _ in range(4))),
@@ -56,7 +57,10 @@ def search(backend, models, vocabulary, rules, caps, prefixes=None):
             for number, each in enumerate([logits, *others]):
                 mix_probabilities(backend, each, vocabulary, tables.entries, mixed, number > 0, 1.0)
             logits = mixed
-        close_step(backend, best_tokens(backend, logits, vocabulary, tables, rules), tables, rules)
+        candidates = best_tokens(backend, logits, vocabulary, tables, rules)
+        if rules.sampling is not None:
+            candidates = draw_token(backend, candidates, tables, rules.sampling, torch.tensor([7], device=device))
+        close_step(backend, candidates, tables, rules)
         slots = max(remaining, 1)
     assert not tables.progress[REMAINING]
     places = [s * beam + i for s, count in enumerate(tables.sentences[:, FINISHED].tolist()) for i in range(count)]
@@ -74,6 +78,9 @@ def next_scores(models, vocabulary, rules, history, cap, prefix):
     step = len(history) - 1
     logits = torch.stack([model[(history[-1] + 3 * step) % STATES, :vocabulary].double() for model in models])
     scores = (logits / rules.temperature).softmax(dim=1).mean(dim=0).log()
+    seen, zero = list(set(history)), 0 if rules.beam > 1 else logits[0].logsumexp(dim=0)
+    raw = scores[seen] + zero
+    scores[seen] = torch.where(raw < 0, raw * rules.repetition_penalty, raw / rules.repetition_penalty) - zero
     scores[rules.penalised[0]] -= rules.penalised[1]
     forced = prefix[step] if step < len(prefix) else -1
     forced = rules.last_token if step + 1 == cap and rules.last_token is not None else forced
@@ -82,7 +89,11 @@ def next_scores(models, vocabulary, rules, history, cap, prefix):
     if forced >= 0:
         scores[torch.arange(vocabulary) != forced] = -math.inf
     else:
-        for *before, token in [*rules.banned, *seen, *[(END,)] * (len(prefix) <= step < rules.min_tokens)]:
+        for *before, token in [
+            *(rules.bans if step == rules.banned_once[0] else rules.banned),
+            *seen,
+            *[(END,)] * (len(prefix) <= step < rules.min_tokens),
+        ]:
             if not before or history[-len(before) :] == before:
                 scores[token] = -math.inf
     return scores.log_softmax(dim=0) if rules.renormalise or (forced >= 0 and rules.free_forcing) else scores
@@ -123,6 +134,8 @@ CASES = {
     "enough": (21, Rules(3, END, Stop.ENOUGH, 2.0, last_token=END, free_forcing=True, no_repeat_ngram=2)),
     "unlikely": (21, Rules(3, END, Stop.UNLIKELY, 1.5, banned=((4, 5), (3,), (5, 4, 4)), renormalise=True)),
     "impossible": (21, Rules(2, END, Stop.IMPOSSIBLE, 1.0, prompt=1, no_repeat_ngram=1)),
+    "penalty on logits": (21, Rules(1, END, min_tokens=8, repetition_penalty=1.2, banned_once=(2, (3, 4, 5)))),
+    "penalty under a beam": (8203, Rules(2, END, min_tokens=5, repetition_penalty=0.5)),
     "wider than the vocabulary": (6, Rules(9, END, last_token=END)),
     "two slices": (8203, Rules(2, END, last_token=END, penalised=(8200, -9.0), banned=((8200, 8200), (4,)))),
 }
@@ -135,6 +148,16 @@ def test_searches_are_those_of_a_plain_beam_search(case, kernel_backend):
     wanted = [plain_search(models, vocabulary, rules, first, caps[first], PREFIXES[first]) for first in range(3)]
     for backend in (ReferenceBackend(), kernel_backend):
         assert_same(search(backend, models, vocabulary, rules, caps, PREFIXES), wanted)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "sampling"), [(8203, Sampling()), (8203, Sampling(9, 0.8)), (21, Sampling(top_p=0.6))], ids=str
+)
+def test_the_kernel_draws_what_the_reference_does(vocabulary, sampling, kernel_backend):
+    models, rules = [make_logits(vocabulary, torch.float16)], Rules(1, END, banned=((4,),), sampling=sampling)
+    wanted = search(ReferenceBackend(), models, vocabulary, rules, [3, 1, 2])
+    assert_same(search(kernel_backend, models, vocabulary, rules, [3, 1, 2]), wanted)
+    assert wanted != search(ReferenceBackend(), models, vocabulary, rules._replace(sampling=None), [3, 1, 2])
 
 
 def test_each_way_of_stopping_finds_better_hypotheses_than_the_one_before():

@@ -1,4 +1,4 @@
-"""Generation for any described model: beam search and sampling inside CUDA graphs, and a decoder for searches that run outside."""
+"""Generation for any described model: searches inside CUDA graphs, and a decoder for those that run outside."""
 
 from lsaccel.engine.decoding.incremental import DecodingCache, IncrementalDecoder
 from lsaccel.engine.decoding.results import Found

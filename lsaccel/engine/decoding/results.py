@@ -20,7 +20,9 @@ class Found:
     The `packed` tensors hold them one after another. The properties are padded to `[sentences, beam, ...]`.
     """
 
-    def __init__(self, workspace: Workspace, tables: Tables, shape: tuple[int, int, int], attended: Sources | None) -> None:
+    def __init__(
+        self, workspace: Workspace, tables: Tables, shape: tuple[int, int, int], attended: Sources | None
+    ) -> None:
         """`shape` is the number of sentences, of searches for each, and of hypotheses in a search."""
         batch, beam = shape[0], shape[1] * shape[2]
         counts = tables.sentences[: batch * shape[1]].cpu().numpy()[:, FINISHED]

@@ -1,4 +1,4 @@
-"""Beam search and sampling on the device. A whole step is one graph, and the host only watches how many sentences are left."""
+"""Searches on the device. A whole step is one graph, and the host only watches how many sentences are left."""
 
 from __future__ import annotations
 

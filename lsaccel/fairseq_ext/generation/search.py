@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from fairseq.models.speech_to_text.s2t_transformer import TransformerDecoderScriptable
 from fairseq import search as searches
+from fairseq.models.speech_to_text.s2t_transformer import TransformerDecoderScriptable
 from fairseq.sequence_generator import EnsembleModel, SequenceGenerator
 
 from lsaccel.engine.decoding import Found, Rules, Sampling

@@ -111,6 +111,10 @@ class Family(abc.ABC):
         """What the decoder attends to, given the encoder's output and the model's `attention_mask`."""
         return Source.of(encoded) if mask is None else Source(encoded, on_host(mask.bool()))
 
+    def returns_cache(self, model: PreTrainedModel, source: object) -> bool:
+        """Whether `generate` hands the caller its cache under `return_dict_in_generate`."""
+        return True
+
     def called_modules(self, model: PreTrainedModel) -> Sequence[torch.nn.Module]:
         """Those that `front` calls. They are not described, so they may be changed in any way."""
         return ()

@@ -41,6 +41,9 @@ class WhisperFamily(BartFamily):
     def attended(self, model: PreTrainedModel, encoded: torch.Tensor, mask: torch.Tensor | None) -> Source:
         return Source.of(encoded)
 
+    def returns_cache(self, model: PreTrainedModel, source: object) -> bool:
+        return not isinstance(source, torch.Tensor) or source.shape[-1] <= 2 * model.config.max_source_positions
+
     def embedding_scale(self, stack: PreTrainedModel) -> float:
         return 1.0  # its stacks have an `embed_scale`, and do not use it
 

@@ -46,6 +46,8 @@ def decoding(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
         close_step(backend, best_tokens(backend, logits, _VOCABULARY, tables, rules), tables, rules)
     sampling = Sampling(top_k=5, top_p=0.9)
     candidates = best_tokens(backend, logits, _VOCABULARY, tables, rules._replace(sampling=sampling))
-    results.append(draw_token(backend, candidates, tables._replace(slots=zeros(_ROWS)), sampling, zeros(1, dtype="int64")).values)
+    results.append(
+        draw_token(backend, candidates, tables._replace(slots=zeros(_ROWS)), sampling, zeros(1, dtype="int64")).values
+    )
     traced = trace_back(backend, inputs.tensor([[_ROWS, 2, 2, 0, 0]], "int32"), zeros(1, dtype="float32"), 2, tables)
     return [*results, weights, mixed, tables.endings, tables.ending_scores, *traced]

@@ -16,7 +16,9 @@ _THREADS = 512
 _KERNEL = Kernel("decoding/sampling.cu", "draw_token", (("THREADS", _THREADS),))
 
 
-def draw_token(backend: Backend, candidates: Candidates, tables: Tables, sampling: Sampling, seed: Tensor) -> Candidates:
+def draw_token(
+    backend: Backend, candidates: Candidates, tables: Tables, sampling: Sampling, seed: Tensor
+) -> Candidates:
     """Leaves one candidate in each row, for a search with a beam of one. `seed` is one int64."""
     rows, slices, count = backend.shape(candidates.values)
     args = (
