@@ -20,7 +20,7 @@ from lsaccel.hf_ext.methods import has_stock_method, is_replaced, method_for
 from lsaccel.hf_ext.obstacles import model_obstacle, projection_obstacle, warn_of_stock
 from lsaccel.hf_ext.runner import runner_for
 from lsaccel.hf_ext.shortcuts import train, zero_grad
-from lsaccel.hf_ext.stacks import stack_forward
+from lsaccel.hf_ext.stacks import lent_stacks, stack_forward
 from lsaccel.hf_ext.whole_model import LOSS_ONLY, model_forward
 
 Module = TypeVar("Module", bound=torch.nn.Module)
@@ -67,8 +67,7 @@ def lent_forward(model: torch.nn.Module, wrap: Callable[[Any], object]) -> Itera
     with contextlib.ExitStack() as loans:
         if not is_converted(model):
             family = runner_for(model).family
-            for stack in family.stacks(model):
-                loans.enter_context(lent(stack, "forward", method_for(stack, "forward", stack_forward, model)))
+            loans.enter_context(lent_stacks(model))
             for loan in _methods(model, _FOR_TRAINING):
                 loans.enter_context(lent(*loan))
             if has_stock_method(model, "forward", family.model_class):

@@ -20,6 +20,7 @@ from lsaccel.hf_ext.inputs import read_ids, refuse_other_arguments
 from lsaccel.hf_ext.methods import has_stock_method
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.search_rules import rules_for
+from lsaccel.hf_ext.stacks import lent_stacks
 from lsaccel.hf_ext.stepping import CACHE_NAMES, SteppedCache
 
 # Transformers hands none of these to a search that stands in for its own.
@@ -48,7 +49,8 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> object:
         runner.check_whole_model()
         own_steps = next((name for name in _OWN_STEPS if kwargs.get(name)), None)
         returns_cache = runner.family.returns_cache(model, args[0] if args else kwargs.get(model.main_input_name))
-        return stock(**kwargs | {"custom_generate": functools.partial(_decode, runner, own_steps, returns_cache)})
+        with runner.generating, lent_stacks(model):
+            return stock(**kwargs | {"custom_generate": functools.partial(_decode, runner, own_steps, returns_cache)})
     except Obstacle as reason:
         runner.warn_once("this call of generate", reason)
     return stock(**kwargs)

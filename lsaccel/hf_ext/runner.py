@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Runner:
         self._steps: dict[Smoothing, TrainingStep] = {}
         self._search: Search | None = None
         self._stepper: IncrementalDecoder | None = None
+        self.generating = threading.RLock()  # so that no thread takes the stacks' methods back during another's search
         self._warned: set[str] = set()
 
     def warn_once(self, what: str, reason: object) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ from lsaccel.hf_ext.inputs import (
     refuse_other_arguments,
     rows_for,
 )
+from lsaccel.hf_ext.lending import lent
+from lsaccel.hf_ext.methods import is_replaced, method_for
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.stepping import CACHE_NAMES, SteppedCache
 
@@ -49,6 +52,16 @@ def stack_forward(model: PreTrainedModel, stack: PreTrainedModel, /, *args: obje
         else:
             return output.to_tuple() if arguments.get("return_dict", stack.config.return_dict) is False else output
     return type(stack).forward(stack, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def lent_stacks(model: PreTrainedModel) -> Iterator[None]:
+    """Puts the model's stacks on the engine for a while, unless they are on it already."""
+    with contextlib.ExitStack() as loans:
+        for stack in runner_for(model).family.stacks(model):
+            if not is_replaced(stack, "forward"):
+                loans.enter_context(lent(stack, "forward", method_for(stack, "forward", stack_forward, model)))
+        yield
 
 
 def named_arguments(module_class: type, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, object]:

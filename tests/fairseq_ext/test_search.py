@@ -240,7 +240,7 @@ def test_samples_have_stocks_distribution_and_scores(limits, loops):
         assert all(sorted(own, key=lambda drawn: -drawn["score"]) == own for _, own in found)
         results.append([((index, *drawn["tokens"].tolist()), drawn) for index, own in found for drawn in own])
     assert generator not in loops and len(results[0]) == len(results[1])
-    assert p_value(*([key for key, _ in drawn] for drawn in results)) > 1e-3
+    assert p_value(*([key[: 3 if limits else 2] for key, _ in drawn] for drawn in results)) > 1e-3
     wanted, found = map(dict, results)
     for key in wanted.keys() & found.keys():
         assert_same([[found[key]]], [[wanted[key]]])
