@@ -1,4 +1,7 @@
-"""The `ls_` names: fused forms of stock's Transformer architectures, its label-smoothed criterion and its Adam."""
+"""The `ls_` names: fused forms of stock's Transformer architectures, its label-smoothed criterion and its Adam.
+
+`muon` is registered here too.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from fairseq.optim.adam import FairseqAdam, FairseqAdamConfig
 from lsaccel.fairseq_ext.criterion import LSLabelSmoothedCrossEntropyCriterion
 from lsaccel.fairseq_ext.model import linear_attention
 from lsaccel.fairseq_ext.model.convert import fuse_model
+from lsaccel.fairseq_ext.trainer.muon import LSMuon, MuonConfig
 
 
 class _FusedModel:
@@ -60,3 +64,5 @@ def register() -> None:
         LSLabelSmoothedCrossEntropyCriterion
     )
     optim.register_optimizer("ls_adam", dataclass=FairseqAdamConfig)(LSAdam)
+    if "muon" not in optim.OPTIMIZER_REGISTRY:  # a fork of fairseq keeps its own
+        optim.register_optimizer("muon", dataclass=MuonConfig)(LSMuon)

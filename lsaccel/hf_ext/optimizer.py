@@ -1,17 +1,20 @@
-"""The trainer's AdamW, which clips the gradients in the same pass that applies them."""
+"""The fused forms of the optimizers that transformers' trainer uses."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
 
 import torch
 
 from lsaccel.optim import FusedAdam
 
 
-class TrainerAdamW(FusedAdam):
-    _norm: torch.Tensor | None = None
+def fuse_optimizer(optimizer: torch.optim.Optimizer, created: bool) -> torch.optim.Optimizer:
+    """The optimizer to train with. `created` says that the trainer has just made it, so that nobody else holds it."""
+    if created and type(optimizer) is torch.optim.AdamW:
+        return TrainerAdamW.replacing(optimizer)
+    return optimizer
 
+
+class TrainerAdamW(FusedAdam):
     @classmethod
     def replacing(cls, stock: torch.optim.AdamW) -> TrainerAdamW:
         """With the groups and settings of an optimizer that has not yet made a step."""
@@ -21,14 +24,3 @@ class TrainerAdamW(FusedAdam):
         # After an fp16 overflow, Accelerate holds the schedule back only if the scaler had to skip `step` itself.
         optimizer._step_supports_amp_scaling = bool(stock.defaults["fused"])
         return optimizer
-
-    def clip_next_step(self, max_norm: float, device: torch.device) -> torch.Tensor:
-        """Returns a tensor that the step will fill with the gradients' norm before clipping."""
-        self._max_grad_norm, self._norm = max_norm, torch.full((), torch.inf, device=device)
-        return self._norm
-
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
-        loss = super().step(closure)
-        if self._norm is not None and self.grad_norm is not None:
-            self._norm.copy_(self.grad_norm)
-        return loss

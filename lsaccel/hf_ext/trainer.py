@@ -25,10 +25,11 @@ from lsaccel.hf_ext.fsmt import mend_batch
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError
 from lsaccel.hf_ext.loading import keep_batches_on_host
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
-from lsaccel.hf_ext.optimizer import TrainerAdamW
+from lsaccel.hf_ext.optimizer import fuse_optimizer
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.skipping import SkippedUpdates
 from lsaccel.hf_ext.whole_model import loss_alone
+from lsaccel.optim.base import BaseOptimizer
 from lsaccel.optim.reducer import GradientReducer
 
 logger = logging.getLogger("lsaccel")
@@ -165,10 +166,10 @@ class Trainer(transformers.Trainer):
                 vars(each).pop("_is_accelerate_prepared", None)
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
-        creating = self.optimizer is None and self._runner is not None
+        creating = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
-        if creating and type(optimizer) is torch.optim.AdamW:
-            self.optimizer = TrainerAdamW.replacing(optimizer)
+        if self._runner is not None:
+            self.optimizer = fuse_optimizer(optimizer, creating)
         return self.optimizer
 
     # Batches stay on the host until they are needed, and go to the GPU without waiting for it.
@@ -326,9 +327,9 @@ class Trainer(transformers.Trainer):
             return None
         return optimizer.clip_next_step(max_norm, self.args.device)
 
-    def _fused_optimizer(self) -> TrainerAdamW | None:
+    def _fused_optimizer(self) -> BaseOptimizer | None:
         optimizer = getattr(self.optimizer, "optimizer", None)
-        return optimizer if isinstance(optimizer, TrainerAdamW) else None
+        return optimizer if isinstance(optimizer, BaseOptimizer) else None
 
     def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
         if self._skipped is not None and ("loss" in logs or "train_loss" in logs) and (count := self._skipped.read()):

@@ -17,7 +17,7 @@ from lsaccel.engine.graphs.capture import Capturer, Pool, Recording, capturer_fo
 from lsaccel.engine.params.weights import autocast_dtype
 from lsaccel.engine.torch_private import tree_flatten, tree_map_only, tree_unflatten, version
 from lsaccel.nn.tracing import untraced
-from lsaccel.optim import FusedAdam
+from lsaccel.optim.base import BaseOptimizer
 
 logger = logging.getLogger("lsaccel")
 
@@ -33,7 +33,7 @@ class _Graph(NamedTuple):
     inputs: list[Any]
     changed_inputs: list[int]  # those that the step writes to
     outputs: Any
-    optimizers: list[FusedAdam]
+    optimizers: list[BaseOptimizer]
 
 
 def graphed(step: Callable[Arguments, Result], *, warmup: int = 1, max_graphs: int = 64) -> Callable[Arguments, Result]:
@@ -131,7 +131,7 @@ class _Replayer:
         if len(self._graphs) + 1 == self._max_graphs:
             logger.warning("captured %d graphs; steps of any further shape will run without one", self._max_graphs)
         changed = [index for index, count in _versions(inputs).items() if count != versions[index]]
-        return _Graph(recording, inputs, changed, outputs[0], [o for o in optimizers if isinstance(o, FusedAdam)])
+        return _Graph(recording, inputs, changed, outputs[0], [o for o in optimizers if isinstance(o, BaseOptimizer)])
 
 
 def _replay(graph: _Graph, leaves: list[Any]) -> Any:

@@ -35,7 +35,9 @@ class Settings(NamedTuple):
     clip_epsilon: Any = 0.0  # clipping multiplies by min(1, max_norm / (norm + clip_epsilon))
 
 
-class _Coefficients(NamedTuple):
+class Coefficients(NamedTuple):
+    """One parameter's row of what `adam_coefficients` returns. The other update rules read the first two."""
+
     active: float
     scale: float
     l2: float
@@ -82,7 +84,7 @@ def adam_coefficients(
     expect(backend, "loss_scale", loss_scale, (1,), "float32")
     expect(backend, "skip", skip, (1,), "float32")
     entry = kernel("optim/adam.cu", "adam_coefficients", "float32", **_defines(amsgrad=False, follow_copy=False))
-    result = Out((slots, len(_Coefficients._fields)), "float64")
+    result = Out((slots, len(Coefficients._fields)), "float64")
     args = (settings, groups, norm, loss_scale, skip, Int(slots), InOut(steps), result)
     steps, coefficients = backend.run(Call(entry, (ceil_div(slots, _THREADS),), _THREADS, args, _adam_coefficients))
     return coefficients, steps
@@ -106,7 +108,7 @@ def adam_update(
     """
     dtype = backend.dtype(gradients)
     expect(backend, "gradients", gradients, (None,), dtype)
-    expect(backend, "coefficients", coefficients, (None, len(_Coefficients._fields)), "float64")
+    expect(backend, "coefficients", coefficients, (None, len(Coefficients._fields)), "float64")
     if (copy is None) != (dtype == wide(dtype)):
         raise ValueError(f"16-bit gradients, and no others, need a copy of the weights; these are {dtype}")
     (size,) = backend.shape(gradients)
@@ -178,7 +180,7 @@ def _adam_update(
     copy: np.ndarray | None,
     followed_dtype: str | None = None,
 ) -> None:
-    rows = [_Coefficients(*row) for row in coefficients.tolist()]
+    rows = [Coefficients(*row) for row in coefficients.tolist()]
     with np.errstate(all="ignore"):
         for start, end, slot, shift in list_tiles(tiles, size):  # a tile at a time stays in the cache
             c = rows[slot]

@@ -44,6 +44,7 @@ from lsaccel.ops.linear_attention import (
 )
 from lsaccel.ops.linear_attention.gated_norm import HeadNorm, gated_norm_backward, gated_norm_forward
 from lsaccel.ops.linear_attention.step import Lineage, linear_attention_step
+from lsaccel.ops.muon import Matrices, Place, muon_direction, muon_update
 from lsaccel.ops.padded_rows import narrow_ids, padded_bounds, padded_positions
 from lsaccel.ops.product.samples import products
 from lsaccel.ops.sample_inputs import LENGTHS as _LENGTHS
@@ -221,6 +222,20 @@ def _adam(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     return results
 
 
+def _muon(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    size, state_dtype = 5000, wide(inputs.dtype)
+    settings = inputs.tensor([Settings(0.5, 0.95, 0.0, weight_decay=0.1)], "float64")
+    coefficients, _ = adam_coefficients(backend, settings, inputs.tensor([3], "int64"))
+    places = inputs.tensor([Place(0, 0, size, 0), Place(0, 0, 0, size)], "int64")
+    shared = backend, coefficients, settings, Matrices(places, size, aligned=True)
+    momenta, weights = (inputs.normal(2 * size, dtype=state_dtype) for _ in range(2))
+    momenta, _ = muon_direction(
+        *shared, inputs.normal(2 * size), momenta, True, inputs.normal(2, size, dtype="float16")
+    )
+    copy = None if inputs.dtype == state_dtype else inputs.normal(2 * size)
+    return [momenta, *muon_update(*shared, inputs.normal(2, size, dtype="float16"), 2.0, weights, copy)]
+
+
 SAMPLES: dict[str, Sample] = {
     "embedding": _embedding,
     "layer norm": _layer_norm,
@@ -240,6 +255,7 @@ SAMPLES: dict[str, Sample] = {
     "dropout": _dropout,
     "softmax": _softmax,
     "Adam": _adam,
+    "Muon": _muon,
 }
 
 

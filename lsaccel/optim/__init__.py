@@ -1,5 +1,6 @@
 """Optimizers for plain PyTorch."""
 
 from lsaccel.optim.fused_adam import FusedAdam
+from lsaccel.optim.fused_muon import FusedMuon
 
-__all__ = ["FusedAdam"]
+__all__ = ["FusedAdam", "FusedMuon"]

@@ -1,4 +1,4 @@
-"""`FusedAdam`'s parameter groups, and the kernel's settings that they stand for."""
+"""Parameter groups, and the kernels' settings that they stand for."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from typing import Any
 import torch
 
 from lsaccel.ops.adam import Settings
-
-_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 class WatchedGroup(dict[str, Any]):
@@ -30,28 +28,33 @@ class WatchedGroup(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def check_settings(group: dict[str, Any]) -> None:
-    for name in ("lr", "eps", "weight_decay"):
+def check_not_negative(group: dict[str, Any], *names: str) -> None:
+    for name in names:
         if not group[name] >= 0:
             raise ValueError(f"{name} must not be negative, but is {group[name]}")
-    if group.get("differentiable"):
-        raise ValueError("FusedAdam cannot be differentiable; torch.optim.Adam can")
+
+
+def host_rate(group: dict[str, Any]) -> float:
+    """The learning rate, unless it is a GPU tensor, which is copied on the device instead."""
+    return 0.0 if on_gpu(group["lr"]) else float(group["lr"])
+
+
+def check_adam_group(group: dict[str, Any]) -> None:
+    check_not_negative(group, "lr", "eps", "weight_decay")
     if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
         raise ValueError(f"betas must be two numbers from 0 up to, but not including, 1; they are {group['betas']}")
 
 
-def settings_row(group: dict[str, Any], max_grad_norm: float | None) -> Settings:
-    decay, decoupled = float(group["weight_decay"]), group["decoupled_weight_decay"]
+def adam_settings(group: dict[str, Any], decoupled: bool) -> Settings:
+    decay = float(group["weight_decay"])
     return Settings(
-        0.0 if on_gpu(group["lr"]) else float(group["lr"]),  # copied on the device instead
+        host_rate(group),
         beta1=float(group["betas"][0]),
         beta2=float(group["betas"][1]),
         corrected_epsilon=float(group["eps"]),
         l2=0.0 if decoupled else decay,
         weight_decay=decay if decoupled else 0.0,
         gradient_scale=-1.0 if group["maximize"] else 1.0,
-        max_norm=max_grad_norm or 0.0,
-        clip_epsilon=_CLIP_EPSILON,
     )
 
 

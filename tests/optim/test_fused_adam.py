@@ -308,3 +308,19 @@ def test_a_step_under_grad_scaler_never_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert optimizer.state[parameters[0]]["step"] == 2
+
+
+def test_apexs_state_continues_from_the_count_in_its_group(device):
+    expected, parameters = make(device), make(device)
+    train(FusedAdam(expected, 0.1), expected, range(6))
+    train(first := FusedAdam(parameters, 0.1), parameters, range(3))
+    saved = copy.deepcopy(first.state_dict())
+    group = {key: saved["param_groups"][0][key] for key in ("params", "lr", "betas", "eps", "weight_decay")}
+    saved["param_groups"] = [group | {"bias_correction": True, "step": 3}]
+    for entry in saved["state"].values():
+        del entry["step"]
+    (second := FusedAdam(parameters)).load_state_dict(saved)
+    assert_close(train(second, parameters, range(3, 6)), expected, 0)
+    saved["param_groups"][0]["bias_correction"] = False
+    with pytest.raises(ValueError, match="bias_correction"):
+        second.load_state_dict(saved)

@@ -86,7 +86,7 @@ def test_neighbours_in_a_flat_buffer_stack_without_a_copy(device):
 
 def test_the_optimizer_reads_a_flat_models_gradients_where_they_are(device):
     model, optimizer = trained(device, FusedAdam, flat=True)
-    assert [state.flat for state in optimizer._adam._states] == [flatten(model)]
+    assert [state.flat for state in optimizer._flat._states] == [flatten(model)]
 
 
 def replace(optimizer, parameters):

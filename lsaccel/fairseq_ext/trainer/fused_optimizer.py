@@ -1,4 +1,4 @@
-"""The optimizer that takes the place of fairseq's Adam and, in 16 bits, of the wrapper around it."""
+"""The optimizer that takes the place of fairseq's and, in 16 bits, of the wrapper around it."""
 
 from __future__ import annotations
 
@@ -11,15 +11,20 @@ from fairseq import optim
 from lsaccel.engine.params.delivery import backward_in_place
 from lsaccel.engine.params.flat import flatten
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.checkpoint.optimizer_state import stock_name
+from lsaccel.fairseq_ext.trainer.muon import LSMuon
 from lsaccel.ops.adam import Settings
-from lsaccel.optim.flat_adam import FlatAdam
-from lsaccel.optim.state import Member
+from lsaccel.optim.flat_optimizer import FlatOptimizer
+from lsaccel.optim.rules.adam import Adam
+from lsaccel.optim.rules.muon import layer_matrices
+from lsaccel.optim.rules.state import Member
 
 _CLIP_EPSILON = 1e-6  # stock adds this to the norm, except where it scales the loss
+_OTHER_OPTIMIZER = "The checkpoint holds another optimizer's state. Use its --optimizer, or --reset-optimizer."
 
 
 class FusedOptimizer(optim.FairseqOptimizer):
-    """Unscaling, clipping, Adam and the 16-bit weight copy in one pass over flat buffers.
+    """Unscaling, clipping, the update and the 16-bit weight copy, over flat buffers.
 
     The trainer's calls only record factors until `step`. `launch_update` and `finish_update` do the work
     of `clip_grad_norm` and `step` without leaving the GPU idle while the host reads the norm.
@@ -32,15 +37,16 @@ class FusedOptimizer(optim.FairseqOptimizer):
         self._modules = [module for module in modules if any(p.requires_grad for p in module.parameters())]
         self._parameters = [p for module in self._modules for p in module.parameters() if p.requires_grad]
         self._flats = list(map(flatten, self._modules))
-        self._adam = FlatAdam([Member(parameter) for parameter in self._parameters])
         self._device = self._parameters[0].device
         # Stock's own objects parse the flags and hold the learning rate for the schedulers. They never step.
         self._stock = optim.build_optimizer(cfg.optimizer, self._parameters)
         optim.FairseqOptimizer.__init__(self, self._stock.cfg)
         self._optimizer = self._stock.optimizer
+        self._members = self._choose_rules(modules[0])
+        self._flat = FlatOptimizer(self._members)
         self._in_16_bits = bool(cfg.common.fp16 or cfg.common.bf16)
         self._scaler = optim.FP16Optimizer(cfg, [], None, None).scaler if self._in_16_bits else None
-        self.stock_class_name = "FP16Optimizer" if self._in_16_bits else "FairseqAdam"
+        self.stock_class_name = "FP16Optimizer" if self._in_16_bits else stock_name(self._stock)
 
         on_gpu = self._device.type == "cuda"
         self._host_norm = torch.zeros(1, dtype=torch.float64, device="cpu", pin_memory=on_gpu)
@@ -95,51 +101,62 @@ class FusedOptimizer(optim.FairseqOptimizer):
         self._update_loss_scale()
 
     def launch_update(self, max_norm: float) -> None:
-        """Queues the norm and Adam. The device changes nothing if the norm is not finite."""
+        """Queues the norm and the update. The device changes nothing if the norm is not finite."""
         self._launch_adam(self._launch_norm(), max_norm)
 
     def finish_update(self) -> torch.Tensor:
-        """Waits for the norm of `launch_update`, but not for Adam; returns and raises like `clip_grad_norm`."""
+        """Waits for the norm of `launch_update`, but not for the update; returns and raises like `clip_grad_norm`."""
         norm = self._await_norm()
         self._update_loss_scale()
         return norm
 
     def master_weights(self) -> list[torch.Tensor]:
         """Views of the fp32 weights behind 16-bit parameters; none in fp32."""
-        entries = (self._adam.entries[parameter] for parameter in self._parameters)
+        entries = (self._flat.entries[parameter] for parameter in self._parameters)
         return [entry["master"] for entry in entries if "master" in entry]
 
     def state_dict(self) -> dict[str, Any]:
-        """What stock's Adam saves when its parameters are not flattened."""
+        """What stock's Adam saves when its parameters are not flattened. Muon's matrices have a `momentum_buffer`."""
         state = self._optimizer.state_dict()
-        steps = self._adam.step_counts()
+        steps = self._flat.step_counts()
         for position, parameter in enumerate(self._parameters):
-            entry = self._adam.entries[parameter]
+            entry = self._flat.entries[parameter]
             if step := steps[parameter]:
-                state["state"][position] = {"step": step, **{key: entry[key] for key in ("exp_avg", "exp_avg_sq")}}
+                state["state"][position] = {key: entry[key] for key in entry if key != "master"} | {"step": step}
         if self._scaler is not None:
             state["loss_scale"] = self._scaler.loss_scale
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None) -> None:
-        if "param_groups" not in state_dict or not all(
-            "exp_avg" in entry and "exp_avg_sq" in entry for entry in state_dict["state"].values()
-        ):
-            raise UserError("The checkpoint's optimizer is not Adam. Use its --optimizer, or --reset-optimizer.")
+        if "param_groups" not in state_dict:
+            raise UserError(_OTHER_OPTIMIZER)
         (saved,), (group,) = state_dict["param_groups"], self.param_groups
         group.update({key: saved[key] for key in group if key in saved and key != "params"})
         group.update(optimizer_overrides or {})
         if group.get("amsgrad"):
             raise UserError("The fused optimizer does not run amsgrad. Add --use-old-adam to keep stock's optimizer.")
         for key, parameter in zip(saved["params"], self._parameters, strict=True):
-            entry = {"step": saved.get("step", 0), **state_dict["state"].get(key, {})}  # apex counts in the group
+            entry = state_dict["state"].get(key, {})
+            if entry and self._flat.entries[parameter].keys() - {"step", "master", *entry}:
+                raise UserError(_OTHER_OPTIMIZER)
+            entry = {"step": saved.get("step", 0), **entry}  # apex counts in the group
             for moment in ("exp_avg", "exp_avg_sq"):
                 if f"{moment}_scale" in entry:  # saved under --fp16-adam-stats
                     entry[moment] = entry[moment].float() * entry[f"{moment}_scale"]
-            self._adam.restore(parameter, entry)
+            self._flat.restore(parameter, entry)
         if self._scaler is not None:
             self._scaler.loss_scale = state_dict.get("loss_scale", self._scaler.loss_scale)
         self._forget_factors()
+
+    def _choose_rules(self, model: torch.nn.Module) -> list[Member]:
+        """Muon's matrices read the second row of the settings, which has its momentum."""
+        matrices = layer_matrices(model) if isinstance(self._stock, LSMuon) else {}
+        return [
+            Member(parameter, self._stock.rule(matrices[parameter]), 1)
+            if parameter in matrices
+            else Member(parameter, Adam())
+            for parameter in self._parameters
+        ]
 
     def _forget_factors(self) -> None:
         self._factor = 1.0 if self._scaler is None else 1.0 / float(self._scaler.loss_scale)
@@ -151,16 +168,16 @@ class FusedOptimizer(optim.FairseqOptimizer):
     def _gather(self) -> None:
         flats = list(map(flatten, self._modules))
         if flats != self._flats:  # someone has moved the parameters
-            moved = FlatAdam([Member(parameter) for parameter in self._parameters])
-            for parameter, entry in self._adam.entries.items():
+            moved = FlatOptimizer(self._members)
+            for parameter, entry in self._flat.entries.items():
                 moved.restore(parameter, entry)
-            self._flats, self._adam = flats, moved
+            self._flats, self._flat = flats, moved
         # In fp32 stock leaves a parameter without a gradient alone; in 16 bits it steps it with zeros.
-        self._adam.gather_gradients(skip_missing=not self._in_16_bits, replace_grad=True)
+        self._flat.gather_gradients(skip_missing=not self._in_16_bits, replace_grad=True)
 
     def _launch_norm(self) -> torch.Tensor:
         self._gather()
-        norm = self._adam.gradient_norm()
+        norm = self._flat.gradient_norm()
         self._host_norm.copy_(norm if self._divisor is None else norm / self._divisor, non_blocking=True)
         if self._norm_arrived is not None:
             self._norm_arrived.record()
@@ -193,5 +210,5 @@ class FusedOptimizer(optim.FairseqOptimizer):
             max_norm=max_norm,
             clip_epsilon=self._clip_epsilon(),
         )
-        self._adam.send_settings([row])
-        self._adam.update(norm=norm, loss_scale=self._divisor)
+        self._flat.send_settings([row, row._replace(beta1=group["momentum"])] if "momentum" in group else [row])
+        self._flat.update(norm=norm, loss_scale=self._divisor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from fairseq.optim import FairseqOptimizer
+from fairseq.optim import OPTIMIZER_REGISTRY, FairseqOptimizer
 from fairseq.optim.adam import Adam
 from fairseq.optim.fused_adam import get_fused_adam_class
 from fairseq.optim.lr_scheduler import build_lr_scheduler
@@ -16,11 +16,14 @@ from lsaccel.fairseq_ext import options
 from lsaccel.fairseq_ext.classes import patched
 from lsaccel.fairseq_ext.trainer.amp_optimizer import FusedAMPOptimizer
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
+from lsaccel.fairseq_ext.trainer.muon import LSMuon
 
 
 def build_fused_optimizer(trainer: Trainer) -> bool:
     """Gives the trainer a `FusedOptimizer` and its scheduler, or returns False where stock's must stay."""
     reason = _reason_to_keep_stock(trainer)
+    if reason is not None and _is_muon(trainer.cfg):
+        raise UserError(f"--optimizer muon needs the fused optimizer, but {reason}. Use --optimizer adam.")
     if trainer._optimizer is None:
         options.report("optimizer", reason is None, reason or "")
     trainer._optimizer = trainer._lr_scheduler = None  # on resuming, frees the first optimizer's memory
@@ -32,10 +35,14 @@ def build_fused_optimizer(trainer: Trainer) -> bool:
     return reason is None
 
 
+def _is_muon(cfg: Any) -> bool:
+    return OPTIMIZER_REGISTRY.get(getattr(cfg.optimizer, "_name", None)) is LSMuon
+
+
 def _reason_to_keep_stock(trainer: Any) -> str | None:
     cfg = trainer.cfg
     name = getattr(cfg.optimizer, "_name", None)
-    if name not in ("adam", "ls_adam"):
+    if name not in ("adam", "ls_adam") and not _is_muon(cfg):
         return f"--optimizer {name} has no fused version"
     if name == "adam" and not options.wanted(cfg, "optimizer"):
         return "it is not among the chosen parts"

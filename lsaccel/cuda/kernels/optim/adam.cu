@@ -9,16 +9,7 @@
 // adam_update: flat buffers; a block takes one part of a tile, and a thread QUADS runs of four
 // elements, so that each fp32 access of a warp covers 512 adjacent bytes.
 #include <optim/flat_tiles.cuh>
-
-// These two mirror the named tuples in ops/adam.py.
-struct Settings {
-  double learning_rate, beta1, beta2, epsilon, corrected_epsilon, l2, weight_decay;
-  double gradient_scale, max_norm, clip_epsilon;
-};
-template <class F>
-struct alignas(16) Coefficients {
-  F active, scale, l2, beta1, gain1, beta2, gain2, epsilon, step_size, decay;
-};
+#include <optim/settings.cuh>
 
 KERNEL(THREADS) adam_coefficients(const Settings* settings, const int* groups, const double* norm,
                                   const float* loss_scale, const float* skip, i64 slots, i64* steps,

@@ -1,4 +1,4 @@
-"""Adam for any list of parameters. `FusedAdam` and fairseq's fused optimizer each put their own interface on it."""
+"""The optimizer itself, for any parameters and rules. torch's and fairseq's interfaces are put on top of it."""
 
 from __future__ import annotations
 
@@ -11,12 +11,10 @@ from lsaccel.engine.launches import Repeated
 from lsaccel.engine.params.flat import flatten_parameters
 from lsaccel.ops.adam import Settings
 from lsaccel.ops.gradient_norm import gradient_norm
-from lsaccel.optim.state import AdamState, Member
-
-Entry = dict[str, torch.Tensor]
+from lsaccel.optim.rules.state import Entry, Member, State
 
 
-class FlatAdam:
+class FlatOptimizer:
     """An update is `gather_gradients`, `send_settings`, perhaps `gradient_norm`, and `update`. None waits for a GPU.
 
     It works on the parameters where they lie now. Once they have moved, make another and `restore` its state.
@@ -25,10 +23,10 @@ class FlatAdam:
     @torch.inference_mode(False)
     def __init__(self, members: Sequence[Member]) -> None:
         self._states = [
-            AdamState(flat, alike)
+            rule.state(flat, alike)
             for flat in flatten_parameters([member.parameter for member in members])
-            for amsgrad in (False, True)
-            if (alike := [member for member in members if member.parameter in flat and member.amsgrad == amsgrad])
+            for rule in dict.fromkeys(member.rule for member in members)
+            if (alike := [member for member in members if member.parameter in flat and member.rule == rule])
         ]
         self.entries: dict[torch.Tensor, Entry] = {
             parameter: entry
@@ -37,7 +35,7 @@ class FlatAdam:
         }
         self.settings: dict[torch.device, torch.Tensor] = {}
         self._sent: list[Settings] = []
-        self._active: list[AdamState] = []
+        self._active: list[State] = []
         self._devices = list(dict.fromkeys(state.device for state in self._states))
         self._norm = Repeated(backend_for(self._states[0].steps), gradient_norm)
 
@@ -99,7 +97,8 @@ class FlatAdam:
         """One step; `lsaccel.ops.adam` describes the arguments."""
         for state in self._active:
             norm, loss_scale, skip = _on(state.device, norm), _on(state.device, loss_scale), _on(state.device, skip)
-            state.update(self.settings[state.device], norm, loss_scale, skip, follow_copy)
+            coefficients = state.decide(self.settings[state.device], norm, loss_scale, skip)
+            state.apply(coefficients, self.settings[state.device], follow_copy)
 
 
 def _on(device: torch.device, tensor: torch.Tensor | None) -> torch.Tensor | None:
