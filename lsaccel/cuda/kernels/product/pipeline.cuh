@@ -17,7 +17,9 @@ DEVICE int lane_index() { return threadIdx.x % WARP; }
 
 // A lane's share of a tile: of each chunk of eight columns, two neighbours in each of two rows.
 struct TileShare {
-  float values[TILE_CHUNKS][4];
+  // A tile's first product ignores these. But if they have no value, NVRTC 12.8 gives them one inside the loop, and
+  // must then wait for each product before it starts the next.
+  float values[TILE_CHUNKS][4] = {};
 
   static DEVICE int row_in_tile(int row) { return threadIdx.x / WARP * WARP_ROWS + row * 8 + lane_index() / 4; }
   static DEVICE int column_in_tile(int chunk) { return chunk * CHUNK + lane_index() % 4 * 2; }
@@ -92,9 +94,6 @@ struct Pipeline {
   }
 
   DEVICE void multiply(TileShare& c, int steps) {
-    // The first product ignores what c holds. But if c has no value yet, NVRTC 12.8 gives it one inside the loop, and
-    // must then wait for each product before it starts the next.
-    c = {};
     c.pin_all();
     _Pragma("unroll 1") for (int step = 0; step < steps; ++step, ++count) {
       const Stage& stage = shared.stages[count % STAGES];

@@ -15,10 +15,10 @@ product_with_relu(TENSOR_MAP x, TENSOR_MAP weight, TENSOR_MAP y, uint2* passed, 
   const auto load = [&](int first_row) { pipeline.load(x, weight, first_row, first_column(), STEPS); };
   pipeline.run([&] { for_each_tile(rows, load); }, [&] {
     ByColumn biases;
+    TileShare product;
     biases.load(bias, dropout.scale);
     u32 turn = 0;
     for_each_tile(rows, [&](int first_row) {
-      TileShare product;
       pipeline.multiply(product, STEPS);
       Bits kept = mask.take_kept(dropout, turn++), passes = {};
       // The tensor cores wait meanwhile, so this works on both neighbours at once.
@@ -44,9 +44,9 @@ product_with_relu_gradient(TENSOR_MAP d_z, TENSOR_MAP weight, TENSOR_MAP d_x, fl
   const auto load = [&](int first_row) { pipeline.load(d_z, weight, first_row, first_column(), STEPS); };
   pipeline.run([&] { for_each_tile(rows, load); }, [&] {
     ByColumn sums;
+    TileShare product;
     for_each_tile(rows, [&](int first_row) {
       Bits passes = Bits::load(passed, first_row, rows);
-      TileShare product;
       pipeline.multiply(product, STEPS);
       pipeline.shared.outgoing.store(d_x, first_row, first_column(), [&](int row, int chunk) {
         float both[2];
