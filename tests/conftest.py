@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred subprocesses compiles lsaccel anew
 pytest.register_assert_rewrite("tests.support")
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -6,6 +6,7 @@ codes. The server never imports lsaccel, so a child starts as a new ``fairseq-tr
 
 import atexit
 import contextlib
+import copy
 import gc
 import json
 import os
@@ -13,6 +14,7 @@ import signal
 import sys
 import time
 import traceback
+import types
 
 GRACE_SECONDS = 5  # how long the other ranks may go on after one has failed
 
@@ -66,6 +68,24 @@ def wait_for(children, timeout):
     return [codes[child] for child in children]
 
 
+def shorten_configuring():
+    """Parsing its configuration would otherwise be two thirds of a tiny fairseq run.
+
+    omegaconf 2.0 copies a node's whole tree to assign the node, and then drops all of that copy but the node. Here the
+    tree is left out, which gives the same result. One parse then fills hydra's caches for all children.
+    """
+    from fairseq import options
+    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+    from omegaconf import basecontainer
+
+    def copy_without_parent(node):
+        return copy.deepcopy(node, {id(node._get_parent()): node._get_parent()})
+
+    basecontainer.copy = types.SimpleNamespace(copy=copy.copy, deepcopy=copy_without_parent)
+    flags = ["data", "--arch", "transformer", "--optimizer", "adam"]
+    convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), flags))
+
+
 def serve():
     sys.path.pop(0)  # this file's folder
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
@@ -73,6 +93,7 @@ def serve():
     import fairseq  # noqa: F401
     import torch._dynamo  # noqa: F401  (torch's optimizers import it on first use)
 
+    shorten_configuring()
     sys.stdout.flush()
     gc.freeze()
     for line in requests:
