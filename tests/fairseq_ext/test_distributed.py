@@ -127,7 +127,7 @@ def test_ranks_may_take_different_paths(corpus, tmp_path, stock):
 
 OVERFLOW_ON_ONE_RANK = """
     from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
-    from lsaccel.engine.batch.device_batch import DeviceBatch
+    from lsaccel.engine.run.chain import Chain
     from lsaccel.engine.run.stage import TrainingStep
     calls = []
     @around(FusedOptimizer, "backward")
@@ -135,10 +135,10 @@ OVERFLOW_ON_ONE_RANK = """
         calls.append(None)
         backward(optimizer, loss * (1e9 if RANK == 1 and len(calls) == 2 else 1))
 
-    @around(DeviceBatch, "load")
-    def _(load, device_batch, sides, seed):
-        note("seed", seed)
-        load(device_batch, sides, seed)
+    @around(Chain, "run")
+    def _(run, chain, call):
+        note("seed", call.seed)
+        return run(chain, call)
 """
 
 

@@ -206,11 +206,11 @@ def test_uneven_micro_batches_give_the_gradient_of_their_union(tmp_path, gpu):
 @pytest.mark.parametrize("gpu", DEVICES)
 def test_a_seed_repeats_a_run_and_every_batch_gets_its_own_mask(corpus, tmp_path, gpu):
     prelude = script("""
-        from lsaccel.engine.batch.device_batch import DeviceBatch
-        @around(DeviceBatch, "load")
-        def _(load, device_batch, sides, seed):
-            note("seed", seed)
-            load(device_batch, sides, seed)
+        from lsaccel.engine.run.chain import Chain
+        @around(Chain, "run")
+        def _(run, chain, call):
+            note("seed", call.seed)
+            return run(chain, call)
     """)
     flags = (*LSACCEL, "--dropout", 0.3, "--attention-dropout", 0.1, "--update-freq", 2, "--disable-validation")
     first, again, other = (
@@ -263,3 +263,23 @@ def test_clipping_that_is_patched_on_the_trainers_class_runs(corpus, tmp_path):
     flags = ("--max-update", 2, "--log-interval", 1)
     ours = train(corpus, tmp_path / "ours", *LSACCEL, *flags, prelude=prelude)
     assert_same_logs(ours, train(corpus, tmp_path / "stock", *flags, prelude=prelude))
+
+
+def test_a_loop_that_edits_batches_after_they_were_packed_trains_on_its_edits(corpus, tmp_path):
+    prelude = script("""
+        from fairseq_cli import train as cli
+        class Masking(Trainer):
+            def train_step(self, samples):
+                inputs = samples[0]["net_input"]
+                if self.get_num_updates() % 2:
+                    inputs["src_tokens"].numpy()[:, -1] = 3
+                else:
+                    inputs["prev_output_tokens"] = inputs["prev_output_tokens"].clamp(max=3)
+                return super().train_step(samples)
+        cli.Trainer = Masking
+    """)
+    ours, stock = (
+        train(corpus, tmp_path, *flags, "--no-save", "--disable-validation", prelude=prelude) for flags in (LSACCEL, ())
+    )
+    assert "run as one step" in ours.output
+    assert_same_logs(ours, stock)

@@ -7,6 +7,7 @@ nobody could tell the difference, the gradients go straight into the flat buffer
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextvars import ContextVar
@@ -146,6 +147,9 @@ class Delivery:
                 "a weight needed for gradient computation has been modified by an inplace operation since the "
                 "forward pass; run the backward pass before changing it"
             )
+        if not gradients.are_flat and announce is None:
+            # The pass writes buffers of its own, so the device can run it while the host works out where they go.
+            backward = functools.partial(_already_run, finish(backward(False)))
         if not self._may_write_in_place():
             return self._run_for_autograd(backward(bool(adds)), bool(adds))
         held = gradients.are_held()
@@ -189,3 +193,8 @@ class Delivery:
         for part, before in zip(shared, earlier, strict=True):
             part.copy_(before)
         return result
+
+
+def _already_run(result: Any, adds: bool) -> Generator[object, None, Any]:
+    yield from ()
+    return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ from lsaccel.fairseq_ext.trainer.update import Updater, covers
 _PLAIN_VALIDATION = tuple(
     f"fairseq.tasks.{name}" for name in ("fairseq_task", "translation", "translation_multi_simple_epoch")
 )
+_PACKED_FROM = weakref.WeakKeyDictionary[Any, list[object]]()
 
 
 class FusedTrainer(Trainer):
@@ -57,6 +59,7 @@ class FusedTrainer(Trainer):
         return data.speed_up(super().get_valid_iterator(*args, **kwargs))
 
     def train_step(self, samples: list[Any], raise_oom: bool = False) -> Any:
+        samples = list(map(_without_stale_packing, samples))
         with self._graphs_as_asked(), self._fp8_as_asked():
             if covers(self):
                 self._updater = self._updater or Updater(self)
@@ -101,7 +104,10 @@ class FusedTrainer(Trainer):
         if not isinstance(sample, dict) or not sample or PACKED_BATCH in sample:
             return sample
         batch = self._criterion.packed(self._model, sample)
-        return sample if batch is None else {**sample, PACKED_BATCH: batch}
+        if batch is None:
+            return sample
+        _PACKED_FROM[batch] = _contents(sample)
+        return {**sample, PACKED_BATCH: batch}
 
     @contextlib.contextmanager
     def _graphs_as_asked(self) -> Iterator[None]:
@@ -152,3 +158,22 @@ class FusedTrainer(Trainer):
 
     def logs_add_up(self) -> bool:
         return type(self.task).logging_outputs_can_be_summed(self._criterion)
+
+
+def _without_stale_packing(sample: Any) -> Any:
+    """A batch is packed an update ahead, and the user's loop or trainer may have changed it since."""
+    if not isinstance(sample, dict) or PACKED_BATCH not in sample:
+        return sample
+    if _PACKED_FROM.get(sample[PACKED_BATCH]) == _contents(sample):
+        return sample
+    return {key: value for key, value in sample.items() if key != PACKED_BATCH}
+
+
+def _contents(sample: dict[str, Any]) -> list[object]:
+    """Equal for samples that pack alike. Anything but ids on the host equals nothing."""
+    return [
+        (name, value.shape, value.numpy().tobytes())
+        if isinstance(value, torch.Tensor) and value.is_cpu and value.dtype == torch.int64
+        else object()
+        for name, value in (*sample.get("net_input", {}).items(), ("target", sample.get("target")))
+    ]
