@@ -9,6 +9,8 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred subprocesses compiles lsaccel anew
+# Hundreds of tiny runs would each rehearse. Set this to nothing to look for false alarms in all of them.
+os.environ.setdefault("LSACCEL_NO_REHEARSAL", "1")
 pytest.register_assert_rewrite("tests.support")
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -101,3 +102,27 @@ def gradient_hooks(parameter: torch.Tensor) -> list[Any]:
     parameter.register_post_accumulate_grad_hook(lambda tensor: None).remove()
     parameter.requires_grad_(trainable)
     return [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+
+
+def active_data_parallel_group() -> Any:
+    """The process group of the DistributedDataParallel whose forward pass is running, or None."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return None if wrapper is None else wrapper.process_group
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Reading the older switches raises once anyone has used those that came with torch 2.9."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):
+        owners, name, exact = (matmul, cudnn.conv), "fp32_precision", "ieee"
+    else:
+        owners, name, exact = (matmul, cudnn), "allow_tf32", False  # type: ignore[assignment]
+    before = [getattr(owner, name) for owner in owners]
+    for owner in owners:
+        setattr(owner, name, exact)
+    try:
+        yield
+    finally:
+        for owner, value in zip(owners, before, strict=True):
+            setattr(owner, name, value)

@@ -46,6 +46,7 @@ class FusedCriterion:
     ignore_prefix_size = 0
     report_accuracy = False
 
+    failed_rehearsal: str | None = None
     _max_tokens: int | None = None
     _obstacle: str | None = None
 
@@ -81,7 +82,7 @@ class FusedCriterion:
         return self._from_logits(model, sample, reduce)
 
     def _override(self) -> str | None:
-        reason = altered(self, _LOSS_METHODS, self.stock) or patched(self.stock, ["forward"])
+        reason = self.failed_rehearsal or altered(self, _LOSS_METHODS, self.stock) or patched(self.stock, ["forward"])
         return reason or (patched_loss() if self.stock is LabelSmoothedCrossEntropyCriterion else None)
 
     def packed(self, model: Any, sample: dict[str, Any]) -> PackedBatch | None:

@@ -5,6 +5,7 @@ By then the task has done whatever it does to a model, and the whole configurati
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +13,21 @@ import torch
 from fairseq.models import BaseFairseqModel
 from fairseq.tasks import FairseqTask
 
+from lsaccel.engine.checks import rehearsal
+from lsaccel.engine.checks.obstacle import ObstacleLog
+from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options, paths, releases
 from lsaccel.fairseq_ext.classes import overridden
 from lsaccel.fairseq_ext.criterion import FusedCriterion, fuse_criterion
-from lsaccel.fairseq_ext.model.convert import fuse_model, fuse_modules, fused_layers, prepare_for_trainer, report_model
+from lsaccel.fairseq_ext.model.convert import (
+    fuse_model,
+    fuse_modules,
+    fused_layers,
+    prepare_for_trainer,
+    report_model,
+    unfuse_model,
+)
+from lsaccel.fairseq_ext.model.rehearsing import rehearse_model
 from lsaccel.fairseq_ext.subclass_loss import fuse_compute_loss
 
 _NOT_CHOSEN = "it is not among the chosen parts"
@@ -33,6 +45,24 @@ def replace_for_training(cfg: Any, task: Any, model: Any, criterion: Any) -> boo
                 prepare_for_trainer(teacher, cfg.dataset.max_tokens, alone)
         prepare_for_trainer(model, cfg.dataset.max_tokens, alone)
     return any(fused)
+
+
+def rehearse_for_training(trainer: Any) -> None:
+    """After a disagreement on any rank, no kernel is trusted: the model, the loss and the optimizer are stock's."""
+    model, criterion = trainer.get_model(), trainer.get_criterion()
+    if not rehearsal.is_wanted() or not fused_layers(model):
+        return
+    with torch.autocast("cuda") if trainer.cfg.common.amp and trainer.cuda else contextlib.nullcontext():
+        failure = rehearse_model(model, trainer.device)
+    if trainer.data_parallel_world_size > 1:
+        failure = rehearsal.agreed(failure, trainer.data_parallel_process_group)
+    if failure is not None:
+        if options.fp8_wanted(trainer.cfg):
+            raise UserError(f"--lsaccel-fp8 needs the fused model, but {failure}. Drop the flag.")
+        ObstacleLog("fairseq's").warn("this run", failure, "which is several times slower")
+        for each in (model, *(teacher for _, teacher in _other_models(model, trainer.task, criterion))):
+            unfuse_model(each)
+        trainer.failed_rehearsal = criterion.failed_rehearsal = "the rehearsal failed"
 
 
 def _other_models(model: Any, *owners: Any) -> Iterator[tuple[str, BaseFairseqModel]]:

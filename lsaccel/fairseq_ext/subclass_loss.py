@@ -19,6 +19,8 @@ _LOGIT_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class FusedComputeLoss(LabelSmoothedCrossEntropyCriterion):
+    failed_rehearsal: str | None = None
+
     def compute_loss(self, model: Any, net_output: Any, sample: Any, reduce: bool = True) -> tuple[Any, Any]:
         if not self._computes_stocks_loss() or softmax_obstacle(model):
             return super().compute_loss(model, net_output, sample, reduce)
@@ -35,7 +37,8 @@ class FusedComputeLoss(LabelSmoothedCrossEntropyCriterion):
 
     def _computes_stocks_loss(self) -> bool:
         return (
-            isinstance(self.eps, (int, float))
+            not self.failed_rehearsal
+            and isinstance(self.eps, (int, float))
             and not altered(self, ["get_lprobs_and_target"], LabelSmoothedCrossEntropyCriterion)
             and is_written_in(super().compute_loss, "fairseq")
             and not patched_loss()

@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from lsaccel.engine.backend import draw_seed
+from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.checks.snapshot import Snapshot, snapshot, transient
 from lsaccel.engine.decoding import IncrementalDecoder, Search
 from lsaccel.engine.params.weights import compute_dtype
@@ -48,6 +49,8 @@ class Runner:
         self._stepper: IncrementalDecoder | None = None
         self.generating = threading.RLock()  # so that no thread takes the stacks' methods back during another's search
         self._warned: set[str] = set()
+        self.is_rehearsed = self.ranks_have_agreed = False
+        self.failure: str | None = None  # of the rehearsal
 
     def warn_once(self, what: str, reason: object) -> None:
         if str(reason) not in self._warned:
@@ -57,8 +60,8 @@ class Runner:
     def check_stacks(self) -> Snapshot:
         current = snapshot(self.model)
         findings = self._findings(current)
-        if findings.obstacle is not None:
-            raise NotFusedError(findings.obstacle)
+        if reason := self.failure or findings.obstacle:
+            raise Obstacle(reason)
         _refuse_hooks(findings.inner_hooks)
         if not self.family.fits_fp16 and compute_dtype(next(self.model.parameters())) == torch.float16:
             raise NotFusedError("T5's activations overflow fp16; use bf16 or fp32")
@@ -76,6 +79,9 @@ class Runner:
         if any(modules[0].training != self.model.training for modules in findings.modules):
             raise NotFusedError("only one of its encoder and decoder is in training mode")
         return current
+
+    def has_stock_head(self) -> bool:
+        return self._findings(snapshot(self.model)).head_obstacle is None
 
     def _findings(self, current: Snapshot) -> _Findings:
         # `set_attn_implementation` changes only the configuration, which no snapshot sees.

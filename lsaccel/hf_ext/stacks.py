@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPa
 from transformers.utils import ModelOutput
 
 from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.torch_private import active_data_parallel_group
 from lsaccel.hf_ext.families.family import Source
 from lsaccel.hf_ext.inputs import (
     NotFusedError,
@@ -27,6 +28,7 @@ from lsaccel.hf_ext.inputs import (
 )
 from lsaccel.hf_ext.lending import lent
 from lsaccel.hf_ext.methods import is_replaced, method_for
+from lsaccel.hf_ext.rehearsing import rehearse
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.stepping import CACHE_NAMES, SteppedCache
 
@@ -43,10 +45,10 @@ def stack_forward(model: PreTrainedModel, stack: PreTrainedModel, /, *args: obje
     for cache in map(arguments.get, CACHE_NAMES):
         if isinstance(cache, SteppedCache):
             return cache.forward(arguments)
-    is_encoder = stack is runner.family.encoder(model)
-    if is_encoder or not _wants_cache(stack, arguments):
+    rehearse_before_training(runner)
+    if stack is runner.family.encoder(model) or not _wants_cache(stack, arguments):
         try:
-            output = _forward(runner, stack, arguments, is_encoder)
+            output = fused_forward(runner, stack, arguments)
         except NotFusedError as reason:
             runner.warn_once("this model's layers", reason)
         else:
@@ -62,6 +64,12 @@ def lent_stacks(model: PreTrainedModel) -> Iterator[None]:
             if not is_replaced(stack, "forward"):
                 loans.enter_context(lent(stack, "forward", method_for(stack, "forward", stack_forward, model)))
         yield
+
+
+def rehearse_before_training(runner: Runner) -> None:
+    """Ranks decide together only inside DistributedDataParallel. Elsewhere the others may never come here."""
+    if runner.model.training and torch.is_grad_enabled():
+        rehearse(runner, fused_forward, None, active_data_parallel_group())
 
 
 def named_arguments(module_class: type, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, object]:
@@ -86,7 +94,8 @@ def _wants_cache(decoder: PreTrainedModel, arguments: Mapping[str, object]) -> b
     return bool(use_cache) or any(arguments.get(name) is not None for name in CACHE_NAMES)
 
 
-def _forward(runner: Runner, stack: PreTrainedModel, arguments: Mapping[str, object], is_encoder: bool) -> ModelOutput:
+def fused_forward(runner: Runner, stack: PreTrainedModel, arguments: Mapping[str, object]) -> ModelOutput:
+    is_encoder = stack is runner.family.encoder(runner.model)
     known = (*_ARGUMENTS, *runner.family.source_names) if is_encoder else _ARGUMENTS
     refuse_other_arguments(inspection_defaults(stack) | dict(arguments), known)
     if is_encoder:

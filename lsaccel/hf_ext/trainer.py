@@ -26,8 +26,10 @@ from lsaccel.hf_ext.inputs import IGNORED, NotFusedError
 from lsaccel.hf_ext.loading import keep_batches_on_host
 from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.optimizer import fuse_optimizer
+from lsaccel.hf_ext.rehearsing import rehearse
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.skipping import SkippedUpdates
+from lsaccel.hf_ext.stacks import fused_forward
 from lsaccel.hf_ext.whole_model import loss_alone
 from lsaccel.optim.base import BaseOptimizer
 from lsaccel.optim.reducer import GradientReducer
@@ -73,7 +75,7 @@ class Trainer(transformers.Trainer):
     # Setting up
 
     def _examine_model(self) -> None:
-        reason = self._launch_obstacle() or model_obstacle(self.model)
+        reason = self._launch_obstacle() or model_obstacle(self.model) or runner_for(self.model).failure
         if reason is not None and self._fp8:
             raise UserError(f"fp8=True needs the fused model, which cannot run here: {reason}.")
         self._runner = None if reason else runner_for(self.model)
@@ -125,6 +127,12 @@ class Trainer(transformers.Trainer):
             return super()._inner_training_loop(*args, **kwargs)
 
     def _prepare_for_training(self, *args: object, **kwargs: object) -> object:
+        if self._runner is not None:
+            ranks = torch.distributed.group.WORLD if self.args.world_size > 1 else None
+            with self.accelerator.autocast():
+                rehearse(self._runner, fused_forward, self.args.device, ranks)
+            if self._runner.failure is not None:
+                self._examine_model()
         if self._runner is None or self._loans is None:
             return super()._prepare_for_training(*args, **kwargs)
         self._loans.callback(self._runner.free_graphs)

@@ -16,7 +16,7 @@ from lsaccel.engine.batch.tokens import FILLER, check_ids, value_range
 from lsaccel.engine.run.parts import run_loss
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, pack_source, read_batch, read_source
 from lsaccel.hf_ext.runner import Runner, runner_for
-from lsaccel.hf_ext.stacks import encode, inspection_defaults, named_arguments, run_stack
+from lsaccel.hf_ext.stacks import encode, inspection_defaults, named_arguments, rehearse_before_training, run_stack
 from lsaccel.ops.cross_entropy import Smoothing
 
 LOSS_ONLY = "_lsaccel_loss_only"  # the attribute in which `convert` keeps that choice
@@ -37,6 +37,7 @@ def loss_alone(label_smoothing: float) -> Iterator[None]:
 @torch.compiler.disable
 def model_forward(model: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
     runner, arguments = runner_for(model), named_arguments(type(model), args, kwargs)
+    rehearse_before_training(runner)
     has_labels = arguments.get("labels") is not None
     if arguments.get("use_cache") is None and (has_labels or model.training):
         arguments["use_cache"] = False  # as BART does; a cache would need stock's decoder

@@ -51,7 +51,18 @@ def fuse_modules(root: torch.nn.Module) -> None:
                 if reason := patched(stock, [name for name, member in vars(fused).items() if callable(member)]):
                     paths.outside_graphs(type(module).__name__, reason)
                 else:
-                    _convert(module, fused)
+                    insert_class(module, fused)
+                    _checkpoint_again(module)
+
+
+def unfuse_model(model: torch.nn.Module) -> None:
+    """Gives every converted module its own class back."""
+    for module in model.modules():
+        if isinstance(module, tuple(_FUSED.values())):
+            module.__class__ = type(module).__bases__[0]
+            _checkpoint_again(module)
+        if isinstance(vars(module).get("parameter_groups"), WholeStep):
+            del module.parameter_groups
 
 
 def prepare_for_trainer(root: torch.nn.Module, max_tokens: int | None, alone: bool) -> None:
@@ -62,9 +73,8 @@ def prepare_for_trainer(root: torch.nn.Module, max_tokens: int | None, alone: bo
             module.__dict__[STAGE_OPTIONS] = {"max_tokens": max_tokens if counts_rows else None, "linked": alone}
 
 
-def _convert(module: Any, fused: type) -> None:
-    insert_class(module, fused)
-    # Stock's checkpointing holds on to the bound method of the class before.
+def _checkpoint_again(module: Any) -> None:
+    """Stock's checkpointing holds on to the bound method of the class that the module had before."""
     if hasattr(module, "precheckpoint_forward") and hasattr(module.precheckpoint_forward, "__self__"):
         offload = offloads(module)
         del module.forward, module.precheckpoint_forward

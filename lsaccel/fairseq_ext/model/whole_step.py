@@ -13,7 +13,7 @@ from fairseq.modules import LearnedPositionalEmbedding
 
 from lsaccel.blocks.model import Model
 from lsaccel.engine.batch.tokens import PackedBatch, Tokens
-from lsaccel.engine.checks.snapshot import has_own_hooks, snapshot, transient
+from lsaccel.engine.checks.snapshot import Snapshot, has_own_hooks, snapshot, transient
 from lsaccel.engine.params.layout import parameter_groups
 from lsaccel.engine.params.weights import Bind, linear
 from lsaccel.engine.run.stage import TrainingStep
@@ -62,16 +62,29 @@ class WholeStep:
 
     def find(self, epsilon: float, max_tokens: int | None) -> TrainingStep | str:
         """The step for the model as it is now, or the reason why there is none."""
+        state = self._examine()
+        return state if isinstance(state, str) else self.step(epsilon, max_tokens, state)
+
+    def obstacle(self) -> str | None:
+        state = self._examine()
+        return state if isinstance(state, str) else None
+
+    def _examine(self) -> Snapshot | str:
         model = self._model
         if reason := _override_obstacle(model):  # the commonest reason, and far quicker to find than a snapshot
             return reason
-        holder, state = transient(model, "_lsaccel_step"), snapshot(model)
+        state = snapshot(model)
         if reason := state.cached(_step_obstacle):
             return reason
         if state.has_inner_hooks() or has_own_hooks(model):
             return str(hook_obstacle(model))
         if set(map(_TRAINING, state.cached(dropouts_in))) != {model.training}:
             return "only a part of the model is in training mode"
+        return state
+
+    def step(self, epsilon: float, max_tokens: int | None, state: Snapshot | None = None) -> TrainingStep:
+        model, holder = self._model, transient(self._model, "_lsaccel_step")
+        state = state or snapshot(model)
         if holder.value is None or holder.value[0] != epsilon:
             smoothing = Smoothing.over_others(epsilon, len(model.decoder.output_projection.weight))
             holder.value = epsilon, TrainingStep(model, self._describe, smoothing, max_tokens=max_tokens)

@@ -46,6 +46,8 @@ def _reason_to_keep_stock(trainer: Any) -> str | None:
         return f"--optimizer {name} has no fused version"
     if name == "adam" and not options.wanted(cfg, "optimizer"):
         return "it is not among the chosen parts"
+    if reason := getattr(trainer, "failed_rehearsal", None):
+        return reason
     if reason := patched(Adam, ["step"]) or patched(FairseqOptimizer, ["step", "clip_grad_norm"]):
         return reason
     half_statistics = getattr(cfg.optimizer, "fp16_adam_stats", False)

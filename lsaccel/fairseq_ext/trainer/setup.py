@@ -13,7 +13,7 @@ from fairseq.trainer import Trainer
 from lsaccel.fairseq_ext import fp8, options, paths, releases
 from lsaccel.fairseq_ext.checkpoint.optimizer_state import prepare_resume
 from lsaccel.fairseq_ext.classes import insert_class
-from lsaccel.fairseq_ext.replacing import replace_for_training
+from lsaccel.fairseq_ext.replacing import rehearse_for_training, replace_for_training
 from lsaccel.fairseq_ext.trainer import distributed
 from lsaccel.fairseq_ext.trainer.loop import FusedTrainer
 from lsaccel.fairseq_ext.trainer.optimizer import build_fused_optimizer
@@ -38,10 +38,11 @@ def wrap_init(stock_init: Callable[..., None]) -> Callable[..., None]:
             if reason is not None:
                 logger.info("gradient reduction: left as stock (%s)", reason)
         stock_init(trainer, cfg, task, model, criterion, *args, **kwargs)
+        paths.report_device(trainer.device)
+        rehearse_for_training(trainer)
         if trainer.replaces_wrapper:
             trainer.join_ranks()
         releases.warn_of_edits()
-        paths.report_device(trainer.device)
         paths.report_precision(
             trainer.device, cfg.common.fp16, not (cfg.common.fp16 or cfg.common.bf16 or cfg.common.amp)
         )
