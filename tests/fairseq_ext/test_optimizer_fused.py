@@ -64,7 +64,8 @@ def backward(optimizer, network, step, factor=1.0):
 def update(optimizer, network, step, max_norm=0.0, factor=1.0, overlapped=False):
     optimizer.zero_grad()
     backward(optimizer, network, step, factor)
-    optimizer.multiply_grads(torch.tensor(0.25, device=next(network.parameters()).device) if step % 2 else 0.25)
+    multiply = optimizer.defer_factor if overlapped else optimizer.multiply_grads
+    multiply(torch.tensor(0.25, device=next(network.parameters()).device) if step % 2 else 0.25)
     if overlapped:
         optimizer.launch_update(max_norm)
         return optimizer.finish_update()
@@ -205,7 +206,7 @@ def test_state_from_apex_is_read():
 
 def test_another_optimizers_state_is_refused():
     (fused, _), _ = pair("cpu", torch.float16)
-    with pytest.raises(UserError, match="not Adam"):
+    with pytest.raises(UserError, match="another optimizer's state"):
         fused.load_state_dict({"state": {0: {"momentum_buffer": torch.zeros(1)}}, "param_groups": [{"params": [0]}]})
     with pytest.raises(UserError, match="amsgrad"):
         fused.load_state_dict(fused.state_dict(), {"amsgrad": True})

@@ -103,6 +103,7 @@ def test_a_tasks_own_steps_and_metrics_run(corpus, tmp_path):
             return FairseqTask.train_step(task, sample, *args, **kwargs)
 
         def optimizer_step(task, optimizer, model, update_num):
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)  # they have been divided by the sample size
             if update_num != 1:
                 optimizer.step()
 

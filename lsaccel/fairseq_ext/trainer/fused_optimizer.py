@@ -26,7 +26,7 @@ _OTHER_OPTIMIZER = "The checkpoint holds another optimizer's state. Use its --op
 class FusedOptimizer(optim.FairseqOptimizer):
     """Unscaling, clipping, the update and the 16-bit weight copy, over flat buffers.
 
-    The trainer's calls only record factors until `step`. `launch_update` and `finish_update` do the work
+    In 16 bits the trainer's calls only record factors until `step`. `launch_update` and `finish_update` do the work
     of `clip_grad_norm` and `step` without leaving the GPU idle while the host reads the norm.
     """
 
@@ -69,13 +69,14 @@ class FusedOptimizer(optim.FairseqOptimizer):
         self._forget_factors()
 
     def backward(self, loss: torch.Tensor) -> None:
-        if not self._in_16_bits and (self._factor != 1.0 or self._divisor is not None):
-            # In fp32 stock multiplies at once, so an earlier factor must not reach this loss's gradients.
-            super().multiply_grads(self._factor if self._divisor is None else self._factor / self._divisor[0])
-            self._forget_factors()
         backward_in_place(loss, None if self.scaler is None else self.scaler.loss_scale)
 
     def multiply_grads(self, c: float | torch.Tensor) -> None:
+        self.defer_factor(c)
+        self._apply_factors()
+
+    def defer_factor(self, c: float | torch.Tensor) -> None:
+        """`multiply_grads`, for a caller that shows the gradients to nobody before the update."""
         if isinstance(c, torch.Tensor) and c.is_cuda:  # reading it would wait for the backward pass
             divisor = c.detach().float().reciprocal().reshape(1)
             self._divisor = divisor if self._divisor is None else self._divisor * divisor
@@ -90,6 +91,7 @@ class FusedOptimizer(optim.FairseqOptimizer):
         norm = self._await_norm()
         if max_norm > 0 and float(norm) + self._clip_epsilon() > max_norm:
             self._factor *= max_norm / (float(norm) + self._clip_epsilon())
+        self._apply_factors()
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None, scale: float = 1.0, groups: Any = None) -> None:
@@ -157,6 +159,12 @@ class FusedOptimizer(optim.FairseqOptimizer):
             else Member(parameter, Adam())
             for parameter in self._parameters
         ]
+
+    def _apply_factors(self) -> None:
+        """In fp32 stock multiplies at once, and a task's own step may read or change the result."""
+        if not self._in_16_bits and (self._factor != 1.0 or self._divisor is not None):
+            super().multiply_grads(self._factor if self._divisor is None else self._factor / self._divisor[0])
+            self._factor, self._divisor = 1.0, None
 
     def _forget_factors(self) -> None:
         self._factor = 1.0 if self._scaler is None else 1.0 / float(self._scaler.loss_scale)

@@ -197,9 +197,12 @@ class Updater:
             and not altered(trainer, ["clip_grad_norm"], Trainer)
         )
         # The ranks' gradients were averaged, and the sample size is their sum.
-        optimizer.multiply_grads(ranks / totals.divisor(on_device=queued))
+        factor = ranks / totals.divisor(on_device=queued)
         if queued:
+            optimizer.defer_factor(factor)
             optimizer.launch_update(limit)
+        else:
+            optimizer.multiply_grads(factor)
         if self._memory is not None:
             self._memory.measure()
         data.look_ahead(trainer.train_batches, batches, self._pack_ahead)
