@@ -51,7 +51,8 @@ def _apply_architecture(cfg: Any) -> None:
     if not cfg[_APPLIED]:
         logger.warning("the checkpoint's model was built without %s's own sizes, so this one is too", name)
         return
-    given = {key: value for key, value in OmegaConf.to_container(cfg.model).items() if value is not None}
+    written: Any = OmegaConf.to_container(cfg.model)
+    given = {key: value for key, value in written.items() if value is not None}
     args = argparse.Namespace(**given)
     models.ARCH_CONFIG_REGISTRY[name](args)
     config_class = models.MODEL_DATACLASS_REGISTRY.get(models.ARCH_MODEL_NAME_REGISTRY[name])
