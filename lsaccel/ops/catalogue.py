@@ -14,6 +14,7 @@ import numpy as np
 
 from lsaccel.cuda.kernel import Device
 from lsaccel.ops.activation import activation_backward, activation_forward
+from lsaccel.ops.adafactor import Factored, Options, Placed, Tables, adafactor_update, lay_out
 from lsaccel.ops.adam import Moments, Settings, adam_coefficients, adam_update
 from lsaccel.ops.adapters.samples import four_bit, low_rank
 from lsaccel.ops.attention import Heads, RelativeBias, Spans, attention_backward, attention_forward
@@ -222,6 +223,18 @@ def _adam(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     return results
 
 
+def _adafactor(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    size, state_dtype = 130 * 264 + 9, wide(inputs.dtype)
+    tables, bounds = lay_out([Placed((130, 264), 0, 0, 0), Placed((9,), 0, size - 9, size - 9)])
+    settings = inputs.tensor([Settings(0.5, 0.5, 0.0, weight_decay=0.1)], "float64")
+    coefficients, steps = adam_coefficients(backend, settings, inputs.tensor([3, 3], "int64"))
+    tables = Tables(*(inputs.tensor(table, table.dtype.name) for table in tables))
+    moments = inputs.tensor(np.linspace(0.5, 2, bounds[-1]), state_dtype)
+    state = Factored(inputs.normal(size), moments, *(inputs.normal(count, dtype=state_dtype) for count in (2, size)))
+    options = Options(relative_step=False)
+    return list(adafactor_update(backend, coefficients, settings, steps, tables, inputs.normal(size), state, options))
+
+
 def _muon(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     size, state_dtype = 5000, wide(inputs.dtype)
     settings = inputs.tensor([Settings(0.5, 0.95, 0.0, weight_decay=0.1)], "float64")
@@ -255,6 +268,7 @@ SAMPLES: dict[str, Sample] = {
     "dropout": _dropout,
     "softmax": _softmax,
     "Adam": _adam,
+    "Adafactor": _adafactor,
     "Muon": _muon,
 }
 

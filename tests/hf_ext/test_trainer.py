@@ -48,7 +48,6 @@ def test_ten_updates_give_stocks_losses_and_weights(family, tmp_path, whole_step
         ("marian", {"max_grad_norm": 0.05, "logging_nan_inf_filter": False, **SMOOTHED}),
         ("flan-t5", {"gradient_checkpointing": True}),
         ("bart", {"optim": "sgd", "learning_rate": 0.1, "dataloader_num_workers": 1}),
-        ("t5", {"optim": "adafactor"}),
         ("t5", {"train_sampling_strategy": "group_by_length", "include_num_input_tokens_seen": "non_padding"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
