@@ -1,0 +1,1 @@
+"""Training time to the same BLEU, with Adam and with Muon."""
