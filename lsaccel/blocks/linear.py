@@ -6,7 +6,7 @@ written. The methods that take a neighbouring product choose the kernel between 
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 from lsaccel.ops.activation import activation_backward, activation_forward
 from lsaccel.ops.adapters.four_bit import Quantised
@@ -25,8 +25,8 @@ _SITES_PER_ADAPTER = 1 << 48  # far above those of layers and sides, and of the 
 class Adapter(Protocol):
     """A term that is added to a product's output. Each kind is a `NamedTuple`, so that its parameters can be found."""
 
-    def forward(self, backend: Backend, x: Tensor, y: Tensor, masks: Dropout) -> tuple[Tensor, Tensor]:
-        """Returns `y` with the term, and what `backward` needs besides `x`. `masks` has a seed and a site to use."""
+    def forward(self, backend: Backend, x: Tensor, y: Tensor, masks: Dropout, scale: float) -> tuple[Tensor, Tensor]:
+        """Returns `y` plus `scale` times the term, and what `backward` needs. `masks` has a seed and a site to use."""
 
     def backward(
         self, backend: Backend, x: Tensor, saved: Tensor, d_y: Tensor, d_x: Tensor | None, masks: Dropout
@@ -35,6 +35,11 @@ class Adapter(Protocol):
 
     def part(self, columns: slice) -> Adapter:
         """The adapter of some of the product's outputs."""
+
+
+class _ScalingBackend(Backend, Protocol):
+    def scaled_product(self, x: Tensor, weight: Tensor, scale: float) -> Tensor:
+        """`scale * x @ weight.T`, scaled before it is rounded."""
 
 
 class Activation(NamedTuple):
@@ -51,6 +56,7 @@ class Linear(NamedTuple):
     inputs_first: bool = False
     fp8: bool = False
     adapters: tuple[Adapter, ...] = ()
+    headroom: int = 0  # the output is stored divided by two to this power; see `blocks.headroom`
 
     @property
     def outputs(self) -> int:
@@ -67,7 +73,7 @@ class Linear(NamedTuple):
     @property
     def allows_fp8(self) -> bool:
         """Adapters read the input in 16 bits, which in FP8 is never written."""
-        return isinstance(self.weight, Parameter) and not self.inputs_first and not self.adapters
+        return isinstance(self.weight, Parameter) and not (self.inputs_first or self.adapters or self.headroom)
 
     def dtype(self, backend: Backend) -> str:
         return self.weight.dtype if isinstance(self.weight, Quantised) else backend.dtype(self.weight.value)
@@ -100,12 +106,17 @@ class Linear(NamedTuple):
         if self.fp8:
             factors = x if isinstance(x, Factors) else cast_input(backend, x, weight)
             return fp8_matmul_forward(backend, factors, self.dtype(backend), bias, into), self._kept(factors.by_columns)
-        y = backend.matmul(x, weight, transpose_b=not self.inputs_first, bias=bias, into=into)
+        scale = 2.0**-self.headroom
+        if self.headroom:
+            assert bias is None and into is None and not self.inputs_first, "only a branch's last product has headroom"
+            y = cast(_ScalingBackend, backend).scaled_product(x, weight, scale)
+        else:
+            y = backend.matmul(x, weight, transpose_b=not self.inputs_first, bias=bias, into=into)
         if not self.adapters:
             return y, self._kept(x)
         saved = [x]
         for number, adapter in enumerate(self.adapters, 1):
-            y, own = adapter.forward(backend, x, y, masks.moved(number * _SITES_PER_ADAPTER))
+            y, own = adapter.forward(backend, x, y, masks.moved(number * _SITES_PER_ADAPTER), scale)
             saved.append(own)
         return y, saved
 
@@ -162,8 +173,8 @@ class Linear(NamedTuple):
         if not self._fuses(backend, x, activation, following):
             y, saved = self.without_bias().forward_saving(backend, x, masks=dropout)
             if self.fp8 and following.fp8:
-                cast, weight = cast_gated if gated else cast_activation, following.matrix(backend).value
-                hidden, kept = cast(backend, y, self.bias, name, dropout, weight)
+                write, weight = cast_gated if gated else cast_activation, following.matrix(backend).value
+                hidden, kept = write(backend, y, self.bias, name, dropout, weight)
             else:
                 hidden, kept = activation_forward(backend, y, self.bias, name, dropout, gated)
         elif self.fp8:
@@ -184,8 +195,8 @@ class Linear(NamedTuple):
             d_hidden = self.without_bias().backward(backend, saved, d_y, masks=dropout.moved(1))
             options = kept, preceding.bias, name, dropout
             if self.fp8 and preceding.fp8:
-                cast = cast_gated_gradient if gated else cast_activation_gradient
-                return cast(backend, d_hidden, *options, preceding.matrix(backend).value)
+                write = cast_gated_gradient if gated else cast_activation_gradient
+                return write(backend, d_hidden, *options, preceding.matrix(backend).value)
             return activation_backward(backend, d_hidden, *options, gated)
         weight, mask = self.matrix(backend), (kept, preceding.bias, dropout)
         if not self.fp8:

@@ -101,6 +101,9 @@ class TorchBackend:
             return into.addmm_(a, b)
         return torch.mm(a, b, out=into) if bias is None else torch.addmm(bias, a, b, out=into)
 
+    def scaled_product(self, x: torch.Tensor, weight: torch.Tensor, scale: float) -> torch.Tensor:
+        return self.empty((len(x), len(weight)), x.dtype).addmm_(x, weight.t(), beta=0, alpha=scale)
+
     def fp8_matmul(
         self,
         a: Scaled,

@@ -22,6 +22,7 @@ from lsaccel.hf_ext.runner import runner_for
 from lsaccel.hf_ext.shortcuts import train, zero_grad
 from lsaccel.hf_ext.stacks import lent_stacks, stack_forward
 from lsaccel.hf_ext.whole_model import LOSS_ONLY, model_forward
+from lsaccel.hf_ext.wrapping import base_of
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -37,6 +38,9 @@ def convert(model: Module, *, loss_only: bool = False) -> Module:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"convert takes a transformers model, not a {type(model).__name__}")
+    if (base := base_of(model)) is not model:
+        convert(base, loss_only=loss_only)
+        return model
     if not is_converted(model):
         if (reason := model_obstacle(model)) is not None:
             warn_of_stock("this model", reason)
@@ -62,16 +66,19 @@ def lend_search(model: torch.nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def lent_forward(model: torch.nn.Module, wrap: Callable[[Any], object]) -> Iterator[None]:
+def lent_forward(outer: torch.nn.Module, wrap: Callable[[Any], object]) -> Iterator[None]:
     """Converts the rest of a model that Accelerate has prepared. `wrap` does to `forward` what Accelerate has done."""
     with contextlib.ExitStack() as loans:
+        if (model := base_of(outer)) is not outer and "zero_grad" not in vars(outer):
+            loans.enter_context(lent(outer, "zero_grad", functools.partial(zero_grad, model)))
         if not is_converted(model):
             family = runner_for(model).family
             loans.enter_context(lent_stacks(model))
             for loan in _methods(model, _FOR_TRAINING):
                 loans.enter_context(lent(*loan))
             if has_stock_method(model, "forward", family.model_class):
-                loans.enter_context(lent(model, "forward", wrap(method_for(model, "forward", model_forward))))
+                forward = method_for(model, "forward", model_forward)
+                loans.enter_context(lent(model, "forward", wrap(forward) if model is outer else forward))
         yield
 
 

@@ -105,7 +105,7 @@ def _search(
     beams, mask = config.num_beams, model_kwargs.get("attention_mask")
     returned = config.num_return_sequences if beams > 1 else 1  # each sample is a sentence of its own
     prompts = read_ids(input_ids[::beams])
-    rules, prefixes = rules_for(config, steps, prompts, len(family.head(model).weight))
+    rules, prefixes = rules_for(config, steps, prompts, family.vocabulary(model))
     encoded = model_kwargs["encoder_outputs"][0][::beams]
     memory, real = family.attended(model, encoded, None if mask is None else mask[::beams])
     if len(memory) != len(prompts) or real.shape != memory.shape[:2] or not real.any(axis=1).all():

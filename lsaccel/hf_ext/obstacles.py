@@ -10,8 +10,12 @@ import torch
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from lsaccel.blocks.model import Model
 from lsaccel.engine import torch_private
+from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.checks.snapshot import alteration, is_written_in
+from lsaccel.engine.params.layout import parameter_groups
+from lsaccel.hf_ext import wrapping
 from lsaccel.hf_ext.families import NAMES, family_of
 from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
 from lsaccel.hf_ext.methods import has_stock_method
@@ -32,20 +36,21 @@ def warn_of_stock(what: str, reason: str) -> None:
 
 def model_obstacle(model: torch.nn.Module) -> str | None:
     """The reason why the engine cannot run the model's stacks, or None if it can."""
-    if hasattr(model, "peft_config") or getattr(model, "_hf_peft_config_loaded", False):
-        return "it has PEFT adapters"
+    model = wrapping.base_of(model)
+    if (reason := wrapping.method_obstacle(model)) is not None:
+        return reason
     if (family := family_of(model)) is None:
         return f"{type(model).__name__} is not among the sequence-to-sequence models that it knows ({NAMES})"
-    if getattr(model, "is_quantized", False):
-        return "its weights are quantised"
-    parameters = list(model.parameters())
-    if any(type(parameter) is not torch.nn.Parameter for parameter in parameters):
-        return "its weights are sharded or quantised"
-    if len(kinds := {(parameter.dtype, parameter.device) for parameter in parameters}) > 1:
-        return "its weights differ in type or device; load it on one device with dtype=torch.float32"
-    ((dtype, device),) = kinds
-    if device.type not in ("cuda", "cpu", "meta") or (dtype not in _FLOAT_TYPES and device.type != "cpu"):
-        return f"its weights are {dtype} on {device.type}"
+    parameters = [each for each in model.parameters() if not wrapping.is_four_bit_weight(each)]
+    quantised = getattr(model, "is_quantized", False) and not any(map(wrapping.is_four_bit, model.modules()))
+    if quantised or any(type(parameter) is not torch.nn.Parameter for parameter in parameters):
+        return "its weights are sharded, or quantised in another way than to bitsandbytes' 4 bits"
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return "its weights lie on several devices"
+    for dtype, device in {(parameter.dtype, parameter.device) for parameter in parameters}:
+        usable = dtype in _FLOAT_TYPES or (dtype == torch.float64 and device.type == "cpu")
+        if device.type not in ("cuda", "cpu", "meta") or not usable:
+            return f"its weights are {dtype} on {device.type}"
     return next(filter(None, (_stack_obstacle(model, family, stack) for stack in family.stacks(model))), None)
 
 
@@ -62,12 +67,14 @@ def head_obstacle(model: PreTrainedModel, family: Family) -> str | None:
 def projection_obstacle(model: PreTrainedModel) -> str | None:
     family = family_of(model)
     assert family is not None
-    head = family.head(model)
-    if type(head) is not torch.nn.Linear:
-        return f"lm_head is a {type(head).__name__}"
-    if head.bias is not None and hasattr(model, "final_logits_bias"):
+    base = wrapping.unwrap(head := family.head(model)).base
+    if type(base) is not torch.nn.Linear and not wrapping.is_four_bit(base):
+        return f"lm_head is a {type(base).__name__}"
+    if base.bias is not None and hasattr(model, "final_logits_bias"):
         return "lm_head has a bias besides final_logits_bias"
-    return f"lm_head {reason}" if (reason := alteration(head, "torch")) else None
+    parts = wrapping.own_parts(head.modules())
+    reasons = (_module_obstacle(module, family) for module in head.modules() if module not in parts)
+    return next((f"lm_head {reason}" for reason in reasons if reason), None)
 
 
 def described_modules(model: torch.nn.Module, family: Family, stack: PreTrainedModel) -> dict[str, torch.nn.Module]:
@@ -95,8 +102,10 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
         return f"it has a {type(stack).__name__} in place of stock's encoder or decoder"
     if not has_stock_method(stack, "forward", type(stack)):
         return "the forward method of its encoder or decoder was replaced, as a device_map does"
-    for name, module in described_modules(model, family, stack).items():
-        if module is not stack and (reason := _module_obstacle(module, family)):
+    modules = described_modules(model, family, stack)
+    exempt = {stack, *wrapping.own_parts(modules.values())}
+    for name, module in modules.items():
+        if module not in exempt and (reason := _module_obstacle(module, family, name)):
             return f"its {name} {reason}"
         if isinstance(module, torch.nn.Embedding) and (module.max_norm or module.scale_grad_by_freq or module.sparse):
             return f"its {name} has max_norm, scale_grad_by_freq or sparse set"
@@ -109,11 +118,23 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
         return f"its attention, {implementation}, is not one of transformers' own"
     if getattr(stack.config, "is_causal", None) is not None:
         return "its configuration sets is_causal"
-    return family.obstacle(stack)
+    return family.obstacle(stack) or _description_obstacle(family, stack)
 
 
-def _module_obstacle(module: torch.nn.Module, family: Family) -> str | None:
+def _description_obstacle(family: Family, stack: PreTrainedModel) -> str | None:
+    """Modules that are each fine may still not join into one product."""
+    try:
+        if any(map(wrapping.is_four_bit, stack.modules())):
+            parameter_groups(lambda bind: Model(None, family.describe_stack(stack, bind)))
+    except Obstacle as obstacle:
+        return str(obstacle)
+    return None
+
+
+def _module_obstacle(module: torch.nn.Module, family: Family, path: str = "") -> str | None:
     kind = type(module)
+    if wrapping.is_known(module):
+        return wrapping.layer_obstacle(path, module) or alteration(module, kind.__module__.partition(".")[0])
     if kind.__module__ in family.stock_files:
         for name, member in vars(kind).items():
             is_method = isinstance(member, (FunctionType, staticmethod)) and not name.startswith("__")

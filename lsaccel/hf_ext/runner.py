@@ -15,13 +15,13 @@ from lsaccel.engine.backend import draw_seed
 from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.checks.snapshot import Snapshot, snapshot, transient
 from lsaccel.engine.decoding import IncrementalDecoder, Search
-from lsaccel.engine.params.weights import compute_dtype
 from lsaccel.engine.run.stage import Stage, TrainingStep
 from lsaccel.hf_ext import obstacles
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.families.family import Family
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, draw_kept_layers, pack_batch, read_batch, read_source
 from lsaccel.hf_ext.obstacles import HookTable
+from lsaccel.hf_ext.wrapping import base_of
 from lsaccel.ops.cross_entropy import Smoothing
 
 _TRAINING = operator.attrgetter("training")
@@ -63,8 +63,6 @@ class Runner:
         if reason := self.failure or findings.obstacle:
             raise Obstacle(reason)
         _refuse_hooks(findings.inner_hooks)
-        if not self.family.fits_fp16 and compute_dtype(next(self.model.parameters())) == torch.float16:
-            raise NotFusedError("T5's activations overflow fp16; use bf16 or fp32")
         if any(len(set(map(_TRAINING, modules))) > 1 for modules in findings.modules):
             raise NotFusedError("some of its layers are in training mode and some are not")
         return current
@@ -96,7 +94,7 @@ class Runner:
         return self._stages[stack]
 
     def _step(self, label_smoothing: float) -> TrainingStep:
-        smoothing = Smoothing.over_all(label_smoothing, len(self.family.head(self.model).weight))
+        smoothing = Smoothing.over_all(label_smoothing, self.family.vocabulary(self.model))
         if smoothing not in self._steps:
             self._steps = {smoothing: TrainingStep(self.model, self.describe, smoothing)}
         return self._steps[smoothing]
@@ -139,7 +137,8 @@ class Runner:
 
 
 def runner_for(model: PreTrainedModel) -> Runner:
-    """A copy or a pickle of the model gets a runner of its own."""
+    """A copy or a pickle of the model gets a runner of its own. That of peft's model is that of the one inside it."""
+    model = base_of(model)
     holder = transient(model, "_lsaccel_runner")
     if holder.value is None or holder.value.model is not model:
         family = family_of(model)
@@ -155,7 +154,7 @@ def _examine(model: PreTrainedModel, family: Family, _attention: str) -> _Findin
         obstacles.model_obstacle(model),
         obstacles.head_obstacle(model, family),
         obstacles.hook_tables([module for members in modules for module in members[1:]]),
-        obstacles.hook_tables([model, *family.wrappers(model), family.head(model), *stacks]),
+        obstacles.hook_tables([model, *family.wrappers(model), *family.head(model).modules(), *stacks]),
         modules,
     )
 

@@ -31,6 +31,7 @@ from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.skipping import SkippedUpdates
 from lsaccel.hf_ext.stacks import fused_forward
 from lsaccel.hf_ext.whole_model import loss_alone
+from lsaccel.hf_ext.wrapping import base_of, check_wrappers
 from lsaccel.optim.base import BaseOptimizer
 from lsaccel.optim.reducer import GradientReducer
 
@@ -99,7 +100,7 @@ class Trainer(transformers.Trainer):
     def _lend_forward(self) -> None:
         """It must come after Accelerate's `prepare`, which would keep hold of the lent method."""
         if self._runner is not None and self._loans is not None and not is_converted(self._runner.model):
-            self._loans.enter_context(lent_forward(self._runner.model, self._with_mixed_precision))
+            self._loans.enter_context(lent_forward(self.model, self._with_mixed_precision))
 
     def _with_mixed_precision(self, forward: Callable[..., object]) -> Callable[..., object]:
         return convert_outputs_to_fp32(self.accelerator.autocast()(forward)) if self.accelerator.native_amp else forward
@@ -138,7 +139,7 @@ class Trainer(transformers.Trainer):
         self._loans.callback(self._runner.free_graphs)
         self._layer_parameters = self.model.num_parameters(exclude_embeddings=True)
         # This comes before the optimizer, which would otherwise move the parameters first.
-        flatten_by_type(self.model, recount=True)
+        flatten_by_type(self._runner.model, recount=True)
         if self.args.world_size > 1 and not self._overrides("training_step"):
             self._loans.enter_context(self._ranks_joined())
         prepared = super()._prepare_for_training(*args, **kwargs)
@@ -162,10 +163,10 @@ class Trainer(transformers.Trainer):
         # Accelerate does not wrap a model that it has already prepared.
         model = self.model
         self.model_wrapped = self.accelerator.prepare_model(model, evaluation_mode=True)
-        for tensor in (*weights_of(model), *model.buffers()):
+        for tensor in (*weights_of(base_of(model)), *model.buffers()):
             torch.distributed.broadcast(tensor, 0)
         bucket_bytes = (self.args.ddp_bucket_cap_mb or _BUCKET_MB) << 20
-        self._reducer = GradientReducer(model, None, bucket_bytes, find_unused=self._leaves_some_unused())
+        self._reducer = GradientReducer(base_of(model), None, bucket_bytes, find_unused=self._leaves_some_unused())
         try:
             yield
         finally:
@@ -245,8 +246,7 @@ class Trainer(transformers.Trainer):
             if loss is not None:
                 return loss, None, None
         # Under mixed precision stock's search runs the decoder in 16 bits, since it calls the prepared model.
-        casts = self._runner is not None and (self._runner.family.fits_fp16 or not self.args.fp16)
-        with self.accelerator.autocast() if casts else contextlib.nullcontext():
+        with self.accelerator.autocast() if self._runner is not None else contextlib.nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _fused_loss(
@@ -261,6 +261,7 @@ class Trainer(transformers.Trainer):
                 raise NotFusedError("another of the trainer's base classes has a compute_loss of its own")
             if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
                 raise NotFusedError("the trainer has a label smoother of its own")
+            check_wrappers(self.model, inputs)
             if getattr(model, "_orig_mod", model) is self.model:
                 with self.accelerator.autocast():
                     summed, labels = runner.summed_loss(inputs, _epsilon(smoother), self._early_reduction())
@@ -311,7 +312,7 @@ class Trainer(transformers.Trainer):
     def _leaves_some_unused(self) -> bool:
         """Whether anything but the whole step may decide which parameters get gradients."""
         assert self._runner is not None
-        drops_layers = any(getattr(stack, "layerdrop", 0) for stack in self._runner.family.stacks(self.model))
+        drops_layers = any(getattr(stack, "layerdrop", 0) for stack in self._runner.family.stacks(self._runner.model))
         custom = self._overrides("compute_loss") or self.compute_loss_func
         stock_encoder = self._runner.family.encoder(self._runner.model) is None
         return bool(drops_layers or custom or stock_encoder or self.args.ddp_find_unused_parameters)

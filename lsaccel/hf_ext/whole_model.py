@@ -57,7 +57,7 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
     runner.check_whole_model()
     batch = read_batch(model, family, {name: value for name, value in arguments.items() if name not in _HARMLESS})
     scored = batch.labels != IGNORED
-    check_ids("target", value_range(batch.labels[scored]), len(family.head(model).weight))
+    check_ids("target", value_range(batch.labels[scored]), family.vocabulary(model))
     given = read_source(model, family, family.augment(model, arguments))
     source = pack_source(given)
     target = batch.packing(every_position=not loss_only)
@@ -68,7 +68,7 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
     labels = to_device(target.select(np.where(scored, batch.labels, FILLER))[rows].astype(np.int32), features.device)
     labelled = features.index_select(0, to_device(rows, features.device))
     scale = family.feature_scale(model)
-    smoothing = Smoothing.over_all(epsilon or 0.0, len(family.head(model).weight))
+    smoothing = Smoothing.over_all(epsilon or 0.0, family.vocabulary(model))
     summed = run_loss(lambda bind: family.describe_projection(model, bind), labelled, labels, smoothing, scale)
     loss = summed / int(scored.sum())
     if loss_only:

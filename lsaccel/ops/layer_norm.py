@@ -46,6 +46,9 @@ class Norm(NamedTuple):
     bias: Parameter | None
     epsilon: float = 1e-5
     rms: bool = False  # RMSNorm: the mean is not subtracted
+    headroom: int = (
+        0  # `x`, `residual` and `total` are stored divided by two to this power, and their gradients are not
+    )
 
 
 class Normed(NamedTuple):
@@ -87,8 +90,8 @@ def layer_norm_forward(
     for name, vector in (("bias", value_of(bias)), ("the norm's weight", gamma), ("the norm's bias", beta)):
         expect(backend, name, vector, (width,), dtype)
     changed = bias is not None or residual is not None or dropout.rate > 0
-    rms = norm is not None and norm.rms
-    geometry = _geometry(dtype, width, rms, earlier[0] is not None)
+    rms, headroom = (False, 0) if norm is None else (norm.rms, norm.headroom)
+    geometry = _geometry(dtype, width, rms, headroom, earlier[0] is not None)
     outputs = backend.run(
         Call(
             geometry.forward,
@@ -100,11 +103,11 @@ def layer_norm_forward(
                 None if norm is None or deferred else Out((rows, width), dtype),
                 None if norm is None else Out((rows, 2), wide(dtype)),
                 Int(rows),
-                0.0 if norm is None else float(norm.epsilon),
+                0.0 if norm is None else norm.epsilon / 4.0**headroom,
                 *dropout.args(),
                 *earlier,
             ),
-            functools.partial(_forward_reference, rms),
+            functools.partial(_forward_reference, rms, 2.0**-headroom),
         )
     )
     total = outputs[0] if changed else x
@@ -133,8 +136,8 @@ def layer_norm_backward(
     total = None if norm is None else total
     expect(backend, "the saved input", total, (rows, width), dtype)
     expect(backend, "the stream's gradient", d_stream, (rows, width), dtype)
-    rms = norm is not None and norm.rms
-    geometry = _geometry(dtype, width, rms)
+    rms, headroom = (False, 0) if norm is None else (norm.rms, norm.headroom)
+    geometry = _geometry(dtype, width, rms, headroom)
     blocks = backend.minimum(
         ceil_div(rows, geometry.backward_rows), backend.device.multiprocessors * _BACKWARD_RESIDENT
     )
@@ -152,7 +155,7 @@ def layer_norm_backward(
                 Int(int(stream_is_normed)),
                 *dropout.args(),
             ),
-            functools.partial(_backward_reference, rms),
+            functools.partial(_backward_reference, rms, 2.0**-headroom),
         )
     )
     add_partials(backend, partials, [None, None, bias] if norm is None else [norm.weight, norm.bias, bias])
@@ -169,7 +172,7 @@ class _Geometry(NamedTuple):
 
 
 @functools.cache
-def _geometry(dtype: str, width: int, rms: bool, deferred_residual: bool = False) -> _Geometry:
+def _geometry(dtype: str, width: int, rms: bool, headroom: int, deferred_residual: bool = False) -> _Geometry:
     def row_threads(chunks_each: int) -> int:
         return min(ceil_div(width, CHUNK * chunks_each * 32) * 32, _MOST_ROW_THREADS)
 
@@ -181,6 +184,7 @@ def _geometry(dtype: str, width: int, rms: bool, deferred_residual: bool = False
         dtype,
         WIDTH=width,
         RMS=int(rms),
+        HEADROOM=headroom,
         DEFERRED_RESIDUAL=int(deferred_residual),
         FORWARD_ROW_THREADS=forward_row,
         FORWARD_ROWS=forward_rows,
@@ -201,6 +205,7 @@ def deferred_reference(total: Any, statistics: Any, gamma: Any, beta: Any) -> An
 
 def _forward_reference(
     rms: bool,
+    stored: float,
     x: Any,
     bias: Any,
     residual: Any,
@@ -219,7 +224,7 @@ def _forward_reference(
     if earlier[0] is not None:
         residual = deferred_reference(residual, *earlier)
     if total is not None:
-        x = (x if bias is None else x + bias) * dropout_factors(x, seed, site, rate)
+        x = (x if bias is None else x + stored * bias) * dropout_factors(x, seed, site, rate)
         if residual is not None:
             x += residual
         total[...] = x
@@ -239,6 +244,7 @@ def _forward_reference(
 
 def _backward_reference(
     rms: bool,
+    stored: float,
     d_output: Any,
     d_stream: Any,
     total: Any,
@@ -263,7 +269,7 @@ def _backward_reference(
         scaled = d_output if gamma is None else d_output * gamma
         standard *= np.einsum("rc,rc->r", scaled, standard)[:, None] / total.shape[1]
         centred = scaled if rms else scaled - scaled.mean(axis=1, keepdims=True)
-        gradient = (centred - standard) * statistics[:, 1:]
+        gradient = (centred - standard) * (stored * statistics[:, 1:])
     d_total[...] = gradient if d_stream is None else gradient + d_stream
     dropped = d_total if seed is None else np.multiply(d_total, dropout_factors(d_total, seed, site, rate), out=d_x)
     write_partials(partials, gamma_terms, None if total is None else d_output, dropped)

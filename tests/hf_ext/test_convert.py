@@ -151,14 +151,19 @@ def test_what_the_engine_lacks_runs_as_stock_with_one_warning(change, reason, ca
     assert reason in warning
 
 
-def test_t5_in_fp16_keeps_stocks_fp32_residual_stream(caplog):
-    models, batch = pair("t5"), collate(sentences(2))
-    for model in models:
-        model.encoder.embed_tokens.weight = torch.nn.Parameter(1e5 * model.shared.weight.detach())
+@pytest.mark.parametrize("size", [1, 3e4])
+def test_t5_in_fp16_has_room_for_a_stream_beyond_its_range(size, caplog):
+    (model, exact), batch = pair("flan-t5"), collate(sentences(3))
+    for name, weight in (*model.named_parameters(), *exact.named_parameters()):
+        weight.data *= size if name.endswith(("wo.weight", ".o.weight")) else 1
+    expected = exact(**batch, output_hidden_states=True)
+    assert (expected.decoder_hidden_states[-2].abs().max() > 2**16) == (size > 1)
     with torch.autocast("cpu", torch.float16):
-        assert convert(models[0])(**batch).loss == models[1](**batch).loss < 10
-    (warning,) = warnings_in(caplog)
-    assert "use bf16" in warning
+        own = convert(model)(**batch)
+    (256 * torch.stack([own.loss, expected.loss])).sum().backward()
+    close(own.loss, expected.loss, 2e-3)
+    assert_same_gradients(model, exact, 2e-2)
+    assert warnings_in(caplog) == []
 
 
 def test_train_and_zero_grad_reach_modules_that_changed_since_the_last_call():

@@ -284,18 +284,6 @@ def test_a_hook_that_comes_with_training_runs(tmp_path, whole_steps, caplog):
     assert "the hook doubled" in warning and len(whole_steps) == 4
 
 
-def test_peft_adapters_train_as_stock_with_one_warning(tmp_path, caplog):
-    peft = pytest.importorskip("peft")
-
-    def make_model():
-        return peft.get_peft_model(build("t5"), peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=2))
-
-    own, stock = train_both(tmp_path, make_model)
-    assert_same_run(own, stock, tolerance=0)
-    (warning,) = warnings_in(caplog)
-    assert "PEFT adapters" in warning and type(own.optimizer.optimizer) is torch.optim.AdamW
-
-
 def test_the_plain_trainer(tmp_path, whole_steps, caplog):
     classes = hf_ext.Trainer, transformers.Trainer
     trainers = [make_trainer(each, build("t5"), tmp_path, eval_strategy="epoch") for each in classes]

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from lsaccel import hf_ext
+from tests.hf_ext.adapters import with_lora
 from tests.hf_ext.models import build, collate_with_decoder_input, features_of
 from tests.hf_ext.runs import assert_same_run, make_trainer
 
@@ -51,6 +52,7 @@ CASES = {
     "accumulated": (frozen, {"gradient_accumulation_steps": 2, **SMOOTHED}),
     "layer drop": (lambda: build("m2m100", encoder_layerdrop=0.5), {"optim": "sgd", "learning_rate": 0.1}),
     "whisper": (lambda: build("whisper"), features_of("whisper")),
+    "LoRA": (lambda: with_lora(build("t5"), bias="all"), {"gradient_accumulation_steps": 2}),
     "own loss": (lambda: build("marian"), {"subclass": with_own_loss}),
     "clipped": (lambda: build("t5"), {"subclass": clipping_after_the_step, "gradient_accumulation_steps": 2}),
     "own backward": (lambda: build("bart"), {"subclass": with_own_backward, **SMOOTHED}),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Hashable
 from types import FunctionType
@@ -16,6 +17,8 @@ Result = TypeVar("Result")
 
 # These change in the ordinary course of training. Callers look at the modes of dropout modules themselves.
 _UNWATCHED = ("training", "num_updates")
+# Peft keeps these private or changes them in place, and they decide which adapters act.
+_ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 # A toolkit's methods may be inherited from these packages, or wrapped by them.
 _TRUSTED = ("torch", "contextlib", "lsaccel", "lsaccel_startup")
 
@@ -38,7 +41,9 @@ class Snapshot:
         self._attributes = [vars(part) for part in modules]
         watched = [(table, name) for table in self._attributes for name in table if _is_watched(name, table[name])]
         self._owners, self._names = [table for table, _ in watched], [name for _, name in watched]
-        self._known_state = self._state()
+        *self._known_state, values = self._state()
+        known = zip(self._names, values, strict=True)
+        self._known_state.append([copy.copy(value) if name in _ADAPTER_STATE else value for name, value in known])
         self._results: dict[Hashable, Any] = {}
 
     def has_inner_hooks(self) -> bool:
@@ -107,4 +112,8 @@ def alteration(module: torch.nn.Module, package: str) -> str | None:
 
 
 def _is_watched(name: str, value: object) -> bool:
-    return not name.startswith("_") and name not in _UNWATCHED and not isinstance(value, torch.Tensor)
+    return (
+        (name in _ADAPTER_STATE or not name.startswith("_"))
+        and name not in _UNWATCHED
+        and not isinstance(value, torch.Tensor)
+    )

@@ -16,6 +16,7 @@ from lsaccel.engine.params.storage import side_by_side, stacked
 from lsaccel.engine.params.weights import Slice, Weight, as_tensors, parameters_in, tensor_of
 from lsaccel.engine.torch_private import address, foreach_copy
 from lsaccel.errors import UserError
+from lsaccel.ops.adapters.low_rank import LowRank
 from lsaccel.ops.contract import Parameter
 
 # This runs over hundreds of parameters at every step, so its loop stays in C.
@@ -85,14 +86,19 @@ class Weights:
 
     def _ids_in_memory(self, side: Side, layer: Sequence[object]) -> set[int]:
         """One product makes every layer's keys and values. These are the weights of this layer's rows in it."""
-        ids = set()
+        ids, memory = set(), side.stack.memory
         for cross in (sublayer for sublayer in layer if isinstance(sublayer, CrossAttention)):
-            for handle in parameters_in(side.stack.memory):
+            assert memory is not None
+            for handle in parameters_in((memory.bias, memory.weight if isinstance(memory.weight, Parameter) else None)):
                 row = 0
                 for weight, tensor in zip(self.groups[handle], as_tensors(self.groups[handle]), strict=True):
                     if 0 <= row - cross.kv_start < 2 * cross.heads.width:
                         ids.add(id(tensor_of(weight)))
                     row += len(tensor)
+            for adapter in (each for each in memory.adapters if isinstance(each, LowRank)):
+                for index, pair in enumerate(zip(self.groups[adapter.down], self.groups[adapter.up], strict=True)):
+                    if 0 <= adapter.first + index * adapter.step - cross.kv_start < 2 * cross.heads.width:
+                        ids.update(id(tensor_of(weight)) for weight in pair)
         return ids
 
     def _add(self, key: Hashable, weights: Sequence[Weight], dtype: torch.dtype) -> Parameter:

@@ -19,7 +19,7 @@ from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.batch.packing import token_positions
 from lsaccel.engine.params.weights import Bind, norm
 from lsaccel.hf_ext.families.family import ACTIVATIONS, WHOLE, AttentionSettings, Family, Part
-from lsaccel.hf_ext.families.modules import embedding, linear
+from lsaccel.hf_ext.families.modules import embedding, in_one_type, linear
 from lsaccel.ops.attention import Heads
 
 
@@ -37,6 +37,7 @@ class BartFamily(Family):
         return stack.layers
 
     def describe_projection(self, model: PreTrainedModel, bind: Bind) -> Linear:
+        bind = in_one_type(bind, self.decoder(model))
         head, bias = linear(bind, self.head(model)), getattr(model, "final_logits_bias", None)
         return head if bias is None else head._replace(bias=bind(bias[0]))
 
@@ -44,6 +45,7 @@ class BartFamily(Family):
         return getattr(stack, "layer_norm", None)
 
     def describe_stack(self, stack: PreTrainedModel, bind: Bind, part: Part = WHOLE) -> Side:
+        bind = in_one_type(bind, stack)
         look_up, first_position = self._describe_embedding(stack, bind) if part.embedding else (None, 0)
         layers = []
         keys_and_values: list[torch.nn.Linear] = []

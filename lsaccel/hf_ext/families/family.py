@@ -16,6 +16,7 @@ from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Model, Side
 from lsaccel.engine.batch.host_copies import on_host
 from lsaccel.engine.params.weights import Bind
+from lsaccel.hf_ext.families.modules import outputs
 from lsaccel.ops.attention import Heads
 from lsaccel.ops.layer_norm import Norm
 
@@ -67,7 +68,6 @@ WHOLE = Part()
 class Family(abc.ABC):
     """A `stack` is the model's encoder or its decoder."""
 
-    fits_fp16 = True  # whether the residual stream stays in its range
     torch_modules: tuple[type, ...] = ()  # those that its layers have besides products, tables and activations
     head_name = "lm_head"
     source_names: tuple[str, ...] = ("input_ids", "attention_mask")  # a family with no `input_ids` has a `front`
@@ -102,6 +102,9 @@ class Family(abc.ABC):
     def head(self, model: PreTrainedModel) -> Any:
         """The module that makes the logits."""
         return getattr(model, self.head_name)
+
+    def vocabulary(self, model: PreTrainedModel) -> int:
+        return outputs(self.head(model))
 
     def front(self, model: PreTrainedModel, inputs: Mapping[str, Any]) -> Source:
         """Makes features of a source that is not token ids, with stock's modules and under autograd."""

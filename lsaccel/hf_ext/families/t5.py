@@ -9,19 +9,19 @@ from transformers import PreTrainedModel
 
 from lsaccel.blocks.attention import CrossAttention, SelfAttention, with_kv_starts
 from lsaccel.blocks.feed_forward import FeedForward
+from lsaccel.blocks.headroom import with_headroom
 from lsaccel.blocks.linear import Linear
 from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.params.weights import Bind
 from lsaccel.hf_ext.families.family import ACTIVATIONS, WHOLE, AttentionSettings, Family, Part
-from lsaccel.hf_ext.families.modules import embedding, linear
+from lsaccel.hf_ext.families.modules import embedding, in_one_type, linear, pass_dtype
 from lsaccel.ops.attention import Heads, RelativeBias
 from lsaccel.ops.layer_norm import Norm
 
 
 class T5Family(Family):
-    fits_fp16 = False  # it passes 100,000 in flan-t5-small; stock keeps it in fp32, and the engine does not
     torch_modules = (torch.nn.Dropout,)
 
     def stacks(self, model: PreTrainedModel) -> tuple[PreTrainedModel, PreTrainedModel]:
@@ -31,7 +31,7 @@ class T5Family(Family):
         return stack.block
 
     def describe_projection(self, model: PreTrainedModel, bind: Bind) -> Linear:
-        return linear(bind, model.lm_head)
+        return linear(in_one_type(bind, model.decoder), model.lm_head)
 
     def feature_scale(self, model: PreTrainedModel) -> float:
         config = model.config
@@ -45,6 +45,7 @@ class T5Family(Family):
         return () if stack.config.model_type == "umt5" else (_position_table(stack.block[0]),)
 
     def describe_stack(self, stack: PreTrainedModel, bind: Bind, part: Part = WHOLE) -> Side:
+        bind = in_one_type(bind, stack)
         layers: list[list[Sublayer]] = []
         keys_and_values: list[torch.nn.Linear] = []
         shared = self.shared_weights(stack)
@@ -67,7 +68,9 @@ class T5Family(Family):
         final_norm = _norm(stack.final_layer_norm, bind) if part.output else None
         layer_stack = Stack(with_kv_starts(layers), True, final_norm, memory, self._recomputes(stack))
         look_up = embedding(bind, stack.embed_tokens)._replace(dropout=rate) if part.embedding else None
-        return Side(look_up, layer_stack, output_dropout=rate if part.output else 0.0)
+        side = Side(look_up, layer_stack, output_dropout=rate if part.output else 0.0)
+        # The residual stream passes 100,000 even in flan-t5-small.
+        return with_headroom(side) if pass_dtype(bind) == torch.float16 else side
 
     def shift_labels(self, model: PreTrainedModel, labels: torch.Tensor) -> torch.Tensor:
         return model.prepare_decoder_input_ids_from_labels(labels)

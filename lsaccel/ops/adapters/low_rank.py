@@ -57,11 +57,13 @@ class LowRank(NamedTuple):
         assert self.stacked == 1 and self.first == 0, "only the adapter of a whole product can be split"
         return self._replace(up=self.up.part(columns), shares_down=True)
 
-    def forward(self, backend: Backend, x: Tensor, y: Tensor, masks: Dropout) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, backend: Backend, x: Tensor, y: Tensor, masks: Dropout, scale: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         sizes = self._sizes(backend, x, y)
         args = (x, self.down.value, sizes.thin, Int(sizes.rows), Int(sizes.inputs), *self._dropout(masks))
         (low,) = backend.run(sizes.shrink("shrink_input", args, _shrink_input))
-        args = (low, self.up.value, InOut(y), Int(sizes.rows), *sizes.band, float(self.scale))
+        args = (low, self.up.value, InOut(y), Int(sizes.rows), *sizes.band, float(self.scale * scale))
         (y,) = backend.run(sizes.expand("expand_output", sizes.outputs, self.stacked, args, _expand_output))
         return y, low
 

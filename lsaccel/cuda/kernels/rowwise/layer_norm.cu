@@ -3,8 +3,10 @@
 // holds one row in registers, and a block holds a few rows.
 //
 // With DEFERRED_RESIDUAL, the residual is an earlier `normed` that was never written, and `residual` is its `total`.
+// x, residual and total are stored divided by 2^HEADROOM, and their gradients are not.
 #include <common/random.cuh>
 
+constexpr float STORED = 1.f / (1 << HEADROOM);
 constexpr bool WHOLE = WIDTH % CHUNK == 0;
 constexpr int CHUNKS = (WIDTH + CHUNK - 1) / CHUNK;
 
@@ -63,7 +65,7 @@ KERNEL(FORWARD_THREADS) layer_norm_forward(const T* x, const T* bias, const T* r
     Chunk& chunk = values[item] = inputs[item].widen();
     if (total) {
       const Chunk offset = Row::read(bias, 0, item).widen(), stream = residuals[item].widen();
-      UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] += offset[i];
+      UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] += STORED * offset[i];
       dropout.apply(chunk, row * CHUNKS + Row::chunk(item));
       UNROLL for (int i = 0; i < CHUNK; ++i) chunk[i] += stream[i];
       if (live) Row::write(total, row, item, chunk);
@@ -175,7 +177,7 @@ layer_norm_backward(const T* d_output, const T* d_stream, const T* total, const 
       const float mean = RMS ? 0.f : sums[0] * (1.f / WIDTH), along = sums[1] * (1.f / WIDTH);
       UNROLL for (int item = 0; item < Row::ITEMS; ++item) {
         UNROLL for (int i = 0; i < CHUNK; ++i) {
-          gradient[item][i] = (gradient[item][i] - mean - standard[item][i] * along) * inputs.reciprocal;
+          gradient[item][i] = (gradient[item][i] - mean - standard[item][i] * along) * (STORED * inputs.reciprocal);
         }
       }
     }
