@@ -11,7 +11,7 @@ from neurst.layers.encoders import Encoder
 from neurst.models.encoder_decoder_model import EncoderDecoderModel
 from tf_keras.layers import Layer
 
-from lsaccel.blocks.attention import CrossAttention, SelfAttention
+from lsaccel.blocks.attention import CrossAttention, SelfAttention, with_kv_starts
 from lsaccel.blocks.embedding import Embedding
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
@@ -62,7 +62,7 @@ class Description:
 
     def stack(self, stack: Encoder | Decoder) -> Stack:
         pre_norm = not stack.get_config()["post_normalize"]
-        layers = [self._layer(layer, index) for index, layer in enumerate(stack._stacking_layers)]
+        layers = with_kv_starts([self._layer(layer) for layer in stack._stacking_layers])
         return Stack(layers, pre_norm, self._norm(stack._output_norm_layer) if pre_norm else None)
 
     def memory_product(self, decoder: Decoder) -> Linear:
@@ -77,7 +77,7 @@ class Description:
             return Linear(self._parameter(dense.kernel), self._parameter(dense.bias), inputs_first=True)
         return Linear(self.table(model._trg_modality), self._parameter(word_embedding(model._trg_modality)._bias))
 
-    def _layer(self, layer: Layer, index: int) -> list[Sublayer]:
+    def _layer(self, layer: Layer) -> list[Sublayer]:
         width, dropout = layer._hidden_size, layer._layer_postprocess_dropout_rate
         heads = Heads(layer._num_attention_heads, width // layer._num_attention_heads)
 
@@ -88,8 +88,7 @@ class Description:
         own = layer._selfatt_layer
         sublayers: list[Sublayer] = [SelfAttention(*attention(own, own.layer._qkv_transform_layer))]
         if cross := getattr(layer, "_crossatt_layer", None):
-            block = CrossAttention(*attention(cross, cross.layer._q_transform_layer))
-            sublayers.append(block._replace(kv_start=2 * width * index))
+            sublayers.append(CrossAttention(*attention(cross, cross.layer._q_transform_layer)))
         network, norm = layer._ffn_layer.layer, self._norm(layer._ffn_layer._norm_layer)
         # These layers overwrite `kernel` with a tensor when called, and keep the variable as `v`.
         expand, output = (
