@@ -25,6 +25,7 @@ def importing_neurst() -> Iterator[None]:
     _register_legacy_optimizers()
     _use_keras_loss_scale()
     _restore_update_cycle()
+    _support_several_workers()
 
 
 def _has_keras_2_built_in() -> bool:
@@ -116,3 +117,9 @@ def _restore_update_cycle() -> None:
 
     trainer.LooseVersion = version
     trainer.GradAccumKerasModel = AccumulatingModel
+
+
+def _support_several_workers() -> None:
+    from lsaccel_startup.neurst_repairs import workers
+
+    workers.install()

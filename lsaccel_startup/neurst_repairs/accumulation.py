@@ -28,6 +28,8 @@ class AccumulatingModel(tf.keras.Model):
         if self._update_cycle < 1:
             raise ValueError(f"update_cycle must be at least 1, but is {update_cycle}")
         self._frozen = freeze_variables
+        # Metrics are already taken over all replicas. On several workers, Keras would add up each replica's copy.
+        self.distribute_reduction_method = "first"
 
     @property
     def trainable_weights(self) -> list[tf.Variable]:

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import tensorflow as tf
 
 from lsaccel.bench.training.with_neurst import format_table, measure_neurst
 from tests.tf_ext.models import assert_close
-from tests.tf_ext.runs import run, weights, write_task
+from tests.tf_ext.runs import run, run_workers, weights, write_task
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "neurst" / "multi30k.sh"
 # Stock clips a table's gradient before it adds up the rows of a repeated word, so tables are left out here.
@@ -30,11 +31,25 @@ def train(task, folder, *arguments, **options):
     return run("--config_paths", task[0], "--model_dir", folder, *arguments, **options)
 
 
-def predict(task, folder, output, *arguments, **options):
-    """The translations and their BLEU."""
+def validator(task, every=20):
+    settings = {
+        **{"eval_steps": every, "eval_top_checkpoints_to_keep": 3, "eval_metric.class": "bleu"},
+        **{"eval_dataset.class": "ParallelTextDataset", "eval_dataset.params": task[1]},
+        **{"eval_search_method.class": "beam_search", "eval_search_method.params": {"maximum_decode_length": 10}},
+        "eval_criterion.class": "label_smoothed_cross_entropy",
+    }
+    return "--validator", "SeqGenerationValidator", "--validator.params", json.dumps(settings)
+
+
+def prediction(task, folder, *arguments):
     arguments += ("--entry", "predict", "--model_dir", folder, "--batch_size", 16)
     arguments += ("--search_method", "beam_search", "--maximum_decode_length", 10)
-    arguments += ("--dataset", "ParallelTextDataset", "--dataset.params", json.dumps(task[1]), "--metric", "bleu")
+    return *arguments, "--dataset", "ParallelTextDataset", "--dataset.params", json.dumps(task[1]), "--metric", "bleu"
+
+
+def predict(task, folder, output, *arguments, **options):
+    """The translations and their BLEU."""
+    arguments = prediction(task, folder, *arguments)
     result = run(*arguments, "--output_file", output, "--save_metric", f"{output}.json", **options)
     assert result.fused == ("--stock" not in arguments)
     return output.read_text(), json.loads(Path(f"{output}.json").read_text())["sacre_bleu"]
@@ -72,14 +87,53 @@ def test_resuming_from_stock_gives_stocks_next_ten_updates(task, stock, tmp_path
     assert (folder / "model_configs.yml").read_text() == (stock[1] / "model_configs.yml").read_text()
 
 
-def test_two_replicas_train_as_stocks_do(task, stock, tmp_path):
-    runs = {}
-    for name, flags in (("stock", ["--stock"]), ("fused", [])):
-        shutil.copytree(stock[0], tmp_path / name)
-        runs[name] = train(task, tmp_path / name, *flags, "--update_cycle", 2, replicas=2)
-        assert "num_replicas_in_sync=2" in runs[name].output
-    np.testing.assert_allclose(runs["fused"].losses, runs["stock"].losses, rtol=1e-4)
-    assert_close(weights(tmp_path / "fused"), weights(tmp_path / "stock"), 1e-3)
+@pytest.fixture(scope="module")
+def stock_replicas(task, stock, tmp_path_factory):
+    """Stock's next ten updates on two replicas of one machine: the log, and the weights."""
+    folder = shutil.copytree(stock[0], tmp_path_factory.mktemp("replicas") / "model")
+    result = train(task, folder, "--stock", "--update_cycle", 2, replicas=2)
+    assert "num_replicas_in_sync=2" in result.output
+    return result, weights(folder)
+
+
+def test_two_replicas_train_as_stocks_do(task, stock, stock_replicas, tmp_path):
+    folder = shutil.copytree(stock[0], tmp_path / "fused")
+    result = train(task, folder, "--update_cycle", 2, replicas=2)
+    assert "num_replicas_in_sync=2" in result.output
+    np.testing.assert_allclose(result.losses, stock_replicas[0].losses, rtol=1e-4)
+    assert_close(weights(folder), stock_replicas[1], 1e-3)
+
+
+def test_two_workers_do_too_though_only_the_chief_sees_the_checkpoint(task, stock, stock_replicas, tmp_path):
+    shutil.copytree(stock[0], tmp_path / "chief")
+    flags = ("--config_paths", task[0], "--update_cycle", 2, "--model_dir")
+    chief, other = run_workers((*flags, tmp_path / "chief"), (*flags, tmp_path / "other"))
+    assert chief.fused and other.fused and "num_replicas_in_sync=2" in chief.output
+    np.testing.assert_allclose(chief.losses, stock_replicas[0].losses, rtol=1e-4)
+    assert tf.train.latest_checkpoint(tmp_path / "chief").endswith("ckpt-20")
+    assert_close(weights(tmp_path / "chief"), stock_replicas[1], 1e-3)
+    assert not [path for path in (tmp_path / "other").rglob("*") if path.is_file()]
+
+
+def test_two_workers_share_out_shuffled_epochs_in_float16_then_validate_and_translate_in_one_folder(task, tmp_path):
+    model, lines = tmp_path / "model", [" ".join(["w1"] * (1 + index % 7)) for index in range(16)]
+    (tmp_path / "text").write_text("\n".join(lines) + "\n")
+    files = json.dumps(dict.fromkeys(("src_file", "trg_file"), str(tmp_path / "text")))
+    flags = ("--config_paths", task[0], "--model_dir", model, "--dtype", "float16", *validator(task, every=2))
+    flags += ("--dataset", "ParallelTextDataset", "--dataset.params", files, "--shuffle_buffer", 16)
+    flags += ("--batch_size", 16, "--train_epochs", 3, "--save_checkpoint_steps", 2)  # an epoch is one batch
+    chief, other = run_workers(flags, flags, variables="WORKER_HOSTS")
+    # Had the workers shuffled differently, their halves would not add up to the corpus.
+    tokens = sum(len(line.split()) + 1 for line in lines)
+    assert re.findall(r" - trg_real_tokens: (\d+)", chief.output) == [str(tokens)] * 3, chief.output[-6000:]
+    scores = [re.findall(r"validation set: (\w+=[\d.]+)", each.output) for each in (chief, other)]
+    assert scores[0] == scores[1] and any(score.startswith("NLL=") for score in scores[0])
+    assert list(model.glob("best/ckpt-*.index")) and len(list(model.glob("train/events*"))) == 1
+
+    alone, _ = predict(task, model, tmp_path / "alone", "--dtype", "float32")
+    flags = prediction(task, model, "--dtype", "float32")
+    run_workers((*flags, "--output_file", tmp_path / "chief"), (*flags, "--output_file", tmp_path / "other"))
+    assert (tmp_path / "chief").read_text() == alone and not (tmp_path / "other").exists()
 
 
 def test_update_cycle_equals_one_large_batch_and_frozen_variables_stay(task, stock, tmp_path):
@@ -92,14 +146,8 @@ def test_update_cycle_equals_one_large_batch_and_frozen_variables_stay(task, sto
 
 
 def test_float16_training_validation_averaging_and_search(task, tmp_path):
-    validation = {
-        **{"eval_steps": 20, "eval_top_checkpoints_to_keep": 3, "eval_metric.class": "bleu"},
-        **{"eval_dataset.class": "ParallelTextDataset", "eval_dataset.params": task[1]},
-        **{"eval_search_method.class": "beam_search", "eval_search_method.params": {"maximum_decode_length": 10}},
-        "eval_criterion.class": "label_smoothed_cross_entropy",
-    }
     model = tmp_path / "model"
-    flags = ("--validator", "SeqGenerationValidator", "--validator.params", json.dumps(validation))
+    flags = validator(task)
     flags += ("--hparams_set", "transformer_32_1e_1d_2h_dp0.05", "--train_steps", 60, "--save_checkpoint_steps", 20)
     result = train(task, model, "--dtype", "float16", "--update_cycle", 2, *flags, replicas=2)
     assert result.fused and result.output.count("validation set: NLL") == 3

@@ -80,7 +80,8 @@ def _refuse_horovod() -> None:
         if training_utils.is_third_party_allreduce(str(name).lower()):
             raise UserError(
                 f"--distribution_strategy {name} is not supported: NeurST's Horovod and BytePS code predates today's "
-                "libraries. For several GPUs, use --distribution_strategy mirrored"
+                "libraries. For several GPUs, use --distribution_strategy mirrored, or multi_worker_mirrored on "
+                "several machines"
             )
         return stock_handle(strategy)
 
