@@ -55,7 +55,7 @@ def test_stocks_loss_gradients_and_transcript(example, clips, tmp_path, caplog):
     pipelines = [transformers.pipeline("automatic-speech-recognition", each, **parts) for each in (model, stock)]
     settings = {"language": "de", "num_beams": 2, "max_new_tokens": 16}
     own, expected = (each(soxr.resample(wave, rate, 16000), generate_kwargs=dict(settings)) for each in pipelines)
-    assert own == expected and "Der" in own["text"] and warnings_in(caplog) == []
+    assert own == expected and "Bahnhof" in own["text"] and warnings_in(caplog) == []
 
 
 def test_the_example_lowers_the_word_error_rate_as_stock_does(example, clips, tmp_path, monkeypatch, capsys):
@@ -71,7 +71,7 @@ def test_the_example_lowers_the_word_error_rate_as_stock_does(example, clips, tm
     flags = f"--model {tmp_path}/model --output_dir {tmp_path}/out --max_steps 4 --generation_max_length 14"
     rates = []
     for trainer in ([], ["--stock"]):
-        monkeypatch.setattr(sys, "argv", ["", *flags.split(), str(tmp_path), "--language", "de", *trainer])
+        monkeypatch.setattr(sys, "argv", [str(SCRIPT), *flags.split(), str(tmp_path), "--language", "de", *trainer])
         example["main"]()
         rates.append([float(rate) for rate in re.findall(r"WER = ([\d.]+)%", capsys.readouterr().out)])
     assert rates[0] == rates[1] and rates[0][1] < 0.7 * rates[0][0]
