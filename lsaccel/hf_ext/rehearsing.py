@@ -113,6 +113,7 @@ def _own_config(model: PreTrainedModel) -> Any:
         if (config := vars(module).get("config")) is not None:
             module.config = own = configs.setdefault(id(config), copy.copy(config))
             own.apply_spec_augment = False
-            if own._attn_implementation != "sdpa":
+            # Under SDPA, UMT5's decoder in transformers 5.17 sees the tokens that it is to predict.
+            if own._attn_implementation != "sdpa" or own.model_type == "umt5":
                 own._attn_implementation_internal = "eager"
     return getattr(model.config, "decoder", model.config)

@@ -35,7 +35,7 @@ MORE_FAMILIES = {
     "pegasus": ("pegasus", _BART | {"scale_embedding": True}),
     "plbart": ("plbart", _BART),
     "blenderbot": ("blenderbot", _BART | {"scale_embedding": True, "encoder_no_repeat_ngram_size": 0}),
-    "umt5": ("umt5", _T5),
+    "umt5": ("umt5", _T5 | {"attn_implementation": "eager"}),  # under SDPA, 5.17's decoder is not causal
 }
 BINS, FRAMES = 7, 22
 _TROCR = {"model_type": "trocr", "cross_attention_hidden_size": 10, "is_decoder": True} | _BART

@@ -98,13 +98,13 @@ def test_anything_else_is_stocks_with_one_warning(settings, reason, caplog):
     ],
     ids=lambda settings: "+".join(settings),
 )
-def test_samples_have_stocks_distribution_and_a_seed_repeats_them(settings, caplog):
+def test_samples_have_stocks_distribution_and_a_seed_repeats_them(settings, graph_device, caplog):
     def draw(model, seed, count=600, **changes):
         torch.manual_seed(seed)
         options = settings | changes | {"do_sample": True, "max_length": 3, "num_return_sequences": count}
-        return list(map(tuple, model.generate(torch.tensor([[5, 9, END]]), **options).tolist()))
+        return list(map(tuple, model.generate(torch.tensor([[5, 9, END]], device=graph_device), **options).tolist()))
 
-    model, stock = generators("bart")
+    model, stock = (each.to(graph_device) for each in generators("bart"))
     own = draw(model, 0)
     assert p_value(own, draw(stock, 1)) > 1e-3 > p_value(own, draw(stock, 1, temperature=0.2))
     assert draw(model, 0, 20) == own[:20] != draw(model, 1, 20) and warnings_in(caplog) == []

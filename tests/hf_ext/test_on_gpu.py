@@ -3,9 +3,10 @@
 import pytest
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 
 from lsaccel import hf_ext
-from tests.hf_ext.models import assert_same_gradients, build, collate, sentences, warnings_in
+from tests.hf_ext.models import assert_same_gradients, build, collate, features_of, sentences, warnings_in
 from tests.hf_ext.runs import UPDATES, assert_same_run, logged, make_trainer
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +36,15 @@ def test_mixed_precision_follows_stock(family, precision, optim, tmp_path, caplo
     for name in ("loss", "grad_norm"):
         assert logged(own, name) == pytest.approx(logged(stock, name), rel=5e-2)
     assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("family", ["whisper", "speech2text"])
+def test_speech_gives_stocks_run_in_fp32_and_follows_it_in_fp16(family, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert_same_run(*train_both(tmp_path, family, **features_of(family)))
+    AcceleratorState._reset_state(True)
+    own, stock = train_both(tmp_path, family, fp16=True, **features_of(family))
+    assert logged(own, "loss") == pytest.approx(logged(stock, "loss"), rel=5e-2) and warnings_in(caplog) == []
 
 
 def test_the_host_never_waits_for_the_gpu_between_two_logs(tmp_path):

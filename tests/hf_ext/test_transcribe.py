@@ -6,6 +6,7 @@ import transformers
 
 from lsaccel import hf_ext
 from lsaccel.engine.decoding import DecodingCache
+from tests.hf_ext.adapters import with_lora
 from tests.hf_ext.models import (
     BINS,
     END,
@@ -99,6 +100,17 @@ def test_timestamps_are_stocks_on_the_engines_decoder_step(frames, settings, mon
         results.append((output["sequences"].tolist(), times))
     assert results[0] == results[1] and steps
     assert all("the search in" in warning for warning in warnings_in(caplog))
+
+
+def test_adapters_act_in_replayed_searches_and_steps(graph_device, monkeypatch, caplog):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    models = [with_lora(each, target_modules=["q_proj", "v_proj"]).to(graph_device).eval() for each in whispers()]
+    for settings in ({"suppress_tokens": [*range(41, 71)], "num_beams": 2}, {"return_timestamps": True}):
+        with torch.inference_mode():
+            own, expected = (each.generate(clips(2).to(graph_device), **settings) for each in models)
+        assert own.tolist() == expected.tolist()
+    (warning,) = warnings_in(caplog)
+    assert "WhisperTimeStampLogitsProcessor" in warning
 
 
 def test_predict_with_generate_transcribes_as_stock_does(tmp_path, caplog):
