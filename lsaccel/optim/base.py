@@ -14,10 +14,12 @@ from lsaccel.engine.backend import is_capturing
 from lsaccel.engine.params.flat import move_loose_parameters
 from lsaccel.engine.params.storage import with_own_storage
 from lsaccel.engine.torch_private import without_compiling
+from lsaccel.errors import UserError
 from lsaccel.ops.adam import Settings
 from lsaccel.optim.flat_optimizer import FlatOptimizer
 from lsaccel.optim.groups import WatchedGroup, on_gpu
 from lsaccel.optim.rules.state import Member, Rule
+from lsaccel.optim.shards import global_norm, is_sharded
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
@@ -65,6 +67,10 @@ class BaseOptimizer(torch.optim.Optimizer):
         """As many rows for each group, without clipping."""
         raise NotImplementedError
 
+    def _update_shards(self, divisor: torch.Tensor | None, skip: torch.Tensor | None) -> None:
+        """The step for DTensor parameters, whose gradients are to be divided by `divisor`."""
+        raise UserError(f"{type(self).__name__} needs whole matrices, and FSDP has cut them into shards. Use AdamW.")
+
     def _saved_step(self, step: torch.Tensor | int) -> torch.Tensor | int:
         return torch.as_tensor(step).to("cpu", torch.float32)
 
@@ -89,7 +95,7 @@ class BaseOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         if self._constructed:
-            move_loose_parameters(parameter for parameter in group["params"] if parameter.requires_grad)
+            move_loose_parameters(member.parameter for member in self._members())
 
     @without_compiling
     @torch.no_grad()
@@ -101,23 +107,40 @@ class BaseOptimizer(torch.optim.Optimizer):
                 loss = closure()
         if any(p.grad is not None and p.grad.is_sparse for group in self.param_groups for p in group["params"]):
             raise RuntimeError(f"{type(self).__name__} does not support sparse gradients; torch.optim.SparseAdam does")
+        loss_scale, skip = (_flag(getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
+        (self._step_on_shards if self._has_shards() else self._step_on_flat)(loss_scale, skip)
+        if self._trainers_clipping is not None and self.grad_norm is not None:
+            self._trainers_clipping[1].copy_(self.grad_norm)
+        self._trainers_clipping = None
+        return loss
+
+    def _step_on_flat(self, loss_scale: torch.Tensor | None, skip: torch.Tensor | None) -> None:
         flat = self._follow_changes()
         if flat is None or not (updated := flat.gather_gradients(skip_missing=True, replace_grad=False)):
-            return loss
+            return
         if len(self._shown) < len(flat.entries):  # as in torch, a parameter gets state with its first gradient
             self._show_state(flat, [parameter for parameter in updated if parameter not in self._shown])
         self._refresh_settings(flat)
-        loss_scale, skip = (_flag(getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
         norm = None
         if self._clipping_limit() is not None:
             norm = flat.gradient_norm()
             self.grad_norm = (norm if loss_scale is None else norm / loss_scale.to(norm))[0].float()
-            if self._trainers_clipping is not None:
-                self._trainers_clipping[1].copy_(self.grad_norm)
         flat.update(norm=norm, loss_scale=loss_scale, skip=skip, follow_copy=True)
-        self._trainers_clipping = None
         _count_writes(updated)
-        return loss
+
+    def _step_on_shards(self, loss_scale: torch.Tensor | None, skip: torch.Tensor | None) -> None:
+        limit = self._clipping_limit()
+        if limit is None and skip is None:
+            return self._update_shards(None, None)
+        # An overflow may lie in one rank's shard alone. The whole norm tells every rank of it.
+        norm = global_norm(parameter for group in self.param_groups for parameter in group["params"])
+        divisor = torch.ones_like(norm) if loss_scale is None else loss_scale[0]
+        self.grad_norm = norm / divisor
+        excess = ((self.grad_norm + _CLIP_EPSILON) / (limit or torch.inf)).clamp(min=1.0)
+        return self._update_shards(divisor * excess, (~self.grad_norm.isfinite()).float())
+
+    def _has_shards(self) -> bool:
+        return any(is_sharded(parameter) for group in self.param_groups for parameter in group["params"])
 
     def before_replay(self) -> None:
         """For `lsaccel.nn.graphed`: does the host's part of a `step` that a graph is about to repeat."""
@@ -137,6 +160,8 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own state, or the stock optimizer's. Captured graphs stay valid."""
+        if self._has_shards():
+            return super().load_state_dict(state_dict)
         # torch would round 16-bit parameters' moments, so it gets only the groups.
         entries: list[Any] = []
         rates = [group["lr"] for group in self.param_groups]
@@ -162,7 +187,7 @@ class BaseOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_pre_hook(withhold_entries),
             self.register_load_state_dict_post_hook(restore_entries, prepend=True),
         ):
-            super().load_state_dict(state_dict)
+            return super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_max_grad_norm": self._max_grad_norm, "_constructed": True}
@@ -186,7 +211,9 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._captured = False
 
     def _members(self) -> list[Member]:
-        """A frozen parameter gets state only once it trains."""
+        """A frozen parameter gets state only once it trains. Shards are never flat."""
+        if self._has_shards():
+            return []
         return [
             Member(parameter, rule, row * len(self.param_groups) + index)
             for index, group in enumerate(self.param_groups)

@@ -13,13 +13,15 @@ from lsaccel.optim.base import BaseOptimizer
 from lsaccel.optim.groups import adam_settings, check_adam_group
 from lsaccel.optim.rules.adam import Adam
 from lsaccel.optim.rules.state import Rule
+from lsaccel.optim.shards import update_shards
 
 
 class FusedAdam(BaseOptimizer):
     """`torch.optim.Adam`, or `AdamW` with `decoupled_weight_decay`, in a few launches for any number of parameters.
 
     16-bit parameters get fp32 moments and master weights. It loads the state of torch's Adam and AdamW, and of apex's.
-    `BaseOptimizer` describes `max_grad_norm`, loss scaling and CUDA graphs.
+    `BaseOptimizer` describes `max_grad_norm`, loss scaling and CUDA graphs. With DTensor parameters, such as FSDP2's,
+    each rank updates its own shards: the norm is that of all ranks, and the state is torch's, without master weights.
 
     `foreach`, `fused` and `capturable` choose among torch's implementations of one update. Here there is one,
     which is both fused and capturable. They are kept in the groups, for a torch optimizer that loads the state.
@@ -69,3 +71,7 @@ class FusedAdam(BaseOptimizer):
 
     def _settings(self, group: dict[str, Any]) -> list[Settings]:
         return [adam_settings(group, group["decoupled_weight_decay"])]
+
+    def _update_shards(self, divisor: torch.Tensor | None, skip: torch.Tensor | None) -> None:
+        for group in self.param_groups:
+            update_shards(group, self.state, divisor, skip)

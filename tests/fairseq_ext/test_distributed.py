@@ -278,7 +278,7 @@ def test_the_heartbeat_stops_a_job_that_hangs(corpus, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        *[("--zero-sharding", "os"), ("--ddp-backend", "slowmo"), ("--ddp-backend", "fully_sharded")],
+        *[("--ddp-backend", "slowmo"), ("--ddp-backend", "fully_sharded")],
         *[("--pipeline-model-parallel",), ("--model-parallel-size", "2")],
     ],
     ids=" ".join,

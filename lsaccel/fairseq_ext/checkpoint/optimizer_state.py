@@ -117,7 +117,8 @@ class OptimizerRecord:
         self._stock_wrapper = isinstance(self._optimizer, FP16Optimizer)
         self._flat = self._stock_wrapper and self._optimizer.has_flat_params
         distributed = trainer.cfg.distributed_training
-        self._sharded = trainer.is_fsdp or distributed.zero_sharding != "none" or distributed.pipeline_model_parallel
+        by_fairscale = distributed.zero_sharding != "none" and not hasattr(self._optimizer, "master_weights")
+        self._sharded = trainer.is_fsdp or by_fairscale or distributed.pipeline_model_parallel
 
     def accept_stock_names(self, history: list[State] | None) -> None:
         """On resuming, the trainer compares the stored class names with its own criterion's and optimizer's."""
@@ -194,4 +195,4 @@ class OptimizerRecord:
             masters = [master.detach() for master in self._optimizer.fp32_params]
         else:
             masters = self._optimizer.master_weights() if hasattr(self._optimizer, "master_weights") else []
-        return dict(zip(self._layout, masters, strict=True)) if masters else {}
+        return {name: master for name, master in zip(self._layout, masters, strict=False) if master is not None}

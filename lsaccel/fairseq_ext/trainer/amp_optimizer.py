@@ -112,8 +112,8 @@ class FusedAMPOptimizer(FusedOptimizer, AMPOptimizer):
 
     _overflowed: bool | None  # None until the norm has been read
 
-    def __init__(self, cfg: Any, modules: Sequence[torch.nn.Module]) -> None:
-        super().__init__(cfg, modules)
+    def __init__(self, cfg: Any, modules: Sequence[torch.nn.Module], shard_group: Any = None) -> None:
+        super().__init__(cfg, modules, shard_group)
         self.fp32_optimizer, self.stock_class_name = self._stock, "AMPOptimizer"
         self.min_loss_scale = cfg.common.min_loss_scale
         self._grad_scaler = HostGradScaler(AMPOptimizer(cfg, [], self._stock).scaler)

@@ -29,7 +29,6 @@ def refuse_sharding(cfg: Any) -> None:
     options = cfg.distributed_training
     flags = {
         f"--ddp-backend {options.ddp_backend}": options.ddp_backend not in _PYTORCH_DDP + _LEGACY_DDP,
-        "--zero-sharding": options.zero_sharding != "none",
         "--pipeline-model-parallel": options.pipeline_model_parallel,
         "--model-parallel-size": cfg.common.model_parallel_size > 1,
     }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +15,11 @@ from lsaccel.engine.params.flat import flatten
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.checkpoint.optimizer_state import stock_name
 from lsaccel.fairseq_ext.trainer.muon import LSMuon
+from lsaccel.fairseq_ext.trainer.sharding import Shards
 from lsaccel.ops.adam import Settings
 from lsaccel.optim.flat_optimizer import FlatOptimizer
 from lsaccel.optim.rules.adam import Adam
+from lsaccel.optim.rules.elsewhere import Elsewhere
 from lsaccel.optim.rules.muon import layer_matrices
 from lsaccel.optim.rules.state import Member
 
@@ -28,12 +32,13 @@ class FusedOptimizer(optim.FairseqOptimizer):
 
     In 16 bits the trainer's calls only record factors until `step`. `launch_update` and `finish_update` do the work
     of `clip_grad_norm` and `step` without leaving the GPU idle while the host reads the norm.
+    The ranks of `shard_group` share the state out among them.
     """
 
     _factor: float  # what the gradients are still to be multiplied by
     _divisor: torch.Tensor | None  # and divided by, where that is known only to the device
 
-    def __init__(self, cfg: Any, modules: Sequence[torch.nn.Module]) -> None:
+    def __init__(self, cfg: Any, modules: Sequence[torch.nn.Module], shard_group: Any = None) -> None:
         self._modules = [module for module in modules if any(p.requires_grad for p in module.parameters())]
         self._parameters = [p for module in self._modules for p in module.parameters() if p.requires_grad]
         self._flats = list(map(flatten, self._modules))
@@ -42,6 +47,9 @@ class FusedOptimizer(optim.FairseqOptimizer):
         self._stock = optim.build_optimizer(cfg.optimizer, self._parameters)
         optim.FairseqOptimizer.__init__(self, self._stock.cfg)
         self._optimizer = self._stock.optimizer
+        self.shards = None if shard_group is None else Shards(self._parameters, shard_group)
+        if self.shards is not None:  # fairseq's trainer looks for this before a save
+            self._optimizer.consolidate_state_dict = functools.partial(_gather_state, weakref.proxy(self))
         self._members = self._choose_rules(modules[0])
         self._flat = FlatOptimizer(self._members)
         self._in_16_bits = bool(cfg.common.fp16 or cfg.common.bf16)
@@ -112,17 +120,20 @@ class FusedOptimizer(optim.FairseqOptimizer):
         self._update_loss_scale()
         return norm
 
-    def master_weights(self) -> list[torch.Tensor]:
-        """Views of the fp32 weights behind 16-bit parameters; none in fp32."""
-        entries = (self._flat.entries[parameter] for parameter in self._parameters)
-        return [entry["master"] for entry in entries if "master" in entry]
+    def master_weights(self) -> list[torch.Tensor | None]:
+        """Views of the fp32 weights behind 16-bit parameters. None stands for one that this rank does not have."""
+        entries = (self.shards and self.shards.gathered) or self._flat.entries
+        return [entries[parameter].get("master") for parameter in self._parameters]
+
+    def broadcast_global_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        return state_dict if self.shards is None else self.shards.broadcast(state_dict)
 
     def state_dict(self) -> dict[str, Any]:
         """What stock's Adam saves when its parameters are not flattened. Muon's matrices have a `momentum_buffer`."""
         state = self._optimizer.state_dict()
-        steps = self._flat.step_counts()
+        entries, steps = self.shards.whole_state() if self.shards else self._flat.entries, self._flat.step_counts()
         for position, parameter in enumerate(self._parameters):
-            entry = self._flat.entries[parameter]
+            entry = entries[parameter]
             if step := steps[parameter]:
                 state["state"][position] = {key: entry[key] for key in entry if key != "master"} | {"step": step}
         if self._scaler is not None:
@@ -156,15 +167,9 @@ class FusedOptimizer(optim.FairseqOptimizer):
         return [
             Member(parameter, self._stock.rule(matrices[parameter]), 1)
             if parameter in matrices
-            else Member(parameter, Adam())
+            else Member(parameter, Adam() if self.shards is None or parameter in self.shards.own else Elsewhere())
             for parameter in self._parameters
         ]
-
-    def _apply_factors(self) -> None:
-        """In fp32 stock multiplies at once, and a task's own step may read or change the result."""
-        if not self._in_16_bits and (self._factor != 1.0 or self._divisor is not None):
-            super().multiply_grads(self._factor if self._divisor is None else self._factor / self._divisor[0])
-            self._factor, self._divisor = 1.0, None
 
     def _forget_factors(self) -> None:
         self._factor = 1.0 if self._scaler is None else 1.0 / float(self._scaler.loss_scale)
@@ -219,4 +224,10 @@ class FusedOptimizer(optim.FairseqOptimizer):
             clip_epsilon=self._clip_epsilon(),
         )
         self._flat.send_settings([row, row._replace(beta1=group["momentum"])] if "momentum" in group else [row])
-        self._flat.update(norm=norm, loss_scale=self._divisor)
+        update = functools.partial(self._flat.update, norm=norm, loss_scale=self._divisor)
+        update() if self.shards is None else self.shards.step(update)
+
+
+def _gather_state(optimizer: FusedOptimizer) -> None:
+    assert optimizer.shards is not None
+    optimizer.shards.gather(optimizer._flat.entries)

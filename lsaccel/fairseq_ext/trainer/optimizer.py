@@ -16,12 +16,18 @@ from lsaccel.fairseq_ext import options
 from lsaccel.fairseq_ext.classes import patched
 from lsaccel.fairseq_ext.trainer.amp_optimizer import FusedAMPOptimizer
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
+from lsaccel.fairseq_ext.trainer.loop import FusedTrainer
 from lsaccel.fairseq_ext.trainer.muon import LSMuon
 
 
 def build_fused_optimizer(trainer: Trainer) -> bool:
     """Gives the trainer a `FusedOptimizer` and its scheduler, or returns False where stock's must stay."""
     reason = _reason_to_keep_stock(trainer)
+    sharded = trainer.cfg.distributed_training.zero_sharding == "os"
+    if sharded and _is_muon(trainer.cfg):
+        raise UserError("--optimizer muon does not work with --zero-sharding. Drop the flag, or use --optimizer adam.")
+    if sharded and reason is not None and isinstance(trainer, FusedTrainer):
+        raise UserError(f"--zero-sharding needs the fused optimizer beside a fused model, but {reason}. Drop the flag.")
     if reason is not None and _is_muon(trainer.cfg):
         raise UserError(f"--optimizer muon needs the fused optimizer, but {reason}. Use --optimizer adam.")
     if trainer._optimizer is None:
@@ -29,7 +35,8 @@ def build_fused_optimizer(trainer: Trainer) -> bool:
     trainer._optimizer = trainer._lr_scheduler = None  # on resuming, frees the first optimizer's memory
     if reason is None:
         kind = FusedAMPOptimizer if trainer.cfg.common.amp else FusedOptimizer
-        trainer._optimizer = kind(trainer.cfg, [trainer.get_model(), trainer.get_criterion()])
+        group = trainer.data_parallel_process_group if sharded and trainer.data_parallel_world_size > 1 else None
+        trainer._optimizer = kind(trainer.cfg, [trainer.get_model(), trainer.get_criterion()], group)
         trainer._lr_scheduler = build_lr_scheduler(trainer.cfg.lr_scheduler, trainer._optimizer)
         trainer._lr_scheduler.step_update(0)
     return reason is None
@@ -62,7 +69,6 @@ def _reason_to_keep_stock(trainer: Any) -> str | None:
         "--memory-efficient-fp16": common.memory_efficient_fp16,
         "--tpu": trainer.tpu,
         "--use-bmuf": cfg.optimization.use_bmuf,
-        "--zero-sharding": distributed.zero_sharding != "none",
         f"--ddp-backend {distributed.ddp_backend}": distributed.ddp_backend in ("fully_sharded", "slowmo"),
         "--pipeline-model-parallel": distributed.pipeline_model_parallel,
         "--model-parallel-size": common.model_parallel_size > 1,

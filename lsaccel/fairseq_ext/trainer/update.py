@@ -247,6 +247,9 @@ class Updater:
 
     def _save_crash(self) -> None:
         trainer = self._trainer
+        if trainer.cfg.distributed_training.zero_sharding != "none":
+            # Gathering the state would wait for ever on ranks that have not failed.
+            trainer.cfg.checkpoint.no_save_optimizer_state = True
         trainer.consolidate_optimizer()
         trainer.save_checkpoint(os.path.join(trainer.cfg.checkpoint.save_dir, "crash.pt"), {})
 

@@ -12,7 +12,7 @@
 // adafactor_rates alone has a block for each parameter.
 #include <optim/settings.cuh>
 
-constexpr int WARPS = THREADS / WARP, IN_FLIGHT = 4;
+constexpr int WARPS = THREADS / WARP, IN_FLIGHT = 2;
 static_assert(THREADS == WARP * CHUNK && HEIGHT <= THREADS, "a warp covers a row, and a thread a row or a column");
 
 // These two mirror the named tuples in ops/adafactor.py.
