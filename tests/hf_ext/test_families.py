@@ -61,6 +61,7 @@ def test_a_frozen_encoder_has_no_backward_pass(tmp_path, monkeypatch):
     def frozen():
         model = build("whisper")
         model.freeze_encoder()
+        model.model.encoder.conv1.register_forward_hook(lambda module, inputs, output: output.requires_grad_())
         return model
 
     jobs, start = [], SourcePass.__init__

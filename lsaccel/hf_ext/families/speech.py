@@ -33,7 +33,10 @@ class WhisperFamily(BartFamily):
 
     def front(self, model: PreTrainedModel, inputs: Mapping[str, Any]) -> Source:
         encoder = model.model.encoder
-        frames = gelu(encoder.conv2(gelu(encoder.conv1(_whisper_features(model, inputs))))).transpose(1, 2)
+        frames = encoder.conv1(_whisper_features(model, inputs))
+        # Scripts mark a frozen convolution's output as needing a gradient, which only stock's checkpointing requires.
+        frames = frames.detach() if frames.is_leaf else frames
+        frames = gelu(encoder.conv2(gelu(frames))).transpose(1, 2)
         # The sum takes the layout of its first term, so this order also transposes the frames into rows.
         rows = encoder.embed_positions(torch.arange(frames.shape[1], device=frames.device)) + frames
         return Source.of(dropout(rows, encoder.dropout, encoder.training))
