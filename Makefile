@@ -2,6 +2,7 @@
 #
 #   make demo [CORPUS=DIR]   train and score a small translation model
 #   make test                the test suite: test-torch, then test-tensorflow
+#   make test-cards          compile every kernel for every supported card
 #   make test-install        each documented install line in a new environment, then a few updates
 #   make lint                ruff and mypy
 #   make lock [UPGRADE=1]    bring locks/ in step with pyproject.toml
@@ -26,7 +27,7 @@ TEST_EXTRAS := fairseq,hf,cuda$(or $(CUDA),13),dev
 unexport CORPUS
 demo: export DEMO_CORPUS := $(value CORPUS)
 
-.PHONY: demo test test-torch test-tensorflow test-install lint lock clean python-is-supported
+.PHONY: demo test test-torch test-tensorflow test-cards test-install lint lock clean python-is-supported
 .NOTPARALLEL:
 
 demo: .venv/installed-$(DEMO_EXTRAS)
@@ -35,11 +36,14 @@ demo: .venv/installed-$(DEMO_EXTRAS)
 test: test-torch test-tensorflow
 
 test-torch: .venv/installed-$(TEST_EXTRAS)
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n $(WORKERS) --dist worksteal --ignore tests/tf_ext
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n $(WORKERS) --dist worksteal --ignore tests/tf_ext -m 'not cards'
 
 # TensorFlow's CUDA libraries collide with torch's, so it has an environment of its own.
 test-tensorflow: .venv-tensorflow/installed
 	OMP_NUM_THREADS=1 .venv-tensorflow/bin/python -m pytest -q -n $(WORKERS) --dist worksteal tests/tf_ext
+
+test-cards: .venv/installed-$(TEST_EXTRAS)
+	.venv/bin/python -m pytest -q -n $(WORKERS) --dist worksteal tests/cuda tests/diagnosis -m cards
 
 test-install: python-is-supported
 	PYTHON="$(PYTHON)" .ci/install-as-documented clone wheel git

@@ -1,6 +1,7 @@
 """Set-up for the whole suite. It imports no framework: the TensorFlow environment has no torch, and the reverse."""
 
 import functools
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -25,6 +26,10 @@ def has_gpu():
     from lsaccel.diagnosis.machine import find_cards
 
     return bool(find_cards().devices)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the frameworks' millions of objects stay, and every full collection would visit them
 
 
 def pytest_runtest_setup(item):

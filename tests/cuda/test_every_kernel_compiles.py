@@ -69,6 +69,7 @@ def test_the_catalogue_reaches_every_file_and_entry():
         assert entries <= {kernel.entry for kernel in kernels if kernel.file == file}
 
 
+@pytest.mark.cards
 @pytest.mark.parametrize("arch", ARCHS)
 def test_usual_sizes_compile_fit_and_stay_in_registers(arch):
     models = [*((dtype, BIG) for dtype in reversed(DTYPES)), ("float16", HEADS_OF_128)]
@@ -76,5 +77,6 @@ def test_usual_sizes_compile_fit_and_stay_in_registers(arch):
         assert spilled <= SPILL_BUDGETS.get(entry, 0), f"{entry} of {name} spills {spilled} bytes"
 
 
+@pytest.mark.cards
 def test_odd_sizes_compile_and_fit_the_smallest_card():
     assert compile_all(75, [("float16", ODD), ("float32", HUGE)])

@@ -78,6 +78,7 @@ def test_a_card_without_a_driver_is_a_problem(tmp_path, monkeypatch):
     assert machine.find_cards().findings[0].status is Status.PROBLEM
 
 
+@pytest.mark.cards
 def test_compile_fills_the_cache_for_the_cards_present(stand_in_driver, cache_directory, monkeypatch):
     status, output = doctor("--compile", "--sizes", "96,200,3", **stand_in_driver)
     files = list((cache_directory / "kernels").iterdir())
