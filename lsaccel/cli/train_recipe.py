@@ -58,7 +58,8 @@ class Choice(NamedTuple):
 def choose(words: Sequence[str]) -> Choice:
     """The flags that the user's `words` leave open."""
     given = _Given(words)
-    data = next((folder for folder in map(_first_folder, words) if any(folder.glob("dict.*.txt"))), None)
+    folders = [folder for folder in map(_first_folder, words) if any(folder.glob("dict.*.txt"))]
+    data = max(folders, key=lambda folder: any(folder.glob("*.idx")), default=None)  # --save-dir may have dictionaries
     is_recipe = not given.any("arch", "help") and given.values.task in (None, "translation", _MULTILINGUAL_TASK)
     if data is None:
         if is_recipe:

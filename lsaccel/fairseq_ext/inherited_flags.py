@@ -34,6 +34,9 @@ def wrap_parse_args_and_arch(stock_parse: Callable[..., Any]) -> Callable[..., A
         given = _flags_that_name_a_model(input_args)
         path = given.finetune_from_model if trains else given.path and given.path.split(os.pathsep)[0]
         checkpoint = settings.peek(path) if path else None
+        if trains and path and checkpoint is None and given.arch is None:
+            example = os.path.join(path if os.path.isdir(path) else "checkpoints", "checkpoint_best.pt")
+            raise UserError(f"--finetune-from-model {path} is not a checkpoint. Name a file, such as {example}")
         defaults = {}
         if checkpoint is not None:
             defaults = _for_fine_tuning(checkpoint, given) if trains else _for_inference(checkpoint, given, parser)

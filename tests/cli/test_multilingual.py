@@ -40,6 +40,15 @@ def test_it_trains_as_the_whole_step_and_scores_each_pair_as_translate_does():
         ]
 
 
+def test_two_ranks_add_up_to_the_same_scores(tmp_path):
+    folder, alone = multilingual_run()
+    start = ("--finetune-from-model", folder / "checkpoints/checkpoint_last.pt", "--lr", 0, "--max-update", 1)
+    ranks = ("--distributed-backend", "gloo", "--ddp-backend", "legacy_ddp", "--max-tokens-valid", 90)
+    together = run("lsaccel", "train", folder / "bin", *start, *ranks, cwd=tmp_path, ranks=2)
+    scores = [re.findall(r"^  \S+: BLEU .*", each.stdout, re.M)[-3:] for each in (alone, together)]
+    assert scores[0] == scores[1] != []
+
+
 def test_an_exported_folder_needs_nothing_else(folder, tmp_path):
     shutil.copytree(folder, tmp_path / "run")
     run("lsaccel", "export", "checkpoints/checkpoint_last.pt", "../model", "--folder", cwd=tmp_path / "run")

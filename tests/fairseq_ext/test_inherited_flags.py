@@ -42,7 +42,11 @@ def test_a_contradiction_is_refused(corpus, pretrained, tmp_path, flags, message
     assert not list(tmp_path.iterdir())
 
 
-def test_so_is_resuming_with_other_heads(corpus, pretrained):
+def test_a_folder_in_place_of_a_checkpoint_is_named(corpus, pretrained, tmp_path):
+    assert "is not a checkpoint. Name a file" in fine_tune(corpus, pretrained[0].parent, tmp_path).stderr
+
+
+def test_resuming_with_other_heads_is_refused(corpus, pretrained):
     flags = ("--user-dir", "lsaccel", *UNUSUAL, "--decoder-attention-heads", 4, "--max-update", 5)
     result = train(corpus, pretrained[0].parent, *flags, check=False)
     assert "with --decoder-attention-heads 2, but this run has 4" in result.stderr
