@@ -32,7 +32,7 @@ _SYNTHETIC_FLAGS = (
     *("--encoder-embed-dim=64", "--encoder-ffn-embed-dim=128", "--encoder-layers=2", "--decoder-layers=2"),
     *("--encoder-attention-heads=4", "--decoder-attention-heads=4", "--dropout=0", "--max-tokens=768", "--lr=5e-3"),
 )
-_SYNTHETIC_UPDATES, _UPDATES_ON_CPU = 500, 1500
+_SYNTHETIC_UPDATES, _UPDATES_ON_CPU = 300, 1500
 _SAMPLES = 4
 
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import shlex
-import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,8 +88,9 @@ class _Terminal(logging.Handler):
             self.bar.update(int(numbers["num_updates"]) - self.bar.n)
 
     def _say(self, message: str) -> None:
-        with tqdm.external_write_mode() if sys.stderr.isatty() else contextlib.nullcontext():
-            print(message, flush=True)
+        if self.bar is not None:
+            self.bar.clear()  # its next update draws it again
+        print(message, flush=True)
 
     def close(self) -> None:
         if self.bar is not None:
@@ -130,7 +130,9 @@ def _draw_curves(history: dict[str, list[Statistics]], subset: str, picture: Pat
     panels = {"loss (bits)": [("training", history["train_inner"], "loss"), ("validation", validations, "loss")]}
     for score, title in _SCORES.items():
         if keys := [key for key in (validations[-1] if validations else ()) if key.split("_")[0] == score]:
-            panels[title] = [(key.partition("_")[2] or "validation", validations, key) for key in keys]
+            panels[title] = [
+                (key.partition("_")[2] or ("mean" if keys[1:] else "validation"), validations, key) for key in keys
+            ]
     figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")
     for axes, (title, curves) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for label, points, key in curves:

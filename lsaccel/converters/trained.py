@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from fairseq.data.multilingual.multilingual_utils import get_lang_tok
 from fairseq.models.transformer import TransformerModel
-from sentencepiece import SentencePieceNormalizer
+from sentencepiece import SentencePieceNormalizer, set_min_log_level
 
 from lsaccel.errors import UserError
 from lsaccel.languages import Multilingual, read_multilingual
@@ -125,5 +125,6 @@ def _reading_raw_text(model: bytes) -> bytes:
         cleaned = clean(character) or " "
         spellings = (character, unicodedata.normalize("NFD", character))
         rules.update((spelling, cleaned) for spelling in spellings if spelling != cleaned)
+    set_min_log_level(2)  # or it reports on building the rules
     # Protocol buffers merge when they are joined, and the second message holds only these rules.
     return model + SentencePieceNormalizer(norm_map=list(rules.items())).serialized_model_proto()

@@ -26,7 +26,7 @@ def test_the_default_demo_learns_to_translate_unseen_sentences(demo_run):
 def test_it_shows_progress_and_samples_and_trains_the_fused_model(demo_run):
     result, folder = demo_run
     assert "synthetic" in result.stdout
-    assert len(re.findall(r"update \d+ of 500: validation loss .* BLEU", result.stdout)) == 3
+    assert len(re.findall(r"update \d+ of 300: validation loss .* BLEU", result.stdout)) == 3
     assert f"translation  {next(read_lines(folder / 'translations.txt'))}" in result.stdout
     assert "path: model and loss run as one step" in (folder / "checkpoints/train.log").read_text()
 
@@ -75,6 +75,6 @@ def test_mistakes_are_refused(line, message, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.gpu
 def test_the_demo_on_a_gpu():
-    result = run("lsaccel", "demo", "--updates", 350, gpu=True)
+    result = run("lsaccel", "demo", gpu=True)
     assert "Training on the GPU" in result.stdout
     assert bleu(result) >= 50

@@ -44,6 +44,9 @@ def test_the_users_flags_take_the_place_of_choices_and_the_rest_follows(chosen):
     flags = chosen("--max-update=500", "--fp16", "--criterion", "cross_entropy", "--dropout", 0, card=H100)
     assert not {"max-update", "bf16", "criterion", "label-smoothing", "dropout"} & flags.keys()
     assert (flags["total-num-update"], flags["save-interval-updates"]) == ("500", "50")
+    assert (flags["optimizer"], flags["lr"], flags["warmup-updates"]) == ("muon", "0.002", "50")
+    assert chosen("--optimizer", "adam", card=H100)["lr"] == "0.001"
+    assert chosen("--zero-sharding", "os", card=H100)["optimizer"] == "adam"
     assert "adam-betas" not in chosen("--optimizer", "sgd")
     assert chosen("--arch", "lstm") == {}
 
@@ -72,7 +75,7 @@ def test_the_docs_show_the_table():
     page = (Path(__file__).parents[2] / "docs/train.md").read_text(encoding="utf-8")
     for size in (train_recipe._ON_CPU, *train_recipe._ON_GPU):
         cells = (f"{size.layers} + {size.layers}", f"{size.width:,}", f"{size.feed_forward:,}", size.heads)
-        assert "| {} | {} | {} | {} | {} | {} |".format(*cells, size.dropout, f"{size.batch:,}") in page
+        assert " | ".join(map(str, (*cells, size.dropout, f"{size.batch:,}", size.optimizer.title()))) in page
 
 
 def test_a_run_prints_flags_that_repeat_it_and_draws_its_curves(corpus, tmp_path):
