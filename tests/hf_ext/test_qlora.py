@@ -57,7 +57,9 @@ def test_a_converted_model_with_a_4_bit_head_replays_generates_and_merges(tmp_pa
     assert stand_in_capturer.replays and warnings_in(caplog) == []
 
 
-def test_bf16_follows_stock(tmp_path, caplog):
+def test_bf16_passes_its_rehearsal_and_follows_stock(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("LSACCEL_NO_REHEARSAL", "")
+
     def make_model():
         return with_lora(quantised(tmp_path, "t5", dtype=torch.bfloat16))
 

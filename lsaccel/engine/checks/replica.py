@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -74,6 +75,11 @@ class Replica:
         return torch.float32 if self._widened and isinstance(value, torch.dtype) and value in _NARROW else value
 
     def _parameter(self, original: Any) -> Parameter:
+        if hasattr(original, "quant_state") and self._widened:
+            widened = copy.copy(original)  # bitsandbytes would unpack it to the 16-bit type that it was loaded in
+            widened.quant_state = copy.copy(original.quant_state)
+            widened.quant_state.dtype = torch.float32
+            return widened
         if not holds_plain_values(original):
             return original
         name = self._names[id(original)]
