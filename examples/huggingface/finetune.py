@@ -4,6 +4,7 @@
 
 CORPUS is a folder with train.en, train.de, test.en and test.de, or any other form that `lsaccel prepare` reads.
 Other flags go to Seq2SeqTrainingArguments, such as --num_train_epochs 3. --stock runs transformers' own trainer.
+--lora trains an adapter on every linear layer instead of the whole model, and needs peft.
 """
 
 import argparse
@@ -33,18 +34,23 @@ def parse_arguments() -> tuple[argparse.Namespace, transformers.Seq2SeqTrainingA
     parser.add_argument("-t", "--target-lang", default="de", help="(default: de)")
     parser.add_argument("--model", default="google-t5/t5-small", help="a hub name or a folder (default: %(default)s)")
     parser.add_argument("--test-lines", type=int, metavar="N", help="score only the first N sentences")
+    parser.add_argument("--lora", type=int, nargs="?", const=16, metavar="RANK", help="(default rank: 16)")
     parser.add_argument("--stock", action="store_true", help="use transformers' own Seq2SeqTrainer")
     args, others = parser.parse_known_args()
+    if args.lora is not None and args.lora < 1:
+        parser.error("--lora takes a rank of 1 or more")
 
     on_gpu = torch.cuda.is_available()
+    has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     training = transformers.HfArgumentParser(transformers.Seq2SeqTrainingArguments)
     training.set_defaults(
         output_dir="finetuned",
         num_train_epochs=1,
-        learning_rate=3e-4,
+        learning_rate=1e-3 if args.lora else 3e-4,
         per_device_train_batch_size=128,
         per_device_eval_batch_size=128,
-        bf16=on_gpu and torch.cuda.is_bf16_supported(including_emulation=False),
+        bf16=has_bf16,
+        fp16=on_gpu and not has_bf16,
         dataloader_pin_memory=on_gpu,
         predict_with_generate=True,
         generation_num_beams=4,
@@ -53,6 +59,15 @@ def parse_arguments() -> tuple[argparse.Namespace, transformers.Seq2SeqTrainingA
         save_strategy="no",
     )
     return args, training.parse_args_into_dataclasses(others)[0]
+
+
+def with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
+    try:
+        import peft
+    except ImportError:
+        raise UserError("--lora needs peft; run `pip install peft`") from None
+    settings = {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.05, "target_modules": "all-linear"}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", **settings))
 
 
 def main() -> None:
@@ -70,6 +85,9 @@ def main() -> None:
     elif model.config.model_type in ("m2m_100", "mbart"):  # told by tokens, so -s and -t must be the model's codes
         tokenizer.src_lang, tokenizer.tgt_lang = languages
         model.generation_config.forced_bos_token_id = tokenizer(text_target="").input_ids[0]
+    if args.lora:
+        transformers.set_seed(training.seed)  # an adapter starts from random numbers
+        model = with_lora(model, args.lora)
 
     def encode(pairs: list[tuple[str, str]]) -> list[dict[str, list[int]]]:
         sources, targets = [prefix + source for source, _ in pairs], [target for _, target in pairs]
@@ -93,7 +111,7 @@ def main() -> None:
     trainer.save_model()
     if trainer.is_world_process_zero():
         print(f"Before: {before}\nAfter:  {after}")
-        print(f"Training took {seconds:.1f} s. The model is in {training.output_dir}.")
+        print(f"Training took {seconds:.1f} s. The {'adapter' if args.lora else 'model'} is in {training.output_dir}.")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import transformers
 from lsaccel import hf_ext
 from tests.hf_ext.models import warnings_in
 from tests.hf_ext.runs import logged, make_trainer
+from tests.support.backends import relative_error
 
 PAIRS = [
     ("The house is wonderful.", "Das Haus ist wunderbar."),
@@ -58,6 +59,25 @@ def test_stocks_loss_gradients_and_text(name, tmp_path, caplog):
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_fp16_stays_close_to_fp32(name, caplog):
+    """Stock's own loss in fp16 is not a number for Flan-T5."""
+    exact, tokenizer, examples = load(name)
+    batch, losses, gradients = transformers.DataCollatorForSeq2Seq(tokenizer)(examples[:1]), [], []
+    for parameter in exact.parameters():
+        parameter.requires_grad_(parameter.dim() == 1)  # a CPU is slow to make a matrix's gradient in fp16
+    own = hf_ext.convert(copy.deepcopy(exact), loss_only=True)
+    for model in (own, exact):
+        with torch.autocast("cpu", torch.float16, enabled=model is own):
+            losses.append(model.train()(**batch).loss)
+        (256 * losses[-1]).backward()
+        gradients.append(torch.cat([each.grad for each in model.parameters() if each.requires_grad]))
+    assert relative_error(*losses) < 1e-2 and relative_error(*gradients) < 2e-2
+    with torch.autocast("cpu", torch.float16):
+        assert "Haus" in tokenizer.decode(own.eval().generate(**batch, max_length=8)[0])
+    assert warnings_in(caplog) == []
+
+
 def test_flan_t5_learns_in_bf16_as_stock_does(tmp_path):
     curves = []
     for trainer_class in (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer):
@@ -70,7 +90,8 @@ def test_flan_t5_learns_in_bf16_as_stock_does(tmp_path):
     assert curves[0] == pytest.approx(curves[1], abs=0.03 * curves[1][0]) and curves[0][-1] < 0.8 * curves[0][0]
 
 
-def test_the_example_prints_bleu_before_and_after(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("options", "saved"), [([], "model"), (["--lora"], "adapter_model")])
+def test_the_example_prints_bleu_before_and_after(options, saved, tmp_path, monkeypatch, capsys):
     for split in ("train", "test"):
         for language, lines in zip(("en", "de"), zip(*PAIRS[:1], strict=True), strict=True):
             (tmp_path / f"{split}.{language}").write_text("\n".join(lines), encoding="utf-8")
@@ -83,8 +104,8 @@ def test_the_example_prints_bleu_before_and_after(tmp_path, monkeypatch, capsys)
         "--learning_rate",
         "1e-5",
     ]
-    monkeypatch.setattr(sys, "argv", [str(script), str(tmp_path), *flags, "--generation_num_beams", "1"])
+    monkeypatch.setattr(sys, "argv", [str(script), str(tmp_path), *flags, *options, "--generation_num_beams", "1"])
     runpy.run_path(str(script), run_name="__main__")
     printed = capsys.readouterr().out
     assert "Before: BLEU = 100" in printed and "After:  BLEU = 100" in printed
-    assert (tmp_path / "out" / "model.safetensors").is_file()
+    assert (tmp_path / "out" / f"{saved}.safetensors").is_file()
