@@ -28,6 +28,7 @@ from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.optimizer import fuse_optimizer
 from lsaccel.hf_ext.rehearsing import rehearse
 from lsaccel.hf_ext.runner import Runner, runner_for
+from lsaccel.hf_ext.shortcuts import without_searching_for_lomo
 from lsaccel.hf_ext.skipping import SkippedUpdates
 from lsaccel.hf_ext.stacks import fused_forward
 from lsaccel.hf_ext.whole_model import loss_alone
@@ -137,6 +138,7 @@ class Trainer(transformers.Trainer):
         if self._runner is None or self._loans is None:
             return super()._prepare_for_training(*args, **kwargs)
         self._loans.callback(self._runner.free_graphs)
+        self._loans.enter_context(without_searching_for_lomo())
         self._layer_parameters = self.model.num_parameters(exclude_embeddings=True)
         # This comes before the optimizer, which would otherwise move the parameters first.
         flatten_by_type(self._runner.model, recount=True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from lsaccel.optim.rules.state import Member, Rule
 from lsaccel.optim.shards import global_norm, is_sharded
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_GRAD = operator.attrgetter("grad")
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
@@ -105,7 +107,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if any(p.grad is not None and p.grad.is_sparse for group in self.param_groups for p in group["params"]):
+        if any(map(getattr, map(_GRAD, self._parameters()), itertools.repeat("is_sparse"), itertools.repeat(False))):
             raise RuntimeError(f"{type(self).__name__} does not support sparse gradients; torch.optim.SparseAdam does")
         loss_scale, skip = (_flag(getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
         (self._step_on_shards if self._has_shards() else self._step_on_flat)(loss_scale, skip)
@@ -140,7 +142,11 @@ class BaseOptimizer(torch.optim.Optimizer):
         return self._update_shards(divisor * excess, (~self.grad_norm.isfinite()).float())
 
     def _has_shards(self) -> bool:
-        return any(is_sharded(parameter) for group in self.param_groups for parameter in group["params"])
+        return any(map(is_sharded, set(map(type, self._parameters()))))
+
+    def _parameters(self) -> Iterator[torch.Tensor]:
+        """There may be a thousand, and a small model waits on the host, so each step's loops over them stay in C."""
+        return itertools.chain.from_iterable(group["params"] for group in self.param_groups)
 
     def before_replay(self) -> None:
         """For `lsaccel.nn.graphed`: does the host's part of a `step` that a graph is about to repeat."""

@@ -14,7 +14,7 @@ import torch
 from torch.optim.adam import adam
 
 
-def is_sharded(parameter: torch.Tensor) -> bool:
+def is_sharded(parameter: torch.Tensor | type) -> bool:
     return hasattr(parameter, "device_mesh")
 
 
