@@ -68,20 +68,33 @@ def wait_for(children, timeout):
     return [codes[child] for child in children]
 
 
-def shorten_configuring():
-    """Parsing its configuration would otherwise be two thirds of a tiny fairseq run.
+def copy_node(node, memo):
+    """A deep copy of one of omegaconf's nodes, without the constructors and checks that it has already passed."""
+    twin = memo[id(node)] = object.__new__(type(node))
+    state, metadata = vars(node), object.__new__(type(node._metadata))
+    flags, resolved = node._metadata.flags.copy(), node._metadata.resolver_cache.copy()
+    vars(metadata).update(vars(node._metadata), flags=flags, resolver_cache=resolved)
+    vars(twin).update(state, _metadata=metadata)
+    vars(twin).update({name: copy.deepcopy(state[name], memo) for name in ("_parent", "_content") if name in state})
+    return twin
 
-    omegaconf 2.0 copies a node's whole tree to assign the node, and then drops all of that copy but the node. Here the
-    tree is left out, which gives the same result. One parse then fills hydra's caches for all children.
+
+def shorten_configuring():
+    """Copying its configuration would otherwise be half of a tiny fairseq run. The results are the same.
+
+    To assign a node, omegaconf 2.0 copies its whole tree and then drops all but the node. Here the tree is left out.
+    One parse then fills hydra's caches for all children.
     """
     from fairseq import options
     from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-    from omegaconf import basecontainer
+    from omegaconf import DictConfig, ListConfig, ValueNode, basecontainer
 
     def copy_without_parent(node):
         return copy.deepcopy(node, {id(node._get_parent()): node._get_parent()})
 
     basecontainer.copy = types.SimpleNamespace(copy=copy.copy, deepcopy=copy_without_parent)
+    for kind in (DictConfig, ListConfig, *ValueNode.__subclasses__()):
+        kind.__deepcopy__ = copy_node
     flags = ["data", "--arch", "transformer", "--optimizer", "adam"]
     convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), flags))
 
