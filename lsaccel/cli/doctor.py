@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from lsaccel import __version__
 from lsaccel.cli.values import positive_integer
 from lsaccel.diagnosis.findings import Finding, Status
-from lsaccel.errors import UserError
+from lsaccel.errors import UserError, how_to_install
 
 _FRAMEWORKS = {"torch": ("torch", "fairseq"), "tensorflow": ("TensorFlow", "neurst")}  # name in the report, extra
 
@@ -75,9 +75,9 @@ def _examine() -> Iterator[Finding]:
         if module in installed:
             yield from probe(module, has_gpu=bool(devices))
         else:
-            yield Finding(Status.NOTE, name, "not installed", f"to use it, uv pip install 'lsaccel[{extra}]'")
+            yield Finding(Status.NOTE, name, "not installed", f"to use it, {how_to_install(extra)}")
     if not installed:
-        yield Finding(Status.PROBLEM, "path", "training needs a framework", "uv pip install 'lsaccel[fairseq]'")
+        yield Finding(Status.PROBLEM, "path", "training needs a framework", how_to_install("fairseq"))
 
 
 def _is_installed(module: str) -> bool:

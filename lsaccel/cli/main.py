@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 import lsaccel_startup
 from lsaccel import __version__
-from lsaccel.errors import UserError
+from lsaccel.errors import UserError, how_to_install
 
 _COMMANDS = {
     "demo": "train a small translation model from raw text and score it",
@@ -113,7 +113,7 @@ def _explain(error: Exception) -> str | None:
         extra = _EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
         if extra is None:
             return None
-        return f"{error.name} is not installed. Install it with: uv pip install 'lsaccel[{extra}]'"
+        return f"{error.name} is not installed. To get it, {how_to_install(extra)}"
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}"
     return str(error)

@@ -14,6 +14,7 @@ from lsaccel.diagnosis.findings import Finding, Status
 from lsaccel.diagnosis.kernel_check import SIZES, Runner, check_kernels, check_references
 from lsaccel.diagnosis.precompile import precompile
 from lsaccel.engine.backend import DTYPES, TorchBackend, backend_for
+from lsaccel.errors import how_to_install
 
 
 def examine(has_gpu: bool) -> Iterator[Finding]:
@@ -63,7 +64,7 @@ def _cpu_path(has_gpu: bool, cuda: str | None) -> Finding:
 def _check_fairseq() -> Finding:
     spec = importlib.util.find_spec("fairseq")
     if spec is None or spec.origin is None:
-        return Finding(Status.NOTE, "fairseq", "not installed", "to use it, uv pip install 'lsaccel[fairseq]'")
+        return Finding(Status.NOTE, "fairseq", "not installed", f"to use it, {how_to_install('fairseq')}")
     # A new interpreter, as fairseq-train gets: it depends on the start-up hook, which this process need not.
     script = "import sys; sys.path = list(filter(None, sys.path)); import fairseq; print(fairseq.__version__)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, errors="replace")

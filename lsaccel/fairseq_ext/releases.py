@@ -35,7 +35,7 @@ def check_version() -> None:
     if fairseq.__version__.partition("+")[0] not in VERSIONS:
         raise UserError(
             f"lsaccel works with fairseq {' and '.join(VERSIONS)}, but this is {fairseq.__version__}. "
-            f"Install one of those: pip install fairseq=={VERSIONS[0]}"
+            f"Install one of those. In a clone of lsaccel, run: uv pip install fairseq=={VERSIONS[0]}"
         )
 
 

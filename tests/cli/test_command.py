@@ -75,8 +75,8 @@ def test_arguments_pass_through_untouched(monkeypatch, name, words):
         (UserError("no such luck"), 1, "error: no such luck"),
         (PermissionError(errno.EACCES, "Permission denied", "a.txt"), 1, "error: a.txt: Permission denied"),
         (OSError(errno.ENOSPC, "No space left on device"), 1, "No space left on device"),
-        (ModuleNotFoundError(name="fairseq"), 1, "pip install 'lsaccel[fairseq]'"),
-        (ModuleNotFoundError(name="tensorflow"), 1, "pip install 'lsaccel[neurst]'"),
+        (ModuleNotFoundError(name="fairseq"), 1, "uv pip install '.[fairseq]'"),
+        (ModuleNotFoundError(name="tensorflow"), 1, "uv pip install '.[neurst]'"),
         (KeyboardInterrupt(), 130, "interrupted"),
     ],
 )
@@ -102,7 +102,7 @@ def test_a_missing_extra_names_the_install_command(name):
     result = subprocess.run([sys.executable, "-c", code, *name.split()], capture_output=True, text=True)
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    assert line.endswith("pip install 'lsaccel[fairseq]'")
+    assert line.endswith("uv pip install '.[fairseq]'")
 
 
 def test_a_closed_pipe_is_quiet(tmp_path):
