@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         export.convert_optimizer_state(checkpoint, args.weight_copies)
         if not remark and checkpoint.get("last_optimizer_state") is None:
-            remark = ", without optimizer state: the input has none"
+            remark = ", without optimizer state: the input has none that fairseq can resume"
         with _writing(args.destination):
             args.destination.parent.mkdir(parents=True, exist_ok=True)
             with replacing(args.destination) as stream:

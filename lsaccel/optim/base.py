@@ -45,6 +45,7 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     grad_norm: torch.Tensor | None
     _flat: FlatOptimizer | None
+    _trainers_clipping: tuple[float, torch.Tensor] | None
     _captured: bool
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any], max_grad_norm: float | None) -> None:
@@ -208,7 +209,7 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def _forget_device_state(self) -> None:
         self.grad_norm = None
-        self._trainers_clipping: tuple[float, torch.Tensor] | None = None
+        self._trainers_clipping = None
         self._flat = None
         self._shown: set[torch.Tensor] = set()  # the parameters whose entries in `state` are `_flat`'s memory
         self._built_for: list[Any] = []

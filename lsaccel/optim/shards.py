@@ -24,7 +24,8 @@ def _local(tensor: Any) -> torch.Tensor:
 
 def global_norm(parameters: Iterable[Any]) -> torch.Tensor:
     """The norm of the whole gradients, the same on all ranks. Each must call this, even one without a gradient."""
-    by_layout, device = defaultdict(list), None
+    by_layout: dict[Any, list[torch.Tensor]] = defaultdict(list)
+    device = None
     for parameter in parameters:
         layout = (parameter.device_mesh, parameter.placements) if is_sharded(parameter) else (None, ())
         by_layout[layout] += [] if parameter.grad is None else [_local(parameter.grad)]
@@ -34,7 +35,7 @@ def global_norm(parameters: Iterable[Any]) -> torch.Tensor:
         squares = torch.nn.utils.get_total_norm(gradients).to(total).square()
         for dimension, placement in enumerate(placements):
             if not placement.is_replicate():
-                torch.distributed.all_reduce(squares, group=mesh.get_group(dimension))  # type: ignore[union-attr]
+                torch.distributed.all_reduce(squares, group=mesh.get_group(dimension))
         total += squares
     return total.sqrt().float()
 

@@ -5,7 +5,7 @@ import torch
 
 from lsaccel.optim import FusedMuon
 from tests.fairseq_ext.optimizer_runs import FP16, LSACCEL, STEADY, drift, last, weights
-from tests.support.fairseq_runs import generate, load_checkpoint, train
+from tests.support.fairseq_runs import generate, load_checkpoint, run, train
 
 MUON = (*LSACCEL, "--optimizer", "muon", "--weight-decay", 0.1, "--clip-norm", 1, *STEADY)
 SCHEDULE = ("--lr-scheduler", "polynomial_decay", "--warmup-updates", 2, "--total-num-update", 6)
@@ -55,6 +55,8 @@ def test_resuming_in_fp16_is_exact_and_stock_translates(corpus, tmp_path):
     for updates in (2, 4):
         train(corpus, tmp_path / "parts", *flags, "--max-update", updates)
     assert torch.equal(weights(last(tmp_path / "parts")), weights(last(tmp_path / "whole")))
+    run("lsaccel", "export", last(tmp_path / "parts"), tmp_path / "stock.pt")
+    assert "last_optimizer_state" not in load_checkpoint(tmp_path / "stock.pt")
     assert len(generate(corpus, last(tmp_path / "parts"), "--beam", 1).hypotheses) == 8
     refused = train(corpus, tmp_path / "parts", *LSACCEL, *FP16, check=False)
     assert refused.returncode and "--optimizer muon" in refused.output and "--reset-optimizer" in refused.output

@@ -53,7 +53,9 @@ def convert_optimizer_state(checkpoint: State, weight_copies: bool | None = None
     by default, as the installed one does.
     """
     state = checkpoint.get("last_optimizer_state")
-    if is_positional(state) and (record := read_record(state)) is not None:
+    if is_positional(state) and {"momentum", "betas"} <= state["param_groups"][0].keys():
+        del checkpoint["last_optimizer_state"]  # Muon's, which stock does not have
+    elif is_positional(state) and (record := read_record(state)) is not None:
         layout, layers = record["parameters"], record["encoder_layers"]
         if _installed_fairseq_has_copies() if weight_copies is None else weight_copies:
             target = with_copies(layout, layers)

@@ -228,6 +228,6 @@ class FusedOptimizer(optim.FairseqOptimizer):
         update() if self.shards is None else self.shards.step(update)
 
 
-def _gather_state(optimizer: FusedOptimizer) -> None:
-    assert optimizer.shards is not None
+def _gather_state(optimizer: Any) -> None:
+    """Takes a weak proxy, since a cycle would keep a discarded optimizer's GPU memory."""
     optimizer.shards.gather(optimizer._flat.entries)
