@@ -171,6 +171,12 @@ class FusedOptimizer(optim.FairseqOptimizer):
             for parameter in self._parameters
         ]
 
+    def _apply_factors(self) -> None:
+        """In fp32 stock multiplies at once, and a task's own step may read or change the result."""
+        if not self._in_16_bits and (self._factor != 1.0 or self._divisor is not None):
+            super().multiply_grads(self._factor if self._divisor is None else self._factor / self._divisor[0])
+            self._factor, self._divisor = 1.0, None
+
     def _forget_factors(self) -> None:
         self._factor = 1.0 if self._scaler is None else 1.0 / float(self._scaler.loss_scale)
         self._divisor = None
