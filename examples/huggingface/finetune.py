@@ -61,13 +61,15 @@ def parse_arguments() -> tuple[argparse.Namespace, transformers.Seq2SeqTrainingA
     return args, training.parse_args_into_dataclasses(others)[0]
 
 
-def with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
+def with_lora(model: transformers.PreTrainedModel, rank: int) -> torch.nn.Module:
     try:
         import peft
     except ImportError:
         raise UserError("--lora needs peft; run `pip install peft`") from None
-    settings = {"r": rank, "lora_alpha": 2 * rank, "lora_dropout": 0.05, "target_modules": "all-linear"}
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", **settings))
+    config = peft.LoraConfig(
+        task_type="SEQ_2_SEQ_LM", r=rank, lora_alpha=2 * rank, lora_dropout=0.05, target_modules="all-linear"
+    )
+    return peft.get_peft_model(model, config)
 
 
 def main() -> None:

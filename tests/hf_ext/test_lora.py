@@ -184,6 +184,12 @@ def test_adapters_that_transformers_adds_itself(tmp_path, caplog):
     assert warnings_in(caplog) == []
 
 
+def test_sentences_with_adapters_of_their_own_run_as_stock(caplog):
+    model, stock = (each.eval() for each in converted_and_stock("t5"))
+    own, expected = (each(**BATCH, adapter_names=["default", "__base__"] * 2).logits for each in (model, stock))
+    assert torch.equal(own, expected) and "adapter_names" in warnings_in(caplog)[0]
+
+
 def hooked(model):
     next(module for name, module in model.named_modules() if name.endswith("lora_B.default")).register_forward_hook(
         lambda module, inputs, output: 2 * output
@@ -196,6 +202,9 @@ def hooked(model):
     [
         (lambda model: with_lora(model, use_dora=True), "Dora"),
         (lambda model: with_lora(model, target_modules=["relative_attention_bias"]), "only a table of tokens"),
+        (lambda model: with_lora(model, lora_bias=True), "has lora_bias"),
+        (lambda model: with_lora(model, target_modules=["k"], target_parameters=["q.weight"]), "ParamWrapper"),
+        (lambda model: with_lora(model, target_modules=["embed_tokens"], ensure_weight_tying=True), "share their"),
         (lambda model: hooked(with_lora(model)), "the hook <lambda>"),
         (lambda model: peft.get_peft_model(model, peft.IA3Config(task_type="SEQ_2_SEQ_LM")), "of type IA3"),
         (

@@ -6,16 +6,17 @@ import transformers
 from accelerate.state import AcceleratorState
 
 from lsaccel import hf_ext
+from tests.hf_ext.adapters import with_lora
 from tests.hf_ext.models import assert_same_gradients, build, collate, features_of, sentences, warnings_in
 from tests.hf_ext.runs import UPDATES, assert_same_run, logged, make_trainer
 
 pytestmark = pytest.mark.gpu
 
 
-def train_both(folder, family, **settings):
+def train_both(folder, family, adapt=lambda model: model, **settings):
     trainers = []
     for trainer_class in (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer):
-        trainers.append(make_trainer(trainer_class, build(family), folder, use_cpu=False, **settings))
+        trainers.append(make_trainer(trainer_class, adapt(build(family)), folder, use_cpu=False, **settings))
         trainers[-1].train()
     return trainers
 
@@ -45,6 +46,14 @@ def test_speech_gives_stocks_run_in_fp32_and_follows_it_in_fp16(family, tmp_path
     AcceleratorState._reset_state(True)
     own, stock = train_both(tmp_path, family, fp16=True, **features_of(family))
     assert logged(own, "loss") == pytest.approx(logged(stock, "loss"), rel=5e-2) and warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize(("family", "precision"), [("flan-t5", "fp16"), ("m2m100", "bf16")])
+def test_lora_in_mixed_precision_follows_stock(family, precision, tmp_path, caplog):
+    own, stock = train_both(tmp_path, family, with_lora, **{precision: True})
+    for name in ("loss", "grad_norm"):
+        assert logged(own, name) == pytest.approx(logged(stock, name), rel=5e-2)
+    assert warnings_in(caplog) == []
 
 
 def test_the_host_never_waits_for_the_gpu_between_two_logs(tmp_path):
