@@ -88,7 +88,8 @@ def attention_implementation(model: PreTrainedModel) -> str:
 
 def first_hook(tables: list[HookTable]) -> str | None:
     """The name of a hook that the engine would skip."""
-    names = (getattr(hook, "__name__", type(hook).__name__) for table in tables for hook in table.values())
+    hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())  # inside any partial
+    names = (getattr(hook, "__name__", type(hook).__name__) for hook in hooks)
     return next((name for name in names if name not in _IDLE_HOOKS), None)
 
 

@@ -70,8 +70,9 @@ def _stacks_score(
         return (stack(**arguments) if forward is None else forward(runner, stack, arguments))[0]
 
     if encoder is None:
-        cross = family.layers(decoder)[0].encoder_attn.k_proj
-        memory = sentences.features(len(labels), max(sentences.source_lengths), cross.in_features, like=cross.weight)
+        first: Any = family.layers(decoder)[0]
+        width, like = first.encoder_attn.k_proj.in_features, decoder.embed_tokens.weight
+        memory = sentences.features(len(labels), max(sentences.source_lengths), width, like=like)
     else:
         memory = run(encoder, **{name: batch[name] for name in family.source_names if name in batch})
     source = {"encoder_hidden_states": memory, "encoder_attention_mask": batch.get("attention_mask")}

@@ -256,7 +256,7 @@ SAMPLES: dict[str, Sample] = {
     "bias gradient": _bias_gradient,
     "attention": _attention,
     "T5 layers": _t5,
-    "low-rank adapters": low_rank,
+    "LoRA": low_rank,
     "4-bit weights": four_bit,
     "decoding": decoding,
     "linear attention": _linear_attention,

@@ -53,7 +53,7 @@ def test_the_kernels_match_the_references(rows, inputs, outputs, rank, dtype, ke
 
 
 def test_many_rows_are_summed_in_parts_and_a_frozen_matrix_gets_no_gradient(kernel_backend):
-    adapters, *tensors = operands(low_rank._PART_ROWS + 9, 8, 8, 16, torch.bfloat16, filled=True)
+    adapters, *tensors = operands(low_rank.PART_ROWS + 9, 8, 8, 16, torch.bfloat16, filled=True)
     adapters = adapters._replace(down=Parameter(adapters.down.value, trainable=False))
 
     def backward(backend, adapters, x, low, d_y):

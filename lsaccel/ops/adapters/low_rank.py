@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lsaccel.cuda.kernel import Kernel
-from lsaccel.ops.column_sum import add_partials
 from lsaccel.ops.contract import (
     CHUNK,
     Backend,
@@ -34,7 +33,7 @@ _SITES_PER_ADAPTER = 1 << 36  # as in the kernel
 _SHRINK_WARPS, _SHRINK_RANKS = 16, 32
 _EXPAND_WARPS = 4
 _SUM_WARPS = 8
-_PART_ROWS = 2048  # more rows than this are summed in parts, to fill the card
+PART_ROWS = 2048  # more rows than this are summed in parts, to fill the card
 _FIRST_TENSOR_CORES = {"float16": 75, "bfloat16": 80}  # the architecture from which `multiply_add` takes each type
 
 
@@ -85,26 +84,26 @@ class LowRank(NamedTuple):
     def _add_gradients(
         self, backend: Backend, sizes: _Sizes, operands: tuple[Tensor, ...], options: tuple[Any, ...]
     ) -> None:
-        weights, parts = (self.down, self.up), max(ceil_div(sizes.rows, _PART_ROWS), 1)
+        weights, parts = (self.down, self.up), max(ceil_div(sizes.rows, PART_ROWS), 1)
 
-        def result(weight: Parameter) -> Out | InOut | None:
+        def final(weight: Parameter) -> Out | InOut:
             shape, dtype = tuple(backend.shape(weight.value)), backend.dtype(weight.value)
-            if not weight.trainable:
-                return None
-            if parts > 1:
-                return Out((parts, math.prod(shape)), dtype)
             return InOut(weight.gradient) if weight.filled else Out(shape, dtype, weight.gradient)
 
-        filled = 0 if parts > 1 else self.down.filled + 2 * self.up.filled
+        def result(weight: Parameter) -> Out | InOut | None:
+            partials = Out((parts, math.prod(backend.shape(weight.value))), backend.dtype(weight.value))
+            return None if not weight.trainable else final(weight) if parts == 1 else partials
+
+        filled, threads = 0 if parts > 1 else self.down.filled + 2 * self.up.filled, 32 * _SUM_WARPS
         args = (*operands, *map(result, weights), Int(sizes.rows), Int(sizes.inputs), *sizes.band, Int(filled))
         grid = ceil_div(sizes.inputs, 64) + ceil_div(sizes.outputs, 64), self.stacked * ceil_div(sizes.rank, 16), parts
-        variant = sizes.variant._replace(entry="weight_gradients")
-        results = backend.run(Call(variant, grid, 32 * _SUM_WARPS, (*args, *options), _weight_gradients))
-        for weight, gradient in zip((each for each in weights if each.trainable), results, strict=True):
+        call = Call(sizes.variant._replace(entry="adapter_gradients"), grid, threads, (*args, *options), _gradients)
+        for weight, gradient in zip((each for each in weights if each.trainable), backend.run(call), strict=True):
             if parts > 1:
-                add_partials(backend, gradient, [weight])
-            else:
-                weight.gradient, weight.filled = gradient, True
+                size, variant = backend.shape(gradient)[1], sizes.variant._replace(entry="add_parts")
+                args = gradient, final(weight), Int(size), Int(parts), Int(weight.filled)
+                (gradient,) = backend.run(Call(variant, (ceil_div(size, threads),), threads, args, _add_parts))
+            weight.gradient, weight.filled = gradient, True
 
     def _dropout(self, masks: Dropout) -> tuple[Any, ...]:
         return masks._replace(rate=0.0 if masks.seed is None else self.dropout).args()
@@ -129,7 +128,7 @@ class LowRank(NamedTuple):
             SHRINK_RANKS=_SHRINK_RANKS,
             EXPAND_WARPS=_EXPAND_WARPS,
             SUM_WARPS=_SUM_WARPS,
-            PART_ROWS=_PART_ROWS,
+            PART_ROWS=PART_ROWS,
         )
         return _Sizes(variant, rows, inputs, outputs, rank, Out((self.stacked, rows, rank), dtype), [*map(Int, band)])
 
@@ -183,7 +182,7 @@ def _expand_gradient(
         d_x += scale * (d_low[adapter] @ weight) * _mask(d_x, adapter, *dropout)
 
 
-def _weight_gradients(
+def _gradients(
     x: Any, d_low: Any, d_y: Any, low: Any, d_down: Any, d_up: Any, rows: int, inputs: int, *options: Any
 ) -> None:
     band, (filled, scale), dropout = options[:4], options[4:6], options[6:]
@@ -195,3 +194,7 @@ def _weight_gradients(
             if not filled >> slot & 1:
                 result[...] = 0
             result.reshape(-1)[: total.size] += total
+
+
+def _add_parts(partials: Any, gradient: Any, size: int, parts: int, filled: int) -> None:
+    gradient[...] = partials.sum(axis=0).reshape(gradient.shape) + (gradient if filled else 0)

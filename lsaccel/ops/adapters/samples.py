@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lsaccel.ops.adapters.four_bit import FourBit, unpack
-from lsaccel.ops.adapters.low_rank import LowRank
+from lsaccel.ops.adapters.low_rank import PART_ROWS, LowRank
 from lsaccel.ops.contract import Backend, Parameter, Tensor, wide
 from lsaccel.ops.sample_inputs import ROWS, Inputs, Sizes
 
@@ -20,7 +20,11 @@ def low_rank(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     adapters, x = LowRank(down, up, 0.01, masks.rate, stacked=2, step=2 * width), inputs.normal(ROWS, width)
     y, low = adapters.forward(backend, x, inputs.normal(ROWS, 3 * width), masks)
     d_x = adapters.backward(backend, x, low, inputs.normal(ROWS, 3 * width), inputs.normal(ROWS, width), masks)
-    return [y, d_x, down.gradient, up.gradient]
+    # Enough rows to be summed in parts, for an adapter that is narrow enough to check quickly.
+    narrow = LowRank(*(Parameter(inputs.normal(_RANK, _RANK, dtype=wide(inputs.dtype))) for _ in range(2)))
+    x, d_y = (inputs.normal(PART_ROWS + 1, _RANK) for _ in range(2))
+    narrow.backward(backend, x, inputs.normal(1, PART_ROWS + 1, _RANK), d_y, None, masks)
+    return [narrow.up.gradient, y, d_x, down.gradient, up.gradient]
 
 
 def four_bit(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:

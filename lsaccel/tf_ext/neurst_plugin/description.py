@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 from neurst.layers.common_layers import PositionEmbeddingWrapper
@@ -68,7 +68,7 @@ class Description:
     def memory_product(self, decoder: Decoder) -> Linear:
         """The keys and values of all layers, as one product."""
         products = [self._linear(layer._crossatt_layer.layer._kv_transform_layer) for layer in decoder._stacking_layers]
-        kernel = tf.concat([product.weight.value for product in products], axis=1)
+        kernel = tf.concat([cast(Parameter, product.weight).value for product in products], axis=1)
         bias = tf.concat([product.bias.value for product in products if product.bias is not None], axis=0)
         return Linear(Parameter(kernel), Parameter(bias), inputs_first=True)
 

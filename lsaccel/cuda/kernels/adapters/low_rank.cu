@@ -224,9 +224,10 @@ DEVICE void sum_rows(const Band<const T>& band, const T* thin, float* gradient, 
 
 // The grid is (d_down's and then d_up's tiles of columns, adapters and tiles of ranks, parts). Each part of the rows
 // writes gradients of its own, one after another. A null gradient is left out, and `filled` has a bit for each.
-KERNEL(SUM_WARPS * WARP) weight_gradients(const T* x, const T* d_low, const T* d_y, const T* low, float* d_down,
-                                          float* d_up, i64 rows, i64 inputs, i64 pitch, i64 first, i64 step,
-                                          i64 outputs, i64 filled, float scale, const u64* seed, i64 site, float rate) {
+KERNEL(SUM_WARPS * WARP) adapter_gradients(const T* x, const T* d_low, const T* d_y, const T* low, float* d_down,
+                                           float* d_up, i64 rows, i64 inputs, i64 pitch, i64 first, i64 step,
+                                           i64 outputs, i64 filled, float scale, const u64* seed, i64 site,
+                                           float rate) {
   __shared__ TileSums sums;
   const i64 adapter = blockIdx.y / RANK_TILES, thin = adapter * rows * RANK;
   const i64 place = (blockIdx.z * (gridDim.y / RANK_TILES) + adapter) * RANK;
@@ -239,4 +240,13 @@ KERNEL(SUM_WARPS * WARP) weight_gradients(const T* x, const T* d_low, const T* d
     sum_rows<false>({d_y + first + adapter * step, rows, pitch, outputs}, low + thin, d_up + place * outputs, up_start,
                     filled & 2, scale, Dropout(nullptr, 0, 0.f), sums);
   }
+}
+
+// Adds up the parts of one gradient, in their order. A thread takes one element.
+KERNEL(SUM_WARPS * WARP) add_parts(const float* partials, float* gradient, i64 size, i64 parts, i64 filled) {
+  const i64 index = i64(blockIdx.x) * SUM_WARPS * WARP + threadIdx.x;
+  if (index >= size) return;
+  float sum = filled ? gradient[index] : 0.f;
+  for (i64 part = 0; part < parts; ++part) sum += partials[part * size + index];
+  gradient[index] = sum;
 }
