@@ -72,3 +72,10 @@ def test_a_run_that_cannot_use_it_is_refused(corpus, tmp_path, flags, message):
 def test_a_model_too_small_to_gain_is_told_so(corpus, tmp_path):
     result = train(corpus, tmp_path, *RUN, FP8, "--max-update", 1)
     assert "would gain nothing at any size of batch" in result.output
+
+
+def test_muon_follows_its_16_bit_run(corpus, tmp_path):
+    on, off = (
+        run(corpus, tmp_path / name, 4, "--optimizer", "muon", *flags) for name, flags in (("on", [FP8]), ("off", []))
+    )
+    assert on.losses != off.losses and on.losses == pytest.approx(off.losses, rel=0.01)
