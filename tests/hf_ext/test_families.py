@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from lsaccel import hf_ext
+from lsaccel.engine.graphs.slots import Slot
 from lsaccel.engine.run.passes import SourcePass
 from tests.hf_ext.models import (
     FEATURE_FAMILIES,
@@ -55,6 +56,15 @@ def test_a_converted_model_gives_stocks_logits_and_gradients(family, training, c
 def test_whispers_options_act_as_in_stock(config, settings, tmp_path, stand_in_capturer, caplog):
     assert_same_run(*train_both(tmp_path, lambda: build("whisper", **config), **WHISPER, **settings))
     assert warnings_in(caplog) == []
+
+
+def test_graphs_get_no_spare_rows_for_clips_until_a_batch_has_more(tmp_path, stand_in_capturer, monkeypatch):
+    limits, start = [], Slot.__init__
+    monkeypatch.setattr(Slot, "__init__", lambda *args: (limits.append(args[2][0]), start(*args))[1])
+    trainer = make_trainer(hf_ext.Seq2SeqTrainer, build("whisper"), tmp_path)
+    for count in (8, 11):  # of 11 frames each, in capacities that are multiples of 32
+        trainer.compute_loss(trainer.model, collator_for("whisper")(sentences(count))).backward()
+    assert limits[-2:] == [96, 160]
 
 
 def test_a_frozen_encoder_has_no_backward_pass(tmp_path, monkeypatch):

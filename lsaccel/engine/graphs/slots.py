@@ -58,9 +58,17 @@ class Slots(Generic[Buffers]):
         return any(slot.is_busy() for slots in self._slots.values() for slot in slots)
 
     def take(
-        self, capturer: Capturer, kind: Hashable, rows: Sequence[int], make_buffers: Callable[[Sequence[int]], Buffers]
+        self,
+        capturer: Capturer,
+        kind: Hashable,
+        rows: Sequence[int],
+        make_buffers: Callable[[Sequence[int]], Buffers],
+        steady: int | None = None,
     ) -> Slot[Buffers] | None:
-        """A free slot with room for `rows`, or None if all are busy. Each `kind` of pass has slots of its own."""
+        """A free slot with room for `rows`, or None if all are busy. Each `kind` of pass has slots of its own.
+
+        The side `steady` is expected to keep its size, and gets no room for more until it does grow.
+        """
         slots = self._slots[kind]
         index = next((index for index, slot in enumerate(slots) if not slot.is_busy()), len(slots))
         if index == MOST_SLOTS:
@@ -79,6 +87,8 @@ class Slots(Generic[Buffers]):
             del slots[index]
         capturer.release_memory()
         limits = self._limits_for(rows, earlier)
+        if steady is not None and (not earlier[steady] or rows[steady] <= earlier[steady]):
+            limits[steady] = max(rows[steady], earlier[steady])
         logger.debug("capturing CUDA graphs of %s for up to %s rows", self._name, limits)
         with torch.inference_mode(False):  # the buffers outlive this call
             slots.insert(index, Slot(capturer, limits, make_buffers(limits)))

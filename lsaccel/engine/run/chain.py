@@ -175,7 +175,11 @@ class Chain:
             if isinstance(batch, Features) and job.side(side) is not None:
                 widths[side] = batch.rows.shape[1]
         kind = Kind(job.keep, seed is not None, (widths[SOURCE], widths[TARGET]))
-        slot = plan.slots.take(capturer, kind, rows, functools.partial(Buffers, plan, job, kind))
+        # A whole step's features without padding are clips or images of one size.
+        source = feeds[SOURCE].batch if SOURCE in feeds and job.model.projection is not None else None
+        is_steady = isinstance(source, Features) and source.packing.rows == source.packing.batch * source.packing.length
+        make_buffers = functools.partial(Buffers, plan, job, kind)
+        slot = plan.slots.take(capturer, kind, rows, make_buffers, SOURCE if is_steady else None)
         if slot is None:
             return None
         # An earlier forward pass that still waits may well have left gradients by this one's backward pass.

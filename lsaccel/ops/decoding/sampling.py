@@ -12,7 +12,7 @@ from lsaccel.ops.decoding.candidates import Candidates
 from lsaccel.ops.decoding.tables import Sampling, Tables
 from lsaccel.ops.random import philox
 
-_THREADS = 512
+_THREADS = 1024  # a block reads its row dozens of times, and waits on those loads
 _KERNEL = Kernel("decoding/sampling.cu", "draw_token", (("THREADS", _THREADS),))
 
 

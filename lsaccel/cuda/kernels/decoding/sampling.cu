@@ -25,7 +25,7 @@ KERNEL(THREADS) draw_token(const float* statistics, const float* values, const i
   int turn = 0;
   const auto reduce = [&](auto op, float start, auto term) {
     float result[1] = {start};
-    _Pragma("unroll 8") for (int column = threadIdx.x; column < int(width); column += THREADS) {
+    _Pragma("unroll 16") for (int column = threadIdx.x; column < int(width); column += THREADS) {
       result[0] = op(result[0], term(values[column]));
     }
     group_reduce<THREADS>(result, op, scratch[turn++ & 1]);
