@@ -236,3 +236,36 @@ def test_a_step_runs_on_another_stream_and_survives_the_end_of_other_graphs():
     model.zero_grad()
     with torch.cuda.stream(torch.cuda.Stream()):
         assert backward(step, batch) == first[0] and torch.equal(gradients(model), first[1])
+
+
+@pytest.mark.parametrize("change", ["none", "batch", "seed", "mode", "weights moved", "forgotten"])
+def test_a_pass_that_was_started_ahead_serves_only_the_call_that_it_foresaw(change, graph_device, monkeypatch):
+    starts, start = [], replayed.Replayed.start
+    monkeypatch.setattr(replayed.Replayed, "start", lambda *args: starts.append(None) or start(*args))
+
+    def gradients_after(starts_ahead):
+        starts.clear()
+        model = PlainModel(**SIZE, dropout=0.1).to(graph_device, torch.float16)
+        step, batch = model.step(), pack_batch(*batch_of(9, 1), PAD)
+        backward(step, batch_of(9))
+        torch.manual_seed(3)
+        if starts_ahead:
+            step.start_ahead(batch, graph_device)
+        model.zero_grad()
+        if change == "batch":
+            batch = pack_batch(*batch_of(9, 2), PAD)
+        elif change == "seed":
+            torch.rand(1)
+        elif change == "mode":
+            model.eval()
+        elif change == "weights moved":
+            model.projection.weight.data = model.projection.weight.data * 2
+        elif change == "forgotten":
+            step.forget_ahead()
+            model.projection.weight.data *= 2
+        step(batch)[0].backward()
+        return gradients(model), len(starts)
+
+    (ahead, replays), (usual, usual_replays) = gradients_after(True), gradients_after(False)
+    assert torch.equal(ahead, usual)
+    assert replays == usual_replays + (change != "none")

@@ -242,16 +242,25 @@ def test_gb_free_counts_the_graphs_pools(tmp_path):
     assert used[1] - 0.15 < used[0] < 2 * used[1]
 
 
-@pytest.mark.parametrize("owner", ["Trainer, 'zero_grad'", "FairseqTask, 'train_step'"])
-def test_code_that_changes_the_weights_just_before_the_forward_pass_acts(corpus, tmp_path, owner):
+@pytest.mark.parametrize("owner", [None, "Trainer.zero_grad", "FairseqTask.train_step"])
+def test_the_forward_pass_starts_ahead_unless_other_code_may_change_the_weights(corpus, tmp_path, owner):
     shrinks = f"""
-        @around({owner})
-        def _(method, owner, *args, **kwargs):
-            (kwargs.get("model") or owner.model).decoder.layers[0].fc1.weight.data *= 0.5
-            return method(owner, *args, **kwargs)
+        if {owner is not None}:
+            @around({str(owner).split(".")[0]}, "{str(owner).split(".")[-1]}")
+            def _(method, owner, *args, **kwargs):
+                (kwargs.get("model") or owner.model).decoder.layers[0].fc1.weight.data *= 0.5
+                return method(owner, *args, **kwargs)
+    """
+    watches = """
+        from lsaccel.engine.run.stage import TrainingStep
+        @around(TrainingStep, "__call__")
+        def _(call, step, *args):
+            note("ahead", step._ahead is not None)
+            return call(step, *args)
     """
     flags = ("--max-update", 6, "--log-interval", 1)
-    ours = train(corpus, tmp_path / "ours", *LSACCEL, *flags, prelude=script(STAND_IN_GRAPHS, shrinks))
+    ours = train(corpus, tmp_path / "ours", *LSACCEL, *flags, prelude=script(STAND_IN_GRAPHS, shrinks, watches))
+    assert any(notes(ours, "ahead")) == (owner is None)
     assert_same_logs(ours, train(corpus, tmp_path / "stock", *flags, prelude=script(shrinks)))
 
 

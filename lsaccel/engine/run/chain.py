@@ -6,6 +6,7 @@ be absent, and the user's code then stands in its place.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +31,7 @@ from lsaccel.engine.run.passes import Job, kv_product_is_fp8
 from lsaccel.engine.run.plan import Plan
 from lsaccel.engine.run.replayed import Buffers, Kind, Replayed, Variant
 from lsaccel.engine.torch_private import in_backward_pass
+from lsaccel.errors import UserError
 from lsaccel.ops.cross_entropy import Smoothing
 
 
@@ -42,6 +44,16 @@ class Call(NamedTuple):
     causal: bool
     seed: torch.Tensor | int | None  # dropout's. None turns it off
     kept: tuple[Kept, Kept] = (None, None)  # LayerDrop's choice for each side
+
+
+class _Ahead(NamedTuple):
+    """A forward pass that was started before its call."""
+
+    plan: Plan
+    call: Call
+    job: Job
+    feeds: dict[int, Feed]
+    run: Replayed
 
 
 class Chain:
@@ -69,10 +81,15 @@ class Chain:
         self._plans: dict[torch.dtype | None, Plan | None] = {}  # None where weights are computed at each call
         self._snapshot: Snapshot | None = None
         self._just_changed = False
+        self._last_job: Job | None = None  # of the last call, if another like it may be started ahead
+        self._ahead: _Ahead | None = None
 
     def reset(self) -> None:
         """Forgets the description and the graphs."""
-        self._plans = {}
+        self._plans, self._last_job = {}, None
+
+    def forget_ahead(self) -> None:
+        self._ahead = None
 
     def follow(self, snapshot: Snapshot) -> None:
         """Keeps the graphs through a change of the module that leaves its description as it was."""
@@ -93,7 +110,11 @@ class Chain:
         changed, self._just_changed = self._just_changed, False
         weights = Weights(dtype) if plan is None else plan.weights
         model = self._describe(weights) if plan is None else plan.model
-        feeds, used, inputs = self._feeds(model, plan, call), _used(weights, model, call.kept), []
+        ahead, self._ahead, self._last_job = self._ahead, None, None
+        if ahead is not None and (ahead.plan, ahead.call) != (plan, call):
+            ahead = None  # which frees its slot
+        feeds = self._feeds(model, plan, call) if ahead is None else ahead.feeds
+        used, inputs = _used(weights, model, call.kept), []
         for side, (batch, _, _) in feeds.items():
             if isinstance(batch, Features):
                 unread = side == SOURCE and not _attends(call.kept)
@@ -120,12 +141,32 @@ class Chain:
                 with torch.no_grad(), without_autocast(call.device):
                     plan.weights.frozen.follow()
                     if capturer is not None:
-                        planned.run = self._replayed(capturer, plan, job, feeds, call.seed)
+                        started = ahead.run if ahead is not None and ahead.job == job else None
+                        planned.run = started or self._replayed(capturer, plan, job, feeds, call.seed)
             self.replays += planned.run is not None
+            usual = planned.run is not None and learns and not inputs and call.kept == (None, None)
+            self._last_job = job if usual and self.on_gradients_ready is None else None
             output = run_block(
                 planned.forward, planned.backward, planned.delivery or Weights(), *inputs, on=call.device
             )
         return output, planned.totals
+
+    def _start_ahead(self, call: Call) -> None:
+        """Replays a forward pass as the last call did, without looking whether the model is still the same.
+
+        `run` looks, while the device works, and takes the pass over if nothing differs. A stale one harms nothing.
+        """
+        job, self._last_job = self._last_job, None
+        plan, capturer = self._plans.get(autocast_dtype(call.device)), capturer_for(call.device)
+        if job is None or plan is None or capturer is None or job.model is not plan.model or plan.slots.any_busy():
+            return
+        with contextlib.suppress(UserError, torch.cuda.OutOfMemoryError):  # `run` meets these again
+            feeds = self._feeds(plan.model, plan, call)
+            with capturer.turn(), torch.no_grad(), without_autocast(call.device):
+                plan.weights.frozen.follow()
+                if (run := self._replayed(capturer, plan, job, feeds, call.seed, first=True)) is not None:
+                    run.start(())
+                    self._ahead = _Ahead(plan, call, job, feeds, run)
 
     def _lay_out(self) -> None:
         """Moves the parameters to where they are to stay, before a plan notes their addresses."""
@@ -166,9 +207,9 @@ class Chain:
         return feeds
 
     def _replayed(
-        self, capturer: Capturer, plan: Plan, job: Job, feeds: Mapping[int, Feed], seed: object
+        self, capturer: Capturer, plan: Plan, job: Job, feeds: Mapping[int, Feed], seed: object, first: bool = False
     ) -> Replayed | None:
-        """None if every slot is busy."""
+        """None if every slot is busy. With `first`, any present gradients will be gone by the backward pass."""
         rows, widths = [0, 0], [0, 0]
         for side, (batch, _, _) in feeds.items():
             rows[side] = batch.packing.room()
@@ -184,7 +225,7 @@ class Chain:
             return None
         # An earlier forward pass that still waits may well have left gradients by this one's backward pass.
         is_flat = job.keep and plan.trains and plan.gradients.are_flat
-        adds = is_flat and (plan.gradients.are_held() or plan.slots.any_busy())
+        adds = is_flat and not first and (plan.gradients.are_held() or plan.slots.any_busy())
         segmented, with_taps = job.keep and self.on_gradients_ready is not None, job.keep and plan.taps_get_gradients
         return Replayed(plan, job, slot, feeds, Variant(job.inputs_need_gradients, adds, segmented, with_taps), seed)
 

@@ -102,6 +102,7 @@ class Replayed:
             work = functools.partial(_to_record, plan, job, slot.capturer, slot.buffers, side, variant)
             self._steps[side] = plan.slots.recording(slot, side, feeds[side].shape, variant, work).replay()
         self._source: SourcePass | None = None
+        self._started = False
         self.totals: torch.Tensor | None = None
         slot.hold_for(self)
 
@@ -112,9 +113,9 @@ class Replayed:
         """Frees the slot."""
         self._steps = {}
 
-    def forward(self, *arguments: Any) -> tuple[Any, Any]:
-        """As `run_block` wants it."""
-        (*inputs, keep), buffers, saved = arguments, self._buffers, None
+    def start(self, inputs: Sequence[torch.Tensor]) -> Any:
+        """Queues the forward pass. Returns what the part outside the graphs saved."""
+        buffers, saved, self._started = self._buffers, None, True
         self._load()
         for side, x in zip(self._fed, inputs, strict=True):
             if side in self._steps:
@@ -128,6 +129,12 @@ class Replayed:
         for side, steps in self._steps.items():
             with nvtx_range(f"{NAMES[side]} forward", self._plan.like.device):
                 next(steps, None)
+        return saved
+
+    def forward(self, *arguments: Any) -> tuple[Any, Any]:
+        """As `run_block` wants it."""
+        (*inputs, keep), buffers = arguments, self._buffers
+        saved = None if self._started else self.start(inputs)
         if not keep:
             self.give_up()
         if buffers.totals is not None:

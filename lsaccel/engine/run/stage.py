@@ -93,6 +93,17 @@ class TrainingStep(Chain):
         assert totals is not None
         return loss, totals
 
+    def start_ahead(self, batch: PackedBatch, device: torch.device) -> None:
+        """Starts the forward pass of an update's first batch, so that the device works while the caller gets ready.
+
+        Until its call for that batch, or `forget_ahead`, the caller must leave the weights' values as they are.
+        """
+        if self._last_job is not None:
+            state = torch.get_rng_state()
+            seed = int(draw_seed(_HOST))  # the one that the call will draw
+            torch.set_rng_state(state)
+            self._start_ahead(Call(batch.source, batch.target, device, True, seed))
+
     def _lay_out(self) -> None:
         flatten_by_type(self._module, recount=True)
 

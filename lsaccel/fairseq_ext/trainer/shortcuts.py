@@ -55,6 +55,10 @@ class ModuleWalks:
         if not self._is_idle("set_num_updates"):
             self._model.set_num_updates(num_updates)
 
+    def are_idle(self) -> bool:
+        """Whether both run only stock's code, as of the last `train`."""
+        return self._is_idle("train") and self._is_idle("set_num_updates")
+
     def _is_idle(self, method: str) -> bool:
         return method in self._idle and method not in vars(self._model)
 

@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -57,16 +58,18 @@ class Updater:
         self._memory = FreeMemory(trainer.device, trainer.cuda_env) if trainer.cuda and trainer.cuda_env else None
         self._step: TrainingStep | None = None
         self._amp_retries = self._batches = 0
+        self._device, self._starts_ahead = next(trainer.get_model().parameters()).device, False
 
     def update(self, samples: list[Any], raise_oom: bool) -> Log | None:
         """Returns the update's log, or None if it was skipped."""
         trainer = self._trainer
         trainer._set_seed()
         metrics.log_start_time("train_wall", priority=800, round=0)
-        self._walks.train()
-        trainer.criterion.train()
-        trainer.zero_grad()
-        totals = self._run_batches(samples, raise_oom)
+        with self._started_ahead(samples):
+            self._walks.train()
+            trainer.criterion.train()
+            trainer.zero_grad()
+            totals = self._run_batches(samples, raise_oom)
         if totals is None:
             return None
         norm = self._optimize_or_skip(samples, totals)
@@ -83,6 +86,35 @@ class Updater:
             metrics.log_scalar("loss_scale", scale, priority=700, round=4, weight=0)
         metrics.log_stop_time("train_wall")
         return log
+
+    @contextlib.contextmanager
+    def _started_ahead(self, samples: list[Any]) -> Iterator[None]:
+        """Keeps the GPU busy while the host clears the gradients and examines the model."""
+        step, first = self._step, next(iter(samples), None)
+        if step is None or not isinstance(first, dict) or PACKED_BATCH not in first:
+            yield
+            return
+        if self._starts_ahead:
+            with self._autocast():
+                step.start_ahead(first[PACKED_BATCH], self._device)
+        try:
+            self._starts_ahead = self._runs_only_own_code_before_the_step()
+            if not self._starts_ahead:
+                step.forget_ahead()
+            yield
+        finally:
+            step.forget_ahead()
+
+    def _runs_only_own_code_before_the_step(self) -> bool:
+        """The user's code might change the weights, after a forward pass that was started ahead has read them."""
+        trainer = self._trainer
+        return (
+            trainer.ranks is None
+            and self._walks.are_idle()
+            and isinstance(trainer.optimizer, FusedOptimizer)
+            and trainer.has_fused_forward()
+            and not (altered(trainer, ["zero_grad"], Trainer) or altered(trainer.task, ["train_step"], FairseqTask))
+        )
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
         amp = isinstance(self._trainer.optimizer, AMPOptimizer)
