@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lsaccel.blocks.stack import Offload
@@ -135,7 +136,10 @@ class ReferenceBackend(TorchBackend):
 
     def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
         widened = {id(arg): _widen(arg.detach()) for arg in args if isinstance(arg, torch.Tensor)}
-        call.reference(*(widened[id(arg)].numpy() if id(arg) in widened else arg for arg in args))
+        # After `numpy()` a storage can never be freed in place, as FSDP frees its weights. DLPack may not allow writes.
+        written = set(map(id, outputs))
+        arrays = {key: each.numpy() if key in written else np.from_dlpack(each) for key, each in widened.items()}
+        call.reference(*(arrays.get(id(arg), arg) for arg in args))
         for output in outputs:
             if widened[id(output)].dtype != output.dtype:
                 output.detach().copy_(widened[id(output)])

@@ -7,18 +7,21 @@ from collections.abc import Mapping
 from types import FunctionType
 
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lsaccel.blocks.model import Model
 from lsaccel.engine import torch_private
 from lsaccel.engine.checks.obstacle import Obstacle
-from lsaccel.engine.checks.snapshot import alteration, is_written_in
+from lsaccel.engine.checks.snapshot import alteration, is_sharded, is_written_in
 from lsaccel.engine.params.layout import parameter_groups
 from lsaccel.hf_ext import wrapping
 from lsaccel.hf_ext.families import NAMES, family_of
 from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
 from lsaccel.hf_ext.methods import has_stock_method
+from lsaccel.hf_ext.sharding import built_class, first_unreachable, is_sharding_hook
 
 logger = logging.getLogger("lsaccel")
 
@@ -43,8 +46,9 @@ def model_obstacle(model: torch.nn.Module) -> str | None:
         return f"{type(model).__name__} is not among the sequence-to-sequence models that it knows ({NAMES})"
     parameters = [each for each in model.parameters() if not wrapping.is_four_bit_weight(each)]
     quantised = getattr(model, "is_quantized", False) and not any(map(wrapping.is_four_bit, model.modules()))
-    if quantised or any(type(parameter) is not torch.nn.Parameter for parameter in parameters):
-        return "its weights are sharded, or quantised in another way than to bitsandbytes' 4 bits"
+    kinds = (torch.nn.Parameter, DTensor) if is_sharded(model) else (torch.nn.Parameter,)
+    if quantised or any(type(parameter) not in kinds for parameter in parameters):
+        return "its weights are split by another means than FSDP2, or quantised other than to bitsandbytes' 4 bits"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "its weights lie on several devices"
     for dtype, device in {(parameter.dtype, parameter.device) for parameter in parameters}:
@@ -61,14 +65,15 @@ def head_obstacle(model: PreTrainedModel, family: Family) -> str | None:
     for wrapper in family.wrappers(model):
         if reason := _module_obstacle(wrapper, family):
             return f"its {type(wrapper).__name__} {reason}"
-    return projection_obstacle(model)
+    around = *family.wrappers(model), *family.stacks(model), *family.head(model).modules()
+    return first_unreachable(around, [family.head(model)]) or projection_obstacle(model)
 
 
 def projection_obstacle(model: PreTrainedModel) -> str | None:
     family = family_of(model)
     assert family is not None
     base = wrapping.unwrap(head := family.head(model)).base
-    if type(base) is not torch.nn.Linear and not wrapping.is_four_bit(base):
+    if built_class(base) is not torch.nn.Linear and not wrapping.is_four_bit(base):
         return f"lm_head is a {type(base).__name__}"
     if base.bias is not None and hasattr(model, "final_logits_bias"):
         return "lm_head has a bias besides final_logits_bias"
@@ -89,7 +94,7 @@ def attention_implementation(model: PreTrainedModel) -> str:
 def first_hook(tables: list[HookTable]) -> str | None:
     """The name of a hook that the engine would skip."""
     hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())  # inside any partial
-    names = (getattr(hook, "__name__", type(hook).__name__) for hook in hooks)
+    names = (getattr(hook, "__name__", type(hook).__name__) for hook in hooks if not is_sharding_hook(hook))
     return next((name for name in names if name not in _IDLE_HOOKS), None)
 
 
@@ -99,12 +104,16 @@ def hook_tables(modules: list[torch.nn.Module]) -> list[HookTable]:
 
 
 def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedModel) -> str | None:
-    if type(stack).__module__ not in family.stock_files:
+    if built_class(stack).__module__ not in family.stock_files:
         return f"it has a {type(stack).__name__} in place of stock's encoder or decoder"
     if not has_stock_method(stack, "forward", type(stack)):
         return "the forward method of its encoder or decoder was replaced, as a device_map does"
     modules = described_modules(model, family, stack)
-    exempt = {stack, *wrapping.own_parts(modules.values())}
+    exempt, layers = {stack, *wrapping.own_parts(modules.values())}, family.layers(stack)
+    if is_sharded(model):
+        exempt.update(layer for layer in layers if built_class(layer) is CheckpointWrapper)
+        if reason := first_unreachable(modules.values(), (stack, *stack.children(), *layers)):
+            return reason
     for name, module in modules.items():
         if module not in exempt and (reason := _module_obstacle(module, family, name)):
             return f"its {name} {reason}"
@@ -112,7 +121,7 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
             return f"its {name} has max_norm, scale_grad_by_freq or sparse set"
         if getattr(module, "gradient_checkpointing", False) and _offloads(module):
             return "its gradient checkpointing offloads activations"
-    if not family.layers(stack):
+    if not layers:
         return "its encoder or decoder has no layers"
     attention = ALL_ATTENTION_FUNCTIONS.get(implementation := attention_implementation(stack))
     if attention is not None and not is_written_in(attention, "transformers"):
@@ -133,7 +142,7 @@ def _description_obstacle(family: Family, stack: PreTrainedModel) -> str | None:
 
 
 def _module_obstacle(module: torch.nn.Module, family: Family, path: str = "") -> str | None:
-    kind = type(module)
+    kind = built_class(module)
     if wrapping.is_known(module):
         return wrapping.layer_obstacle(path, module) or alteration(module, kind.__module__.partition(".")[0])
     if kind.__module__ in family.stock_files:

@@ -33,7 +33,8 @@ class _Findings(NamedTuple):
     obstacle: str | None
     head_obstacle: str | None
     inner_hooks: list[HookTable]  # the tables of everything inside the stacks
-    outer_hooks: list[HookTable]  # those of the stacks themselves, and of what lies around them
+    outer_hooks: list[HookTable]  # those of the stacks themselves, and of what lies around them in the model
+    own_hooks: list[HookTable]
     modules: list[list[torch.nn.Module]]  # of each stack
 
 
@@ -50,6 +51,7 @@ class Runner:
         self.generating = threading.RLock()  # so that no thread takes the stacks' methods back during another's search
         self._warned: set[str] = set()
         self.is_rehearsed = self.ranks_have_agreed = False
+        self.has_dropout = True  # as of the latest check. Without it no seed is drawn, as in stock
         self.failure: str | None = None  # of the rehearsal
 
     def warn_once(self, what: str, reason: object) -> None:
@@ -62,6 +64,7 @@ class Runner:
         findings = self._findings(current)
         if reason := self.failure or findings.obstacle:
             raise Obstacle(reason)
+        self.has_dropout = current.cached(_has_dropout)
         _refuse_hooks(findings.inner_hooks)
         if any(len(set(map(_TRAINING, modules))) > 1 for modules in findings.modules):
             raise NotFusedError("some of its layers are in training mode and some are not")
@@ -69,6 +72,14 @@ class Runner:
 
     def check_whole_model(self) -> Snapshot:
         """For work that goes from token ids to the logits without calling any module."""
+        current = self.check_forward()
+        if current.is_sharded:
+            raise Obstacle("its weights are sharded")
+        _refuse_hooks(self._findings(current).own_hooks)
+        return current
+
+    def check_forward(self) -> Snapshot:
+        """For work that stands in for the model's `forward`, around which its own hooks run."""
         current = self.check_stacks()
         findings = self._findings(current)
         if findings.head_obstacle is not None:
@@ -85,8 +96,11 @@ class Runner:
         # `set_attn_implementation` changes only the configuration, which no snapshot sees.
         return current.cached(_examine, self.family, obstacles.attention_implementation(self.model))
 
-    def stage(self, stack: PreTrainedModel) -> Stage:
+    def stage(self, stack: PreTrainedModel) -> Stage | None:
+        """None for a sharded model, which never has a whole stack's weights at hand."""
         current = self.check_stacks()
+        if current.is_sharded:
+            return None
         if stack not in self._stages:
             name = "source" if stack is self.family.encoder(self.model) else "target"
             self._stages[stack] = Stage(name, functools.partial(self.family.describe_stack, stack))
@@ -110,7 +124,7 @@ class Runner:
         step.on_gradients_ready = on_gradients_ready
         packed = pack_batch(model, family, read_source(model, family, family.augment(model, inputs)), batch)
         kept = draw_kept_layers(family, family.encoder(model)), draw_kept_layers(family, family.decoder(model))
-        drops = self.model.training and current.cached(_has_dropout)
+        drops = self.model.training and self.has_dropout
         seed = _draw_seed(model.device) if drops else 0
         return step(packed, kept, seed)[0], int((batch.labels != IGNORED).sum())
 
@@ -154,7 +168,8 @@ def _examine(model: PreTrainedModel, family: Family, _attention: str) -> _Findin
         obstacles.model_obstacle(model),
         obstacles.head_obstacle(model, family),
         obstacles.hook_tables([module for members in modules for module in members[1:]]),
-        obstacles.hook_tables([model, *family.wrappers(model), *family.head(model).modules(), *stacks]),
+        obstacles.hook_tables([*family.wrappers(model), *family.head(model).modules(), *stacks]),
+        obstacles.hook_tables([model]),
         modules,
     )
 

@@ -30,6 +30,7 @@ from lsaccel.hf_ext.lending import lent
 from lsaccel.hf_ext.methods import is_replaced, method_for
 from lsaccel.hf_ext.rehearsing import rehearse
 from lsaccel.hf_ext.runner import Runner, runner_for
+from lsaccel.hf_ext.sharding import run_sharded_stack
 from lsaccel.hf_ext.stepping import CACHE_NAMES, SteppedCache
 
 _ARGUMENTS = (
@@ -133,14 +134,8 @@ def run_stack(
     """The stack's output at the packing's rows. A decoder attends to the `source`'s rows of `memory`."""
     family = runner.family
     rows = rows_for(family, stack, packing, values)  # first, since it may lengthen a table of the model
-    output = runner.stage(stack)(
-        rows,
-        packing,
-        stack.device,
-        causal=memory is not None,
-        drops=stack.training,
-        memory=memory,
-        source=source,
-        kept=draw_kept_layers(family, stack),
-    )
-    return output.features
+    stage, kept, drops = runner.stage(stack), draw_kept_layers(family, stack), stack.training and runner.has_dropout
+    if stage is None:
+        return run_sharded_stack(family, runner.model, stack, rows, packing, memory, source, kept, drops)
+    causal = memory is not None
+    return stage(rows, packing, stack.device, causal=causal, drops=drops, memory=memory, source=source, kept=kept)[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -11,11 +12,13 @@ from typing import Any
 import torch
 import transformers
 from accelerate.data_loader import DataLoaderShard
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DistributedType, convert_outputs_to_fp32
 from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import LabelSmoother
 
 from lsaccel.engine.batch.host_copies import send
+from lsaccel.engine.checks.snapshot import is_sharded
 from lsaccel.engine.params.delivery import loss_is_private
 from lsaccel.engine.params.flat import flatten_by_type, weights_of
 from lsaccel.engine.run.fp8 import enabled as fp8_enabled
@@ -28,6 +31,7 @@ from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.optimizer import fuse_optimizer
 from lsaccel.hf_ext.rehearsing import rehearse
 from lsaccel.hf_ext.runner import Runner, runner_for
+from lsaccel.hf_ext.sharding import keeping_ties
 from lsaccel.hf_ext.shortcuts import without_searching_for_lomo
 from lsaccel.hf_ext.skipping import SkippedUpdates
 from lsaccel.hf_ext.stacks import fused_forward
@@ -40,7 +44,8 @@ logger = logging.getLogger("lsaccel")
 
 Inputs = dict[str, torch.Tensor]
 
-_KNOWN_LAUNCHES = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
+_SHARDING_LAUNCHES = (DistributedType.FSDP, DistributedType.DEEPSPEED)
+_KNOWN_LAUNCHES = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU, *_SHARDING_LAUNCHES)
 _BUCKET_MB = 25  # DistributedDataParallel's
 _SKIPPED = "skipped_updates"
 _GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
@@ -64,12 +69,16 @@ class Trainer(transformers.Trainer):
     _reducer: GradientReducer | None = None
     _skipped: SkippedUpdates | None = None
     _loans: contextlib.ExitStack | None = None  # of the training or evaluation that is under way
+    _sharded = False  # FSDP or DeepSpeed then owns the parameters and their gradients, and must see each call
+    _fuses_after_sharding = False
     _layer_parameters = 0
     _warned_of: str | None = None
 
     def __init__(self, *args: object, fp8: bool = False, **kwargs: object) -> None:
         self._fp8 = fp8
         super().__init__(*args, **kwargs)
+        if self.accelerator.is_fsdp2:
+            self.accelerator._prepare_fsdp2 = functools.partial(keeping_ties, self.accelerator._prepare_fsdp2)
         self._examine_model()
 
     __init__.__signature__ = _signature_with_fp8(transformers.Trainer)  # type: ignore[attr-defined]
@@ -80,6 +89,7 @@ class Trainer(transformers.Trainer):
         reason = self._launch_obstacle() or model_obstacle(self.model) or runner_for(self.model).failure
         if reason is not None and self._fp8:
             raise UserError(f"fp8=True needs the fused model, which cannot run here: {reason}.")
+        self._sharded = self.accelerator.distributed_type in _SHARDING_LAUNCHES or is_sharded(self.model)
         self._runner = None if reason else runner_for(self.model)
         if self._runner is not None:
             lend_search(self._runner.model)
@@ -104,13 +114,15 @@ class Trainer(transformers.Trainer):
             self._loans.enter_context(lent_forward(self.model, self._with_mixed_precision))
 
     def _with_mixed_precision(self, forward: Callable[..., object]) -> Callable[..., object]:
-        return convert_outputs_to_fp32(self.accelerator.autocast()(forward)) if self.accelerator.native_amp else forward
+        is_wrapped = "_original_forward" in vars(base_of(self.model))
+        return convert_outputs_to_fp32(self.accelerator.autocast()(forward)) if is_wrapped else forward
 
     def _launch_obstacle(self) -> str | None:
-        if self.is_deepspeed_enabled:
-            return "it runs under DeepSpeed"
-        if self.is_fsdp_enabled or self.is_fsdp_xla_enabled:
-            return "it runs under FSDP"
+        state = self.accelerator.state
+        if self.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3:
+            return "it runs under DeepSpeed's ZeRO-3; FSDP2 shards the weights too, and is fused"
+        if self.is_fsdp_xla_enabled or (self.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2):
+            return 'it runs under the first FSDP; set "version": 2 in fsdp_config'
         if self.args.n_gpu > 1:
             return "one process has several GPUs (DataParallel); use torchrun, or set CUDA_VISIBLE_DEVICES to one"
         split = getattr(self.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
@@ -119,7 +131,7 @@ class Trainer(transformers.Trainer):
             or self.args.device.type not in ("cuda", "cpu")
             or self.accelerator.distributed_type not in _KNOWN_LAUNCHES
         ):
-            return "only plain data parallelism on CUDA GPUs and CPUs is fused"
+            return "only data parallelism on CUDA GPUs and CPUs is fused"
         if self.accelerator.mixed_precision == "fp8":
             return "Accelerate's FP8 replaces the model's layers"
         return None
@@ -140,10 +152,11 @@ class Trainer(transformers.Trainer):
         self._loans.callback(self._runner.free_graphs)
         self._loans.enter_context(without_searching_for_lomo())
         self._layer_parameters = self.model.num_parameters(exclude_embeddings=True)
-        # This comes before the optimizer, which would otherwise move the parameters first.
-        flatten_by_type(self._runner.model, recount=True)
-        if self.args.world_size > 1 and not self._overrides("training_step"):
-            self._loans.enter_context(self._ranks_joined())
+        if not self._sharded:
+            # This comes before the optimizer, which would otherwise move the parameters first.
+            flatten_by_type(self._runner.model, recount=True)
+            if self.args.world_size > 1 and not self._overrides("training_step"):
+                self._loans.enter_context(self._ranks_joined())
         prepared = super()._prepare_for_training(*args, **kwargs)
         self._lend_forward()
         resumed = (entry.get(_SKIPPED, 0) for entry in self.state.log_history)
@@ -179,9 +192,18 @@ class Trainer(transformers.Trainer):
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         creating = self.optimizer is None
         optimizer = super().create_optimizer(*args, **kwargs)
-        if self._runner is not None:
+        if self._runner is not None and not self._sharded:
             self.optimizer = fuse_optimizer(optimizer, creating)
+        self._fuses_after_sharding = creating and self._runner is not None and self._sharded
         return self.optimizer
+
+    def create_scheduler(self, *args: object, **kwargs: object) -> object:
+        """By now Accelerate has given the optimizer FSDP's shards. DeepSpeed keeps the optimizer that it was given."""
+        prepared: Any = self.optimizer
+        if self._fuses_after_sharding and type(prepared) is AcceleratedOptimizer and self.lr_scheduler is None:
+            self._fuses_after_sharding = False
+            prepared.optimizer = fuse_optimizer(prepared.optimizer, created=True)
+        return super().create_scheduler(*args, **kwargs)
 
     # Batches stay on the host until they are needed, and go to the GPU without waiting for it.
 
@@ -196,7 +218,9 @@ class Trainer(transformers.Trainer):
 
     def _prepare_input(self, data: object) -> object:
         if self._runner is not None and isinstance(data, torch.Tensor) and data.is_cpu:
-            return send(data, self.args.device)
+            data = send(data, self.args.device)
+            if not self.is_deepspeed_enabled:  # under which stock also casts it
+                return data
         return super()._prepare_input(data)
 
     def _prepare_inputs(self, inputs: Inputs) -> Inputs:
@@ -241,6 +265,8 @@ class Trainer(transformers.Trainer):
         self, model: torch.nn.Module, inputs: Inputs, prediction_loss_only: bool, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor | None, ...]:
         self._lend_forward()
+        if self._runner is None or self._sharded:
+            return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         if prediction_loss_only and "labels" in inputs and not self._overrides("compute_loss"):
             inputs = self._prepare_inputs(inputs)
             with torch.no_grad(), self.compute_loss_context_manager():
@@ -248,7 +274,7 @@ class Trainer(transformers.Trainer):
             if loss is not None:
                 return loss, None, None
         # Under mixed precision stock's search runs the decoder in 16 bits, since it calls the prepared model.
-        with self.accelerator.autocast() if self._runner is not None else contextlib.nullcontext():
+        with self.accelerator.autocast():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def _fused_loss(
@@ -264,7 +290,7 @@ class Trainer(transformers.Trainer):
             if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
                 raise NotFusedError("the trainer has a label smoother of its own")
             check_wrappers(self.model, inputs)
-            if getattr(model, "_orig_mod", model) is self.model:
+            if getattr(model, "_orig_mod", model) is self.model and not self._sharded:
                 with self.accelerator.autocast():
                     summed, labels = runner.summed_loss(inputs, _epsilon(smoother), self._early_reduction())
                 # These models average over their own batch. Only the smoother divides by the whole update's labels.

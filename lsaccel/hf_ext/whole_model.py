@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 
@@ -16,6 +17,7 @@ from lsaccel.engine.batch.tokens import FILLER, check_ids, value_range
 from lsaccel.engine.run.parts import run_loss
 from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, pack_source, read_batch, read_source
 from lsaccel.hf_ext.runner import Runner, runner_for
+from lsaccel.hf_ext.sharding import as_forward_of
 from lsaccel.hf_ext.stacks import encode, inspection_defaults, named_arguments, rehearse_before_training, run_stack
 from lsaccel.ops.cross_entropy import Smoothing
 
@@ -54,7 +56,7 @@ def model_forward(model: PreTrainedModel, /, *args: object, **kwargs: object) ->
 def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2SeqLMOutput:
     model, family, epsilon = runner.model, runner.family, _wanted_smoothing.get()
     loss_only = epsilon is not None or getattr(model, LOSS_ONLY, False)
-    runner.check_whole_model()
+    is_sharded = runner.check_forward().is_sharded
     batch = read_batch(model, family, {name: value for name, value in arguments.items() if name not in _HARMLESS})
     scored = batch.labels != IGNORED
     check_ids("target", value_range(batch.labels[scored]), family.vocabulary(model))
@@ -66,15 +68,19 @@ def _training_forward(runner: Runner, arguments: Mapping[str, object]) -> Seq2Se
 
     rows = target.select(scored).nonzero()[0] if scored.any() else np.zeros(1, np.int64)
     labels = to_device(target.select(np.where(scored, batch.labels, FILLER))[rows].astype(np.int32), features.device)
-    labelled = features.index_select(0, to_device(rows, features.device))
-    scale = family.feature_scale(model)
+    head, scale = family.head(model), family.feature_scale(model)
     smoothing = Smoothing.over_all(epsilon or 0.0, family.vocabulary(model))
-    summed = run_loss(lambda bind: family.describe_projection(model, bind), labelled, labels, smoothing, scale)
-    loss = summed / int(scored.sum())
+
+    def project(features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        labelled = features.index_select(0, to_device(rows, features.device))
+        describe = functools.partial(family.describe_projection, model)
+        loss = run_loss(describe, labelled, labels, smoothing, scale, is_sharded) / int(scored.sum())
+        # The loss does not depend on the logits, so they cost a backward pass only if the caller uses them.
+        return loss, None if loss_only else type(head).forward(head, target.unpack(features) * scale)
+
+    loss, logits = as_forward_of([head] if is_sharded else [], project)(features)
     if loss_only:
         return Seq2SeqLMOutput(loss=loss)
-    # The loss does not depend on these, so they cost a backward pass only if the caller uses them.
-    logits = family.head(model)(target.unpack(features) * scale)
     if hasattr(model, "final_logits_bias"):
         logits = logits + model.final_logits_bias
     return Seq2SeqLMOutput(loss=loss, logits=logits, encoder_last_hidden_state=source.unpack(memory))

@@ -113,10 +113,10 @@ def own_parts(modules: Iterable[Any]) -> set[torch.nn.Module]:
 def method_obstacle(model: torch.nn.Module) -> str | None:
     if (method := _foreign_method(model)) is not None:
         return f"it has a PEFT adapter of type {method}, and the engine has only LoRA"
-    trained = [each for each in model.parameters() if each.requires_grad and not each.is_meta]
-    if hasattr(model, "peft_config") and len({(address(each), each.storage_offset()) for each in trained}) < len(
-        trained
-    ):
+    # Weights that are sharded, or not yet loaded, have no address to compare.
+    whole = [each for each in model.parameters() if type(each) is torch.nn.Parameter and not each.is_meta]
+    places = [(address(each), each.storage_offset()) for each in whole if each.requires_grad]
+    if hasattr(model, "peft_config") and len(set(places)) < len(places):
         return "two of its adapters share their memory, as under ensure_weight_tying"
     return None
 

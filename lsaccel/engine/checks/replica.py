@@ -37,6 +37,9 @@ class Replica:
         self._device, self._layers, self._left_out, self._widened = device, layers, left_out, widened
         self._names = {id(parameter): name for name, parameter in original.named_parameters()}
         self._fixed = fixed
+        # Within a call, FSDP has cast the weights that it has gathered, and will cast the others likewise.
+        gathered = (each for each in original.parameters() if holds_plain_values(each) and not _is_shard(each))
+        self._gathered_dtype = next((each.dtype for each in gathered), None)
         self._modules: dict[Module, Module] = {}
         self.parameters: dict[str, Parameter] = {}  # by their names in the original
         self.model = self._module(original)
@@ -51,6 +54,7 @@ class Replica:
         self.parameters.clear()
 
     def _module(self, original: Module) -> Module:
+        original = children(original).get("_checkpoint_wrapped_module", original)
         if original in self._modules:
             return self._modules[original]
         kind: Any = next(kind for kind in type(original).__mro__ if not kind.__module__.startswith(_WRAPPING))
@@ -85,9 +89,10 @@ class Replica:
         name = self._names[id(original)]
         if name not in self.parameters:
             # Gathering a sharded weight would need every rank. A new adapter's zeros would hide its other half.
-            absent = hasattr(original, "device_mesh") or original.is_meta
+            absent = _is_shard(original) or original.is_meta
             if absent or (original.requires_grad and original.dim() > 1 and not original.any()):
-                values = _made_up(name, original, self._device)
+                dtype = self._gathered_dtype if _is_shard(original) else None
+                values = _made_up(name, original, self._device).to(dtype)
             else:
                 values = original.detach()
             self.parameters[name] = Parameter(self._values(values), original.requires_grad and name not in self._fixed)
@@ -100,6 +105,10 @@ class Replica:
 def holds_plain_values(parameter: torch.Tensor) -> bool:
     """A replica has parameters of its own for these. It shares the quantised ones with the original."""
     return parameter.is_floating_point() and not hasattr(parameter, "quant_state")
+
+
+def _is_shard(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "device_mesh")
 
 
 def layers_in(layer_list: Module) -> list[Module]:

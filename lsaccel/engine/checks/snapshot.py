@@ -36,7 +36,10 @@ class Snapshot:
         # The module's own hooks run whatever its forward does.
         self._hooks = [hooks for part in modules[1:] for hooks in torch_private.module_hooks(part)]
         self._hooks += torch_private.global_module_hooks()
-        self._members = [table for part in modules for table in torch_private.members(part)]
+        self.is_sharded = is_sharded(module)
+        # FSDP swaps a module's parameters at every call, and such a module is described anew each time.
+        kinds = slice(None, None, 2 if self.is_sharded else 1)
+        self._members = [table for part in modules for table in torch_private.members(part)[kinds]]
         self._known_members = [dict(table) for table in self._members]
         self._attributes = [vars(part) for part in modules]
         watched = [(table, name) for table in self._attributes for name in table if _is_watched(name, table[name])]
@@ -83,6 +86,11 @@ def transient(module: torch.nn.Module, name: str) -> Transient:
     """A place on the module for state that its copies and pickles must not get."""
     attributes = vars(module)
     return attributes[name] if name in attributes else attributes.setdefault(name, Transient())
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether `fully_shard` was applied to it or to a part of it. This does without FSDP's slow import."""
+    return any(hasattr(kind, "reshard") for kind in set(map(type, module.modules())))
 
 
 def has_own_hooks(module: torch.nn.Module) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -12,10 +14,11 @@ from lsaccel.blocks.model import Model, Side
 from lsaccel.blocks.stack import Stack, finish
 from lsaccel.blocks.sublayer import Context
 from lsaccel.engine.backend import backend_for, draw_seed
-from lsaccel.engine.batch.packing import Shape
-from lsaccel.engine.batch.tokens import SOURCE, TARGET
+from lsaccel.engine.batch.packing import Packing, Shape, to_device
+from lsaccel.engine.batch.tokens import SOURCE, TARGET, Tokens
 from lsaccel.engine.params.binding import Weights
-from lsaccel.engine.params.weights import Bind, compute_dtype
+from lsaccel.engine.params.gathered import GatheredWeights
+from lsaccel.engine.params.weights import Bind, autocast_dtype, compute_dtype
 from lsaccel.engine.run import fp8
 from lsaccel.engine.run.autograd import needs_gradients, run_block
 from lsaccel.engine.run.launched import Launched
@@ -24,6 +27,49 @@ from lsaccel.ops.attention import Spans
 from lsaccel.ops.cross_entropy import Smoothing
 
 _NO_LAYERS = Stack([], pre_norm=False)
+_SITES_PER_PART = 1 << 10
+
+
+class SideInParts:
+    """One side's batch, for a caller that has the weights of only one part of the side at a time.
+
+    A part that runs twice under one `number`, as under activation checkpointing, draws the same dropout masks.
+    """
+
+    def __init__(self, packing: Packing, device: torch.device, drops: bool, source: Packing | None = None) -> None:
+        """A side with a `source` is a decoder."""
+        cross_spans = None if source is None else packing.cross_spans(device, source)
+        spans, seed = packing.self_spans(device, source is not None), draw_seed(device) if drops else None
+        self._device, self._context = device, Context(spans, seed, cross_spans=cross_spans)
+        self._shape = Shape(packing.rows, causal=False, long=False, fp8=fp8.take_request())
+        self._dtype = autocast_dtype(device)
+
+    def run(
+        self,
+        number: int,
+        describe: Callable[[Bind], Side],
+        x: Tokens | torch.Tensor,
+        memory: torch.Tensor | None = None,
+        stand_ins: Mapping[int, torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """Without autocast, all parts compute in the type of the first features. `stand_ins` are as for the weights."""
+        if isinstance(x, torch.Tensor):
+            self._dtype = self._dtype or x.dtype
+        weights = GatheredWeights(self._dtype, stand_ins)
+        side = describe(weights)
+        start = Start(self._shape, dataclasses.replace(self._context, first_site=number * _SITES_PER_PART))
+        inputs = {} if memory is None or side.stack.memory is None else {SOURCE: memory}
+        if isinstance(x, Tokens):
+            x.check("source" if self._context.cross_spans is None else "target", side)
+            ids, positions = (
+                to_device(each, self._device).int() for each in (x.ids, x.positions + side.first_position)
+            )
+            start = start._replace(ids=ids, positions=positions)
+        else:
+            inputs[TARGET] = x
+        output = _run(Model(None, side), weights, start, {each: inputs[each].to(self._dtype) for each in inputs})
+        self._dtype = output.dtype
+        return output
 
 
 def run_stack(
@@ -66,9 +112,10 @@ def run_loss(
     targets: torch.Tensor,
     smoothing: Smoothing,
     scale: float,
+    gathered: bool = False,
 ) -> torch.Tensor:
     """The summed loss of `features * scale`, `[rows, width]`, under a projection. A negative target is not scored."""
-    weights = Weights(compute_dtype(features))
+    weights = (GatheredWeights if gathered else Weights)(compute_dtype(features))
     model = Model(None, Side(None, _NO_LAYERS), describe(weights), scale)
     start = Start(_shape(features, fp8.take_request()), Context(), targets=targets)
     return _run(model, weights, start, {TARGET: features.to(weights.dtype)}, smoothing)
@@ -86,4 +133,15 @@ def _run(
     job = Job(model, source or target or needs_gradients(weights.tensors()), (source, target), (), smoothing)
     backend = backend_for(inputs[TARGET] if start.ids is None else start.ids)
     run = Launched(backend, job, {**starts, TARGET: start}, list(inputs))
-    return run_block(run.forward, lambda *args: finish(run.backward(*args)), weights, *inputs.values())
+    if not isinstance(weights, GatheredWeights):
+        return run_block(run.forward, lambda *args: finish(run.backward(*args)), weights, *inputs.values())
+
+    def backward(*args: Any) -> Any:
+        weights.bring_back()
+        d_inputs = finish(run.backward(*args))
+        weights.set_aside()
+        return d_inputs
+
+    output = run_block(run.forward, backward, weights, *inputs.values(), on=backend.torch_device)
+    weights.set_aside()
+    return output

@@ -1,0 +1,139 @@
+"""A model under FSDP2, which has a module's weights whole only while that module is being called.
+
+The engine therefore runs one part at a time, each as the `forward` of the modules that own its weights. FSDP sees the
+same calls in the same order as from stock's code, so ranks that take different paths still make the same collectives.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lsaccel.blocks.model import Side
+from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.batch.tokens import Kept, Tokens
+from lsaccel.engine.params.weights import Bind
+from lsaccel.engine.run.parts import SideInParts
+from lsaccel.hf_ext.families.family import Family, Part
+from lsaccel.hf_ext.lending import lent
+from lsaccel.hf_ext.wrapping import base_of
+
+Work = Callable[..., Any]
+
+_NO_LAYERS = slice(0, 0)
+
+
+def built_class(module: torch.nn.Module) -> type[torch.nn.Module]:
+    """FSDP puts a class of its own in the place of a sharded module's."""
+    return type(module).__bases__[1] if isinstance(module, FSDPModule) else type(module)
+
+
+def is_sharding_hook(hook: object) -> bool:
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+
+
+def first_unreachable(modules: Iterable[torch.nn.Module], called: Iterable[torch.nn.Module]) -> str | None:
+    """An obstacle if one of `modules` is sharded by itself, but is not among those that the engine calls."""
+    reached = {each for module in called for each in (module, getattr(module, "_checkpoint_wrapped_module", module))}
+    apart = next((module for module in modules if isinstance(module, FSDPModule) and module not in reached), None)
+    if apart is None:
+        return None
+    return f"a {built_class(apart).__name__} is sharded by itself; shard whole layers instead"
+
+
+def keeping_ties(prepare: Work, /, *objects: Any) -> Any:
+    """Calls Accelerate's preparation for FSDP2, but keeps it from sharding tied embeddings apart from the model.
+
+    It knows only of the tie between the input's table and the head. The encoder's and the decoder's embeddings are
+    modules of their own, so FSDP would refuse the model, or untie them.
+    """
+    with contextlib.ExitStack() as loans:
+        for model in (base_of(each) for each in objects if isinstance(each, torch.nn.Module)):
+            if isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder and _has_more_holders(model):
+                for name in ("get_input_embeddings", "get_output_embeddings"):
+                    loans.enter_context(lent(model, name, lambda: None))
+        return prepare(*objects)
+
+
+def _has_more_holders(model: PreTrainedModel) -> bool:
+    known = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = {id(each) for module in filter(None, known) for each in module.parameters()}
+    others = (module for module in model.modules() if module not in known)
+    return any(id(each) in tables for module in others for each in module.parameters(recurse=False))
+
+
+def run_sharded_stack(
+    family: Family,
+    model: PreTrainedModel,
+    stack: PreTrainedModel,
+    rows: Tokens | torch.Tensor,
+    packing: Packing,
+    memory: torch.Tensor | None,
+    source: Packing | None,
+    kept: Kept,
+    drops: bool,
+) -> torch.Tensor:
+    side, layers = SideInParts(packing, stack.device, drops, source), family.layers(stack)
+    describe, final_norm = functools.partial(family.describe_stack, stack), family.final_norm(stack)
+    if isinstance(rows, Tokens):
+        others = (layers, final_norm, *family.called_modules(model))
+        owners = [child for child in stack.children() if isinstance(child, FSDPModule) and child not in others]
+        embed = functools.partial(describe, part=Part(True, _NO_LAYERS, False))
+        rows = as_forward_of(owners, functools.partial(side.run, 0, embed, rows))()
+    shared: Sequence[torch.Tensor] = ()
+    for index, layer in enumerate(layers):
+        if kept is None or kept[index]:
+            work = functools.partial(_run_layer, family, stack, side, index)
+            rows, *handed_on = as_forward_of([layer], work)(rows, memory, *shared)
+            shared = shared or handed_on
+    if final_norm is None:
+        return rows
+    finish = functools.partial(describe, part=Part(False, _NO_LAYERS, True))
+    return as_forward_of([final_norm], lambda x: side.run(len(layers) + 1, finish, x))(rows)
+
+
+def _run_layer(
+    family: Family,
+    stack: PreTrainedModel,
+    side: SideInParts,
+    index: int,
+    x: torch.Tensor,
+    memory: torch.Tensor | None,
+    *shared: torch.Tensor,
+) -> tuple[torch.Tensor, ...]:
+    """The first layer also returns copies of the weights that later layers use, when its own are sharded again."""
+    weights = family.shared_weights(stack)
+    copies = dict(zip(map(id, weights), shared, strict=False))
+
+    def describe(bind: Bind) -> Side:
+        layer = family.describe_stack(stack, bind, Part(False, slice(index, index + 1), False))
+        return layer._replace(stack=layer.stack._replace(recompute=False))  # the call around it checkpoints
+
+    return side.run(index + 1, describe, x, memory, copies), *(weight.clone() for weight in weights if index == 0)
+
+
+def as_forward_of(modules: Sequence[torch.nn.Module], work: Work) -> Work:
+    """`work`, called through each module's hooks and activation checkpointing in the place of its `forward`."""
+    for module in reversed(modules):
+        if isinstance(module, CheckpointWrapper):
+            work = functools.partial(module.checkpoint_fn, as_forward_of(list(module.children()), work))
+        work = functools.partial(_call, module, work)
+        if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing and module.training:
+            work = functools.partial(module._gradient_checkpointing_func, work)
+    return work
+
+
+def _call(module: torch.nn.Module, work: Work, *tensors: torch.Tensor | None) -> Any:
+    vars(module)["forward"] = work
+    try:
+        return torch.nn.Module.__call__(module, *tensors)
+    finally:
+        del vars(module)["forward"]

@@ -1,0 +1,99 @@
+"""Run under torchrun: lsaccel's trainer against stock's, under FSDP2 or DeepSpeed. Prints each case that agrees."""
+
+import functools
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
+
+from lsaccel import hf_ext
+from lsaccel.hf_ext import whole_model
+from lsaccel.hf_ext.sharding import keeping_ties
+from tests.hf_ext.models import build, collate_with_decoder_input
+from tests.hf_ext.runs import UPDATES, logged, make_trainer
+
+SMOOTHED = {"label_smoothing_factor": 0.1, "extras": {"data_collator": collate_with_decoder_input}}
+SAVING = {"save_strategy": "steps", "save_steps": 4, "eval_strategy": "steps", "eval_steps": 5}
+
+
+def fsdp(**settings):
+    return {"fsdp": True, "fsdp_config": {"version": 2, **settings}}
+
+
+def zero(stage):
+    automatic = dict.fromkeys(
+        ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
+    )
+    return {
+        "deepspeed": {
+            "zero_optimization": {"stage": stage, "reduce_bucket_size": 500, "allgather_bucket_size": 500},
+            **automatic,
+        }
+    }
+
+
+CASES = {
+    "fsdp": {
+        "sharded checkpoints": ("t5", fsdp(state_dict_type="SHARDED_STATE_DICT") | SAVING),
+        "accumulated": ("flan-t5", fsdp(activation_checkpointing=True) | SMOOTHED | {"gradient_accumulation_steps": 2}),
+    },
+    "deepspeed": {
+        "ZeRO-1": ("bart", zero(1) | SMOOTHED | {"gradient_accumulation_steps": 2}),
+        "ZeRO-2": ("t5", zero(2) | SAVING),
+    },
+}
+
+
+def allow_fsdp_on_cpus():
+    """Accelerate turns FSDP on only for accelerators, although it runs on CPUs too."""
+    stock = AcceleratorState.__init__
+
+    @functools.wraps(stock)
+    def init(state, *args, fsdp_plugin=None, **kwargs):
+        stock(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin := fsdp_plugin or vars(state).get("fsdp_plugin"):
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = init
+
+
+def leave_collectives_to_gloo():
+    """DeepSpeed would first spend a minute compiling its own."""
+    import deepspeed.comm.torch
+
+    deepspeed.comm.torch.build_shm_op = lambda: None
+
+
+def run(trainer_class, family, folder, settings, checkpoint=None):
+    trainer = make_trainer(trainer_class, build(family, use_cache=False), folder, ddp_backend="gloo", **settings)
+    if "fsdp" in settings and trainer_class is transformers.Seq2SeqTrainer:  # or it could not train at all
+        trainer.accelerator._prepare_fsdp2 = functools.partial(keeping_ties, trainer.accelerator._prepare_fsdp2)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    weights = {name: getattr(each, "full_tensor", each.clone)() for name, each in trainer.model.state_dict().items()}
+    return {name: logged(trainer, name) for name in ("loss", "grad_norm", "eval_loss")} | weights
+
+
+def main(engine, folder):
+    {"fsdp": allow_fsdp_on_cpus, "deepspeed": leave_collectives_to_gloo}[engine]()
+    fused, run_loss = [], whole_model.run_loss
+    whole_model.run_loss = lambda *args: fused.append(1) or run_loss(*args)
+    for name, (family, settings) in CASES[engine].items():
+        fused.clear()
+        own = run(hf_ext.Seq2SeqTrainer, family, folder / "own", settings)
+        assert len(fused) >= UPDATES
+        stock = run(transformers.Seq2SeqTrainer, family, folder / "stock", settings)
+        torch.testing.assert_close(own, stock, rtol=1e-4, atol=1e-4)
+        if "save_steps" in settings:
+            for trainer_class, writer in ((hf_ext.Seq2SeqTrainer, "stock"), (transformers.Seq2SeqTrainer, "own")):
+                resumed = run(
+                    trainer_class, family, folder / "resumed", settings, str(folder / writer / "checkpoint-4")
+                )
+                torch.testing.assert_close(resumed, stock, rtol=1e-4, atol=1e-4)
+        print(f"{name} agrees\n", end="", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
