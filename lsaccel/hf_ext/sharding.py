@@ -22,6 +22,7 @@ from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.batch.tokens import Kept, Tokens
 from lsaccel.engine.params.weights import Bind
 from lsaccel.engine.run.parts import SideInParts
+from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.families.family import Family, Part
 from lsaccel.hf_ext.lending import lent
 from lsaccel.hf_ext.wrapping import base_of
@@ -49,17 +50,22 @@ def first_unreachable(modules: Iterable[torch.nn.Module], called: Iterable[torch
     return f"a {built_class(apart).__name__} is sharded by itself; shard whole layers instead"
 
 
-def keeping_ties(prepare: Work, /, *objects: Any) -> Any:
-    """Calls Accelerate's preparation for FSDP2, but keeps it from sharding tied embeddings apart from the model.
+def in_whole_parts(prepare: Work, /, *objects: Any) -> Any:
+    """Calls Accelerate's preparation for FSDP2, but keeps it from cutting up a layer or a tied table.
 
-    It knows only of the tie between the input's table and the head. The encoder's and the decoder's embeddings are
-    modules of their own, so FSDP would refuse the model, or untie them.
+    mBART's defaults would shard attention apart from its layer. And Accelerate knows only of the tie between the
+    input's table and the head, so FSDP would refuse the encoder's and the decoder's modules for the same table.
     """
     with contextlib.ExitStack() as loans:
         for model in (base_of(each) for each in objects if isinstance(each, torch.nn.Module)):
-            if isinstance(model, PreTrainedModel) and model.config.is_encoder_decoder and _has_more_holders(model):
-                for name in ("get_input_embeddings", "get_output_embeddings"):
-                    loans.enter_context(lent(model, name, lambda: None))
+            if (family := family_of(model)) is None:
+                continue
+            layers = [layer for stack in family.stacks(model) for layer in family.layers(stack)]
+            inner = {type(module).__name__ for layer in layers for module in layer.modules() if module is not layer}
+            units = [name for name in model._no_split_modules or () if name not in inner]
+            loans.enter_context(lent(model, "_no_split_modules", units))
+            for name in ("get_input_embeddings", "get_output_embeddings") if _has_more_holders(model) else ():
+                loans.enter_context(lent(model, name, lambda: None))
         return prepare(*objects)
 
 

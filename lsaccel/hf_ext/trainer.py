@@ -31,7 +31,7 @@ from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
 from lsaccel.hf_ext.optimizer import fuse_optimizer
 from lsaccel.hf_ext.rehearsing import rehearse
 from lsaccel.hf_ext.runner import Runner, runner_for
-from lsaccel.hf_ext.sharding import keeping_ties
+from lsaccel.hf_ext.sharding import in_whole_parts
 from lsaccel.hf_ext.shortcuts import without_searching_for_lomo
 from lsaccel.hf_ext.skipping import SkippedUpdates
 from lsaccel.hf_ext.stacks import fused_forward
@@ -78,7 +78,7 @@ class Trainer(transformers.Trainer):
         self._fp8 = fp8
         super().__init__(*args, **kwargs)
         if self.accelerator.is_fsdp2:
-            self.accelerator._prepare_fsdp2 = functools.partial(keeping_ties, self.accelerator._prepare_fsdp2)
+            self.accelerator._prepare_fsdp2 = functools.partial(in_whole_parts, self.accelerator._prepare_fsdp2)
         self._examine_model()
 
     __init__.__signature__ = _signature_with_fp8(transformers.Trainer)  # type: ignore[attr-defined]

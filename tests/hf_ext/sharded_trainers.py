@@ -11,7 +11,7 @@ from accelerate.utils import DistributedType
 
 from lsaccel import hf_ext
 from lsaccel.hf_ext import whole_model
-from lsaccel.hf_ext.sharding import keeping_ties
+from lsaccel.hf_ext.sharding import in_whole_parts
 from tests.hf_ext.models import build, collate_with_decoder_input
 from tests.hf_ext.runs import UPDATES, logged, make_trainer
 
@@ -35,15 +35,13 @@ def zero(stage):
     }
 
 
+ACCUMULATED = SMOOTHED | {"gradient_accumulation_steps": 2}
 CASES = {
     "fsdp": {
-        "sharded checkpoints": ("t5", fsdp(state_dict_type="SHARDED_STATE_DICT") | SAVING),
-        "accumulated": ("flan-t5", fsdp(activation_checkpointing=True) | SMOOTHED | {"gradient_accumulation_steps": 2}),
+        "sharded": ("t5", fsdp(state_dict_type="SHARDED_STATE_DICT") | SAVING),
+        "full": ("mbart", fsdp(activation_checkpointing=True) | ACCUMULATED | SAVING),
     },
-    "deepspeed": {
-        "ZeRO-1": ("bart", zero(1) | SMOOTHED | {"gradient_accumulation_steps": 2}),
-        "ZeRO-2": ("t5", zero(2) | SAVING),
-    },
+    "deepspeed": {"ZeRO-1": ("bart", zero(1) | ACCUMULATED), "ZeRO-2": ("t5", zero(2) | SAVING)},
 }
 
 
@@ -70,28 +68,40 @@ def leave_collectives_to_gloo():
 def run(trainer_class, family, folder, settings, checkpoint=None):
     trainer = make_trainer(trainer_class, build(family, use_cache=False), folder, ddp_backend="gloo", **settings)
     if "fsdp" in settings and trainer_class is transformers.Seq2SeqTrainer:  # or it could not train at all
-        trainer.accelerator._prepare_fsdp2 = functools.partial(keeping_ties, trainer.accelerator._prepare_fsdp2)
+        trainer.accelerator._prepare_fsdp2 = functools.partial(in_whole_parts, trainer.accelerator._prepare_fsdp2)
     trainer.train(resume_from_checkpoint=checkpoint)
     weights = {name: getattr(each, "full_tensor", each.clone)() for name, each in trainer.model.state_dict().items()}
     return {name: logged(trainer, name) for name in ("loss", "grad_norm", "eval_loss")} | weights
 
 
+def compare(family, folder, settings):
+    """Each trainer then resumes the other's checkpoint, as after a kill."""
+    own = run(hf_ext.Seq2SeqTrainer, family, folder / "own", settings)
+    stock = run(transformers.Seq2SeqTrainer, family, folder / "stock", settings)
+    torch.testing.assert_close(own, stock, rtol=1e-4, atol=1e-4)
+    for resumed in resume_both(family, folder, settings) if "save_steps" in settings else ():
+        torch.testing.assert_close(resumed, stock, rtol=1e-4, atol=1e-4)
+
+
+def resume_both(family, folder, settings):
+    return [
+        run(trainer_class, family, folder / "resumed", settings, str(folder / writer / "checkpoint-4"))
+        for trainer_class, writer in ((hf_ext.Seq2SeqTrainer, "stock"), (transformers.Seq2SeqTrainer, "own"))
+    ]
+
+
 def main(engine, folder):
+    """In a folder that other ranks have filled, it only resumes."""
     {"fsdp": allow_fsdp_on_cpus, "deepspeed": leave_collectives_to_gloo}[engine]()
-    fused, run_loss = [], whole_model.run_loss
+    fused, run_loss, resumes = [], whole_model.run_loss, (folder / "filled").exists()
     whole_model.run_loss = lambda *args: fused.append(1) or run_loss(*args)
     for name, (family, settings) in CASES[engine].items():
         fused.clear()
-        own = run(hf_ext.Seq2SeqTrainer, family, folder / "own", settings)
-        assert len(fused) >= UPDATES
-        stock = run(transformers.Seq2SeqTrainer, family, folder / "stock", settings)
-        torch.testing.assert_close(own, stock, rtol=1e-4, atol=1e-4)
-        if "save_steps" in settings:
-            for trainer_class, writer in ((hf_ext.Seq2SeqTrainer, "stock"), (transformers.Seq2SeqTrainer, "own")):
-                resumed = run(
-                    trainer_class, family, folder / "resumed", settings, str(folder / writer / "checkpoint-4")
-                )
-                torch.testing.assert_close(resumed, stock, rtol=1e-4, atol=1e-4)
+        if resumes:
+            torch.testing.assert_close(*resume_both(family, folder / name, settings), rtol=1e-4, atol=1e-4)
+        else:
+            compare(family, folder / name, settings)
+        assert len(fused) >= UPDATES - 4
         print(f"{name} agrees\n", end="", flush=True)
 
 

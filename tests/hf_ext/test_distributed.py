@@ -4,9 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM
 
 from tests.hf_ext import sharded_loop, sharded_trainers, two_ranks
+from tests.hf_ext.models import build
 
 
 def launch(script, ranks, cases, *arguments):
@@ -28,6 +30,18 @@ def test_three_ranks_under_fully_shard_give_stocks_losses_and_weights():
     assert all("a gap inside a sentence" in each or "generate" in each for each in warnings)
 
 
-@pytest.mark.parametrize("engine", sharded_trainers.CASES)
-def test_the_trainer_keeps_its_fused_layers_and_stocks_checkpoints_when_it_shards(engine, tmp_path):
-    assert not launch(sharded_trainers, 2, sharded_trainers.CASES[engine], engine, tmp_path)
+def test_the_trainer_under_fsdp_gives_stocks_run_and_resumes_on_other_ranks(tmp_path):
+    cases = sharded_trainers.CASES["fsdp"]
+    assert not launch(sharded_trainers, 2, cases, "fsdp", tmp_path)
+    own, stock = (
+        AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "full" / writer / "checkpoint-10").state_dict()
+        for writer in ("own", "stock")
+    )
+    torch.testing.assert_close(own, stock, rtol=0, atol=1e-4)
+    assert not torch.equal(own["lm_head.weight"], build("mbart").lm_head.weight)
+    (tmp_path / "filled").touch()
+    assert not launch(sharded_trainers, 3, cases, "fsdp", tmp_path)
+
+
+def test_the_trainer_under_deepspeed_gives_stocks_run(tmp_path):
+    assert not launch(sharded_trainers, 2, sharded_trainers.CASES["deepspeed"], "deepspeed", tmp_path)

@@ -1,6 +1,7 @@
 """lsaccel's `Seq2SeqTrainer` against transformers' own, with dropout off."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -135,20 +136,22 @@ def test_a_hook_on_a_gradient_runs(tmp_path, whole_steps, caplog):
 
 
 @pytest.mark.parametrize(
-    ("owner", "flag", "reason"),
+    ("flag", "plugin", "reason"),
     [
-        ("trainer", "is_deepspeed_enabled", "DeepSpeed"),
-        ("trainer", "is_fsdp_enabled", "FSDP"),
-        ("model", "is_quantized", "quantised"),
+        ("is_deepspeed_enabled", {"deepspeed_plugin": SimpleNamespace(zero_stage=3)}, "ZeRO-3"),
+        ("is_fsdp_enabled", {"fsdp_plugin": SimpleNamespace(fsdp_version=1)}, "the first FSDP"),
+        ("is_quantized", {}, "quantised"),
     ],
 )
-def test_sharded_and_quantised_models_are_left_alone(owner, flag, reason, tmp_path, monkeypatch, caplog):
-    """None of these starts on a CPU, so the flag that transformers sets for each stands in for it."""
+def test_other_kinds_of_sharding_and_quantisation_are_left_alone(flag, plugin, reason, tmp_path, monkeypatch, caplog):
+    """None of these starts on a CPU, so what transformers sets for each stands in for it."""
     model, stock_init = build("t5"), transformers.Seq2SeqTrainer.__init__
 
     def init(trainer, **arguments):
         stock_init(trainer, **arguments)
-        setattr(trainer if owner == "trainer" else model, flag, True)
+        setattr(trainer if plugin else model, flag, True)
+        for name, settings in plugin.items():
+            monkeypatch.setattr(type(trainer.accelerator.state), name, settings, raising=False)
 
     monkeypatch.setattr(transformers.Seq2SeqTrainer, "__init__", init)
     trainer = make_trainer(hf_ext.Seq2SeqTrainer, model, tmp_path)
