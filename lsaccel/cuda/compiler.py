@@ -80,6 +80,9 @@ class Compiler:
         logger.info("compiling %s for sm_%d", program.description, arch)
         return self._compile_once(name, program)
 
+    def is_cached(self, kernel: Kernel, arch: int) -> bool:
+        return self.cache.read(self._named_program(kernel, arch)[0]) is not None
+
     def fill_cache(self, kernel: Kernel, arch: int) -> None:
         """Compiles a kernel that nobody waits for yet."""
         self._compile_once(*self._named_program(kernel, arch))

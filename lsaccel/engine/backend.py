@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from lsaccel.blocks.stack import Offload
-from lsaccel.cuda.kernel import CPU, Device, TensorMap
+from lsaccel.cuda.kernel import CPU, Device, Kernel, TensorMap
 from lsaccel.engine.torch_private import raw_stream, scaled_mm
 from lsaccel.ops.contract import Call, InOut, Int, Out
 from lsaccel.ops.fp8.cast import Scaled
+
+if TYPE_CHECKING:
+    from lsaccel.ops.lookahead import Lookahead
 
 DTYPES = {
     name: getattr(torch, name)
@@ -26,6 +30,8 @@ _ALIGNMENT = 16
 
 class TorchBackend:
     """Everything but `execute`, which is where the CPU and GPU paths part."""
+
+    lookahead: Lookahead | None = None  # where kernels are compiled
 
     def __init__(self, torch_device: torch.device, device: Device) -> None:
         self.torch_device = torch_device
@@ -157,7 +163,7 @@ class CudaBackend(TorchBackend):
         from lsaccel.ops.lookahead import Lookahead
 
         self._gpu = Gpu(index, cuda_version=torch.version.cuda)
-        self._gpu.compiler.on_request = Lookahead(self._gpu.compiler, self._gpu.device)
+        self.lookahead = self._gpu.compiler.on_request = Lookahead(self._gpu.compiler, self._gpu.device)
         super().__init__(torch.device("cuda", index), self._gpu.device)
 
     def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
@@ -167,6 +173,39 @@ class CudaBackend(TorchBackend):
         maps = {index: tensor_map(args[index], rows) for index, rows in call.boxes.items()} if call.boxes else None
         stream = raw_stream(self.torch_device.index)
         self._gpu.launch(call.kernel, call.grid, call.block, call.shared_memory, words, stream, maps)
+
+
+class _ListingBackend(TorchBackend):
+    """Notes the kernels that `backend` would launch. Their results are zeros."""
+
+    def __init__(self, backend: TorchBackend) -> None:
+        super().__init__(backend.torch_device, backend.device)
+        self.kernels: list[Kernel] = []
+
+    def execute(self, call: Call, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> None:
+        self.kernels.append(call.kernel)
+        for output in outputs:
+            output.detach().zero_()
+
+
+_listing: ContextVar[_ListingBackend | None] = ContextVar("listing", default=None)
+
+
+def compile_ahead(device: torch.device, work: Callable[[], object]) -> None:
+    """Starts compiling all the kernels of `work` at once, by calling it with none of them launched.
+
+    What it computes is meaningless, so it must keep nothing. Where nothing is compiled, it is not called.
+    """
+    backend = backend_for(torch.empty(0, device=device))
+    if backend.lookahead is None:
+        return
+    token = _listing.set(listing := _ListingBackend(backend))
+    try:
+        with torch.autograd.set_multithreading_enabled(False):  # autograd's own threads would launch
+            work()
+    finally:
+        _listing.reset(token)
+    backend.lookahead.expect(listing.kernels)
 
 
 def tensor_map(matrix: torch.Tensor | None, box_rows: int) -> TensorMap:
@@ -187,7 +226,8 @@ def _default_backend(device: torch.device) -> TorchBackend:
 
 def backend_for(tensor: torch.Tensor) -> TorchBackend:
     """Chooses the path: kernels for a GPU tensor, references for a CPU tensor."""
-    return _default_backend(tensor.device)
+    listing = _listing.get()
+    return listing if listing and listing.torch_device == tensor.device else _default_backend(tensor.device)
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:

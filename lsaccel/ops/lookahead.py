@@ -1,13 +1,15 @@
 """Compiles the kernels that a model is about to need on spare cores, while its first ones are being launched.
 
-A kernel is compiled at its first launch, so on a cold cache a training step would wait for each in turn. But the first
-launches give away a model's type and sizes, and the catalogue lists what follows from those. A wrong guess costs only
-time on a spare core: launches still ask the compiler for exactly what they need.
+A kernel is compiled at its first launch, so on a cold cache a training step would wait for each in turn. A dry run can
+name the kernels beforehand. The rest are guessed: the first launches give away a model's type and sizes, and the
+catalogue lists what follows from those. A wrong guess costs only time on a spare core, because launches still ask the
+compiler for exactly what they need.
 """
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from lsaccel.cuda.compiler import Compiler
@@ -37,15 +39,32 @@ class Lookahead:
         self._compiler, self._device = compiler, device
         self._sizes: Sizes | None = None
         self._started: set[tuple[str, str, Sizes]] = set()
+        self._expected: set[Kernel] = set()
         spare_cores = min(len(os.sched_getaffinity(0)) - 1, _MOST_THREADS)
         self._pool = ThreadPoolExecutor(spare_cores, "lsaccel-compile") if spare_cores else None
 
     def __call__(self, kernel: Kernel, cached: bool) -> None:
         self._sizes = _sizes_after(kernel, self._sizes)
+        if not cached and kernel._replace(entry="") not in self._expected:
+            self._guess(kernel)
+
+    def expect(self, kernels: Iterable[Kernel]) -> None:
+        """Starts on kernels that are certain to be launched, in this order, and then on what may follow the last."""
+        missing = []
+        for kernel in dict.fromkeys(each._replace(entry="") for each in kernels):
+            self._sizes = _sizes_after(kernel, self._sizes)
+            if self._pool and not self._compiler.is_cached(kernel, self._device.arch):
+                missing.append(kernel)
+                self._pool.submit(self._compiler.fill_cache, kernel, self._device.arch)
+        self._expected.update(missing)
+        if in_training := [kernel for kernel in missing if kernel.file.startswith(_GROUPS["training"])]:
+            self._guess(in_training[-1])
+
+    def _guess(self, kernel: Kernel) -> None:
         dtype = _DTYPE_NAMES.get(str(dict(kernel.defines).get("T")))
         group = next((name for name, files in _GROUPS.items() if kernel.file.startswith(files)), None)
         # The optimizer has float32 kernels whatever the model's type is, and nothing follows it.
-        if cached or not (group and dtype and self._sizes and self._pool) or kernel.file.startswith("optim/"):
+        if not (group and dtype and self._sizes and self._pool) or kernel.file.startswith("optim/"):
             return
         if (group, dtype, self._sizes) not in self._started and not self._compiler.cache.write_failed:
             self._started.add((group, dtype, self._sizes))

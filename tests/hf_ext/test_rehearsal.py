@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import types
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from lsaccel import hf_ext
+from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.engine.checks import replica
 from tests.hf_ext.models import (
     FAMILIES,
@@ -56,6 +58,20 @@ def test_one_line_gives_the_difference(family, lines, caplog):
         backward(model, collator_for(family)(sentences(3)), torch.bfloat16)
     assert_agrees(lines, caplog)
     assert "in bf16" in lines()[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_dry_run_names_its_kernels_before_any_is_launched(family, lines, caplog, monkeypatch):
+    expected, execute = set(), ReferenceBackend.execute
+
+    def launch(self, call, *args):
+        assert lines() or call.kernel in expected
+        execute(self, call, *args)
+
+    monkeypatch.setattr(ReferenceBackend, "lookahead", types.SimpleNamespace(expect=expected.update))
+    monkeypatch.setattr(ReferenceBackend, "execute", launch)
+    backward(hf_ext.convert(build(family)), dtype=torch.bfloat16)
+    assert_agrees(lines, caplog)
 
 
 @pytest.mark.parametrize("family", ["bart", "t5"])

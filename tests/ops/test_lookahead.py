@@ -9,7 +9,7 @@ import torch
 from lsaccel.cuda.compiler import Compiler, describe
 from lsaccel.cuda.kernel import Kernel
 from lsaccel.diagnosis.precompile import KNOWN_DEVICES
-from lsaccel.engine.backend import ReferenceBackend, backend_for
+from lsaccel.engine.backend import ReferenceBackend, backend_for, compile_ahead
 from lsaccel.engine.batch.tokens import pack_batch
 from lsaccel.ops import lookahead
 from lsaccel.ops.lookahead import Lookahead
@@ -34,13 +34,14 @@ def compiler(cache_directory, monkeypatch):
     """Compiles nothing, and notes in `waited_for` what was not in the cache when a launch asked for it."""
     monkeypatch.setattr(lookahead, "ThreadPoolExecutor", AtOnce)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(backend_for(torch.empty(0)), "device", H100)
     compiler = Compiler()
     compiler._compile = lambda program: (program.description.encode(), "")
-    compiler.waited_for, ahead = [], Lookahead(compiler, H100)
+    compiler.waited_for, compiler.ahead = [], Lookahead(compiler, H100)
 
     def on_request(kernel, cached):
         compiler.waited_for += [] if cached else [kernel.file]
-        ahead(kernel, cached)
+        compiler.ahead(kernel, cached)
 
     compiler.on_request = on_request
     return compiler
@@ -52,7 +53,6 @@ def train(compiler, monkeypatch, **shape):
         for output in outputs:
             output.detach().zero_()
 
-    monkeypatch.setattr(backend_for(torch.empty(0)), "device", H100)
     monkeypatch.setattr(ReferenceBackend, "execute", execute)
     model = PlainModel(width=128, depth=1, dropout=0.1, **shape).to(torch.bfloat16)
     optimizer = FusedAdam(model.parameters())
@@ -68,6 +68,14 @@ def test_a_usual_model_waits_only_for_its_first_kernels(compiler, monkeypatch):
 def test_other_sizes_are_learnt_from_the_first_kernel_that_has_them(compiler, monkeypatch):
     train(compiler, monkeypatch, heads=1, expansion=2, activation="gelu")
     assert compiler.waited_for[2:] == ["attention/forward.cu", "rowwise/activation.cu"]
+
+
+def test_after_a_dry_run_nothing_is_waited_for(compiler, monkeypatch):
+    monkeypatch.setattr(ReferenceBackend, "lookahead", compiler.ahead)
+    model = {"heads": 1, "expansion": 3, "activation": "silu"}
+    compile_ahead(torch.device("cpu"), lambda: train(compiler, monkeypatch, **model))
+    train(compiler, monkeypatch, **model)
+    assert compiler.waited_for == []
 
 
 def test_a_warm_cache_starts_nothing(compiler, monkeypatch):

@@ -22,6 +22,7 @@ import torch
 from torch.nn import Module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from lsaccel.engine.backend import compile_ahead
 from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.checks.replica import Replica, holds_plain_values, layers_in
 from lsaccel.engine.graphs import capture
@@ -103,6 +104,7 @@ def rehearse(subject: Subject, device: torch.device, toolkit: str) -> Obstacle |
     rehearsal = _Rehearsal(subject, device)
     try:
         with _without_trace(device):
+            compile_ahead(device, rehearsal.run_fused_code)
             findings = f"{rehearsal.compare_logic()}, and {rehearsal.compare_kernels()}"
     except _NoReferenceError as error:
         logger.warning("rehearsal: the fused code is unchecked, since %s own %s", toolkit, error)
@@ -132,6 +134,11 @@ class _Rehearsal:
         ]
         in_layers = {id(parameter) for each in layers for parameter in each.parameters()}
         self._outside_layers = {name for name, each in subject.model.named_parameters() if id(each) not in in_layers}
+
+    def run_fused_code(self) -> None:
+        """Once as each of the two comparisons does."""
+        for lengths, in_fp32 in ((_SHORT, True), (_LONGER, False)):
+            self._run(self._subject.fused, Sentences(*lengths, 0), self._rounds[0], in_fp32, ())
 
     def compare_logic(self) -> str:
         return f"{max(self._compare_round(index) for index in range(len(self._rounds))):.0e} in fp32"
