@@ -6,11 +6,14 @@ import pytest
 import torch
 
 from lsaccel.blocks.feed_forward import FeedForward
+from lsaccel.blocks.linear import Linear
+from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.batch.tokens import Features, PackedBatch, pack_batch
 from lsaccel.engine.params import frozen
 from lsaccel.engine.params.flat import flatten, flatten_by_type
 from lsaccel.engine.run.stage import TrainingStep
+from lsaccel.ops.contract import Parameter
 from lsaccel.ops.cross_entropy import Smoothing
 from tests.support.backends import relative_error
 from tests.support.plain_model import EPSILON, PAD, PlainModel, gradients, sentences
@@ -54,6 +57,20 @@ def test_the_backward_pass_stops_at_the_lowest_trained_weight(
     assert relative_error(gradients(model), exact_gradients(model)) < 1e-4
     assert len(ran) == layers_run_backward
     assert all((parameter.grad is not None) == parameter.requires_grad for parameter in model.parameters())
+
+
+def test_a_frozen_product_keeps_no_input():
+    x, weight = torch.randn(3, 4), torch.randn(5, 4)
+    saved = [Linear(Parameter(weight, trains)).forward_saving(ReferenceBackend(), x)[1] for trains in (True, False)]
+    assert saved[0] is x and saved[1] is None
+
+
+@pytest.mark.parametrize("trained", ["decoder.", ""])
+def test_the_keys_and_values_pass_no_gradient_to_a_frozen_encoder(trained, monkeypatch):
+    model, made, backward = train_only(PlainModel(tied=False), trained), [], Linear.backward
+    monkeypatch.setattr(Linear, "backward", lambda *args, **kw: made.append(backward(*args, **kw)) or made[-1])
+    model.step(graphs=False)(pack_batch(*BATCH, PAD))[0].backward()
+    assert sum(gradient is None for gradient in made) == bool(trained)
 
 
 def test_frozen_weights_take_no_room_in_the_flat_buffers():

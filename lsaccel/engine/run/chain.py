@@ -195,6 +195,8 @@ class Chain:
             feeds[SOURCE] = Feed(source, shape._replace(fp8=in_fp8), call.kept[SOURCE])
         attended = None if source is None else source.packing
         shape = call.target.packing.shape(call.causal, attended, call.kept[TARGET] is not None)
+        if in_fp8 and model.projection is not None:
+            fp8.check_products(model)
         if in_fp8:
             is_fp8 = functools.partial(kv_product_is_fp8, model) if plan is None else plan.kv_is_fp8
             shape = shape._replace(fp8=True, fp8_kv=source is not None and is_fp8(feeds[SOURCE].shape.rows))

@@ -17,7 +17,7 @@ import torch
 
 from lsaccel.blocks.feed_forward import FeedForward
 from lsaccel.blocks.linear import Linear
-from lsaccel.blocks.model import Side
+from lsaccel.blocks.model import Model, Side
 from lsaccel.errors import UserError
 from lsaccel.ops.contract import Parameter
 from lsaccel.ops.fp8.cast import FIRST_ARCH, MULTIPLE
@@ -68,6 +68,16 @@ def check_support(device: torch.device, dtype: torch.dtype) -> None:
         raise UserError(
             f"FP8 needs a GPU of compute capability 8.9 or later, such as an L4, an RTX 4090 or an H100, but the "
             f"{torch.cuda.get_device_name(device)} has {capability[0]}.{capability[1]}. Train in 16 bits on this card."
+        )
+
+
+def check_products(model: Model) -> None:
+    sides = filter(None, (model.encoder, model.decoder))
+    sublayers = [sublayer for side in sides for layer in side.stack.layers for sublayer in layer]
+    if sublayers and not any(part and part.allows_fp8 for each in sublayers for part in (each.input, each.output)):
+        raise UserError(
+            "FP8 would change nothing here: a product with an adapter or a 4-bit weight stays in 16 bits, and every "
+            "layer's products are such. Train without FP8."
         )
 
 

@@ -21,7 +21,8 @@ def low_rank(backend: Backend, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     y, low = adapters.forward(backend, x, inputs.normal(ROWS, 3 * width), masks)
     d_x = adapters.backward(backend, x, low, inputs.normal(ROWS, 3 * width), inputs.normal(ROWS, width), masks)
     # Enough rows to be summed in parts, for an adapter that is narrow enough to check quickly.
-    narrow = LowRank(*(Parameter(inputs.normal(_RANK, _RANK, dtype=wide(inputs.dtype))) for _ in range(2)))
+    square = inputs.normal(_RANK, _RANK, dtype=wide(inputs.dtype))
+    narrow = LowRank(Parameter(square), Parameter(square))
     x, d_y = (inputs.normal(PART_ROWS + 1, _RANK) for _ in range(2))
     narrow.backward(backend, x, inputs.normal(1, PART_ROWS + 1, _RANK), d_y, None, masks)
     return [narrow.up.gradient, y, d_x, down.gradient, up.gradient]
