@@ -4,17 +4,17 @@ import math
 
 import torch
 from fairseq.data import Dictionary
-from fairseq.search import BeamSearch
+from fairseq.search import BeamSearch, Sampling, Search
 
 
-class PerSentenceCap(BeamSearch):
-    """Beam search that ends each translation where fairseq would if the sentence were alone in its batch.
+class Capped(Search):
+    """Makes a search end each translation where fairseq would if the sentence were alone in its batch.
 
     Its generator must have `should_set_src_lengths` on.
     """
 
-    def __init__(self, dictionary: Dictionary, max_len_a: float, max_len_b: int) -> None:
-        super().__init__(dictionary)
+    def __init__(self, dictionary: Dictionary, max_len_a: float, max_len_b: int, *settings: float) -> None:
+        super().__init__(dictionary, *settings)
         self.max_len_a, self.max_len_b = max_len_a, max_len_b
 
     def caps(self, src_lengths: torch.Tensor) -> torch.Tensor:
@@ -34,3 +34,11 @@ class PerSentenceCap(BeamSearch):
             lprobs[:, :, : self.eos].masked_fill_(must_end, -math.inf)
             lprobs[:, :, self.eos + 1 :].masked_fill_(must_end, -math.inf)
         return super().step(step, lprobs, scores, prev_output_tokens, original_batch_idxs)
+
+
+class PerSentenceCap(Capped, BeamSearch):
+    """Beam search with such a cap."""
+
+
+class CappedSampling(Capped, Sampling):
+    """Its `settings` are top-k and top-p."""

@@ -79,7 +79,7 @@ class Translator:
         for model in self._models:
             model.prepare_for_inference_(FairseqConfig(generation=search))  # this puts in the fused model
         self._generator = self._task.build_generator(self._models, search)
-        # The cap of any other search than beam search follows the batch, so there each batch gets one length.
+        # The cap of a task's own search follows the batch, so there each batch gets one length.
         self._one_length = not cap_each_sentence(self._generator, dictionary)
         if sampling is not None:
             utils.set_torch_seed(sampling.seed)

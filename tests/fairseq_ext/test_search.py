@@ -15,7 +15,7 @@ from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithA
 from lsaccel.engine.decoding.workspace import Workspace
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.generation.search import wrap_generate
-from lsaccel.fairseq_ext.length_cap import PerSentenceCap
+from lsaccel.fairseq_ext.length_cap import CappedSampling, PerSentenceCap
 from lsaccel.fairseq_ext.model.decoding import Decoding
 from tests.fairseq_ext.models import (
     EOS,
@@ -244,6 +244,19 @@ def test_samples_have_stocks_distribution_and_scores(limits, loops):
     wanted, found = map(dict, results)
     for key in wanted.keys() & found.keys():
         assert_same([[found[key]]], [[wanted[key]]])
+
+
+def test_each_sentences_samples_end_at_its_own_cap(loops):
+    stock, sample, longest = model(), make_sample([2, 6], [3, 3]), []
+    for each in (stock, fused_copy(stock)):
+        torch.manual_seed(0)
+        search = CappedSampling(DICTIONARY, 1, 2, 20)
+        generator = SequenceGenerator(
+            [each], DICTIONARY, beam_size=20, max_len_a=1, max_len_b=2, search_strategy=search
+        )
+        generator.should_set_src_lengths = True
+        longest.append([max(lengths([own])) for own in generator.generate(None, sample)])
+    assert longest[0] == longest[1] and sorted(longest[0]) == [5, 9] and generator not in loops
 
 
 def test_a_copy_such_as_the_ema_searches_with_its_own_weights(loops, graph_device):  # noqa: F811

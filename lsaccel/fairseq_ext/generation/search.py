@@ -17,7 +17,7 @@ from fairseq.sequence_generator import EnsembleModel, SequenceGenerator
 from lsaccel.engine.decoding import Found, Rules, Sampling
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.classes import altered, overridden, patched
-from lsaccel.fairseq_ext.length_cap import PerSentenceCap
+from lsaccel.fairseq_ext.length_cap import Capped, CappedSampling, PerSentenceCap
 from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 from lsaccel.fairseq_ext.model.decoding import Decoding
 from lsaccel.fairseq_ext.model.obstacles import projection_obstacle, softmax_obstacle
@@ -27,7 +27,7 @@ logger = logging.getLogger("lsaccel")
 
 Hypotheses = list[list[dict[str, torch.Tensor]]]
 
-_SEARCHES = (searches.BeamSearch, searches.Sampling, PerSentenceCap)
+_SEARCHES = (searches.BeamSearch, searches.Sampling, PerSentenceCap, CappedSampling)
 _SOURCE_KEYS = ("src_tokens", "source", "features")
 _DECODER_METHODS = ("forward", "extract_features", "extract_features_scriptable", "output_layer")
 _ENSEMBLE_METHODS = ("forward_decoder", "reorder_encoder_out", "reorder_incremental_state")
@@ -77,7 +77,7 @@ def search(
             f"--min-len is {generator.min_len}, but the length cap is {longest}. Lower it, or raise --max-len-b."
         )
     caps = np.full(batch, longest)
-    if type(generator.search) is PerSentenceCap:
+    if isinstance(generator.search, Capped):
         ids = source.cpu()
         caps = np.minimum(caps, generator.search.caps(((ids != generator.eos) & (ids != generator.pad)).sum(1)).numpy())
     decodings = [Decoding.of(decoder) for decoder in decoders]

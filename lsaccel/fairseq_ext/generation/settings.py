@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from fairseq.data import Dictionary
-from fairseq.search import BeamSearch
+from fairseq.search import BeamSearch, Sampling
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.length_cap import PerSentenceCap
+from lsaccel.fairseq_ext.length_cap import Capped, CappedSampling, PerSentenceCap
 
 # fairseq's default stops every translation at 200 pieces, however long its source is.
 MAX_LEN_A, MAX_LEN_B = 2, 30
@@ -17,12 +17,16 @@ _LARGEST_PENALTY = 12
 
 
 def cap_each_sentence(generator: Any, dictionary: Dictionary) -> bool:
-    """Caps a translation by its own source's length. False for another search than beam search, which caps by batch."""
-    generator.max_len_a, generator.max_len_b = MAX_LEN_A, MAX_LEN_B
-    if type(getattr(generator, "search", None)) is BeamSearch:
-        generator.search = PerSentenceCap(dictionary, MAX_LEN_A, MAX_LEN_B)
+    """Caps a translation by its own source's length. False for a search that can only cap by batch."""
+    generator.max_len_a, generator.max_len_b = cap = MAX_LEN_A, MAX_LEN_B
+    search: Any = getattr(generator, "search", None)
+    if type(search) is BeamSearch:
+        generator.search = search = PerSentenceCap(dictionary, *cap)
+    elif type(search) is Sampling:
+        generator.search = search = CappedSampling(dictionary, *cap, search.sampling_topk, search.sampling_topp)
+    if isinstance(search, Capped):
         generator.should_set_src_lengths = True
-    return type(getattr(generator, "search", None)) is PerSentenceCap
+    return isinstance(search, Capped)
 
 
 def check_length_penalty(value: object, name: str = "--lenpen") -> None:
