@@ -5,7 +5,9 @@ import itertools
 import os
 import signal
 import threading
+import zipfile
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,36 +18,62 @@ from fairseq import checkpoint_utils
 from fairseq.dataclass.configs import CheckpointConfig
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.checkpoint.saving import writer
+from lsaccel.fairseq_ext.checkpoint.saving import archive, writer
 from lsaccel.fairseq_ext.checkpoint.saving.plan import Plan, Position, Series, plan_save
+from lsaccel.fairseq_ext.checkpoint.saving.snapshot import Snapshot, UnusualTensorError
 from lsaccel_startup.fairseq_repairs.checkpoints import load_safely
 from tests.fairseq_ext.optimizer_runs import FP16, LSACCEL, column, last, weights
 from tests.support.fairseq_runs import load_checkpoint, train
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_snapshot_is_what_stock_saves_and_outlives_changes(tmp_path, device):
-    flat = torch.randn(3000, device=device)
-    model = OrderedDict(slice=flat[1:6], transposed=flat[:60].view(6, 10).t(), scalar=flat[7])
-    model._metadata = {"": {"version": 1}}
-    for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool):
-        model[str(dtype)] = (flat.abs() * 9).to(dtype)
-    model.update(empty=flat[:0], expanded=flat[:1].expand(2, 3), parameter=torch.nn.Parameter(flat[:4]))
-    state = {"model": model, "cfg": argparse.Namespace(lr=[0.1]), "counts": np.arange(3)}
-    state["sparse"] = torch.eye(2, device=device).to_sparse()
-    expected = {name: value.detach().cpu().clone() for name, value in model.items()}
-    copied = writer.snapshot(state)
-    flat.add_(1), state["cfg"].lr.append(2), state["counts"].fill(9)
+def written(snapshot, path):
+    with ThreadPoolExecutor(2) as pool:
+        path.write_bytes(b"".join(chunk.result() for chunk in snapshot.content(pool)))
+    return path
 
-    torch.save(copied, tmp_path / "state.pt")
-    loaded = load_safely(tmp_path / "state.pt", map_location=None)
-    assert (loaded["cfg"].lr, loaded["counts"].tolist()) == ([0.1], [0, 1, 2])
-    assert loaded["sparse"].to_dense().equal(torch.eye(2))
-    assert loaded["model"]._metadata == model._metadata and list(loaded["model"]) == list(model)
-    for name, value in loaded["model"].items():
-        widened = expected[name].float() if "float16" in name else expected[name]
-        torch.testing.assert_close(value, widened, rtol=0, atol=0)
-        assert value.untyped_storage().nbytes() == value.nbytes
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_snapshot_is_what_stock_saves_and_outlives_changes(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("lsaccel.fairseq_ext.checkpoint.saving.snapshot._CHUNK_BYTES", 9000)
+    flat, snapshot = torch.randn(3000, device=device), Snapshot()
+    for rows in (5, 5, 7):  # the buffer is used again, and then outgrown
+        model = OrderedDict(slice=flat[1 : 1 + rows], transposed=flat[:60].view(6, 10).t(), scalar=flat[7])
+        model._metadata = {"": {"version": 1}}
+        for dtype in (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool):
+            model[str(dtype)] = (flat.abs() * 9).to(dtype)
+        model.update(empty=flat[:0], expanded=flat[:1].expand(2, 3), parameter=torch.nn.Parameter(flat[:4]))
+        state = {"model": model, "cfg": argparse.Namespace(lr=[0.1]), "counts": np.arange(3)}
+        expected = {name: value.detach().cpu().clone() for name, value in model.items()}
+        snapshot.take(state)
+        flat.add_(1), state["cfg"].lr.append(2), state["counts"].fill(9)
+
+        path = written(snapshot, tmp_path / "state.pt")
+        with zipfile.ZipFile(path) as file:
+            assert file.testzip() is None
+        for loaded in (load_safely(path), load_safely(path, mmap=True)):
+            assert (loaded["cfg"].lr, loaded["counts"].tolist()) == ([0.1], [0, 1, 2])
+            assert loaded["model"]._metadata == model._metadata and list(loaded["model"]) == list(model)
+            for name, value in loaded["model"].items():
+                widened = expected[name].float() if "float16" in name else expected[name]
+                torch.testing.assert_close(value, widened, rtol=0, atol=0)
+                assert value.untyped_storage().nbytes() == value.nbytes
+
+
+def test_records_beyond_four_gigabytes_are_found(tmp_path):
+    hole, small = archive.lay_out([("data/0", 2**32 + 5), ("version", 2)])
+    with open(tmp_path / "sparse.pt", "wb") as file:
+        file.write(archive.header(hole, 0))
+        file.seek(small.header)
+        checksum = zipfile.crc32(b"3\n")
+        file.write(archive.header(small, checksum) + b"3\n" + archive.directory([hole, small], [0, checksum]))
+    with zipfile.ZipFile(tmp_path / "sparse.pt") as file:
+        assert (file.getinfo("archive/data/0").file_size, file.read("archive/version")) == (2**32 + 5, b"3\n")
+    assert torch._C.PyTorchFileReader(str(tmp_path / "sparse.pt")).get_record("version") == b"3\n"
+
+
+def test_a_sparse_tensor_is_left_to_torch():
+    with pytest.raises(UnusualTensorError, match="sparse"):
+        Snapshot().take([torch.eye(2).to_sparse()])
 
 
 @pytest.mark.parametrize(
@@ -186,9 +214,7 @@ def whole(corpus, tmp_path_factory):
 @pytest.mark.parametrize(
     ("owner", "name", "chosen", "count", "before", "saved"),
     [
-        pytest.param(
-            "writer.shutil", "copyfile", "_4.pt", 1, "open(rest[0], 'w').write('half')", 2, id="while-writing"
-        ),
+        pytest.param("writer", "_write", "_last", 2, "stock(path, rest[0][:1])", 2, id="while-writing"),
         pytest.param("os", "replace", "_last", 2, "pass", 2, id="between-renames"),
         pytest.param("os", "remove", "_2.pt", 2, "pass", 4, id="before-pruning"),
     ],

@@ -116,9 +116,9 @@ def test_a_run_holds_its_folder_until_its_last_checkpoint_is_written(corpus, tmp
         from lsaccel.fairseq_ext.checkpoint.saving import writer
         TRY_LOCK = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'w'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
         @around(writer, "_write")
-        def _(write, state, path):
+        def _(write, path, content):
             subprocess.run([sys.executable, "-S", "-c", TRY_LOCK, os.path.dirname(path) + "/.checkpoint.lock"])
-            write(state, path)
+            write(path, content)
     """)
     run = train(corpus, tmp_path, *LSACCEL, "--max-update", 1, prelude=probe)
     assert "BlockingIOError" in run.stderr

@@ -17,6 +17,7 @@ from fairseq.trainer import Trainer
 from lsaccel.fairseq_ext.checkpoint.progress import ranked, training_script
 from lsaccel.fairseq_ext.checkpoint.saving.folder_lock import lock_of
 from lsaccel.fairseq_ext.checkpoint.saving.plan import Position, plan_save
+from lsaccel.fairseq_ext.checkpoint.saving.snapshot import UnusualTensorError
 from lsaccel.fairseq_ext.checkpoint.saving.writer import Writer
 from lsaccel.fairseq_ext.classes import altered, patched
 from lsaccel_startup.fairseq_repairs.patching import replaced
@@ -95,7 +96,10 @@ def wrap_save_checkpoint(stock_save: Callable[..., Any]) -> Callable[..., Any]:
         if _writer is not None and not cfg.no_save and trainer.should_save_checkpoint_on_current_rank:
             reason = _users_code(trainer) or _reason_to_keep_stock(cfg, trainer)
             if reason is None:
-                return _start(_writer, cfg, trainer, epoch_itr, val_loss)
+                try:
+                    return _start(_writer, cfg, trainer, epoch_itr, val_loss)
+                except UnusualTensorError as error:
+                    reason = str(error)
             logger.info("training waits for this checkpoint (%s)", reason)
         return in_foreground(cfg, trainer, epoch_itr, val_loss)
 

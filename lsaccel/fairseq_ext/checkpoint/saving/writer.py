@@ -1,62 +1,40 @@
-"""Copies the training state to host memory, and writes it to its files on another thread than the one that trains."""
+"""Writes one snapshot at a time to its files, on other threads than the one that trains."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import os
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
-
-import torch
-from fairseq import utils
 
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext.checkpoint.saving import disk
 from lsaccel.fairseq_ext.checkpoint.saving.plan import Plan
+from lsaccel.fairseq_ext.checkpoint.saving.snapshot import Snapshot
 from lsaccel_startup import durable
 
-
-def snapshot(state: object) -> object:
-    """A copy of `state` on the host. As in stock's checkpoints, 16-bit tensors are widened."""
-    copies: dict[int, Any] = {}
-    devices = set()
-
-    def copy_tensor(tensor: torch.Tensor) -> None:
-        if id(tensor) not in copies:
-            dtype = torch.float32 if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
-            copies[id(tensor)] = tensor.detach().to("cpu", dtype, non_blocking=True, copy=True)  # in pinned memory
-            devices.add(tensor.device)
-
-    utils.apply_to_sample(copy_tensor, [state])
-    result = copy.deepcopy(state, copies)
-    for device in devices - {torch.device("cpu")}:
-        torch.cuda.current_stream(device).synchronize()
-    return result
+_CHECKSUM_THREADS = 4  # enough to stay ahead of the writes
 
 
 class Writer:
-    """Makes one save at a time."""
-
     def __init__(self) -> None:
+        self._snapshot = Snapshot()
         self._pending: Future[None] | None = None
-        self._held: object = None
+        self._lock: object = None
 
     def start(self, state: object, plan: Plan, on_success: Callable[[], None], lock: object = None) -> None:
         """Waits for the previous save, copies `state`, and returns. `lock` is kept until the files are written."""
         self.wait()
-        copied = snapshot(state)
-        self._held = copied, lock  # freeing pinned memory is a CUDA call, which belongs on the training thread
+        self._snapshot.take(state)
         thread = ThreadPoolExecutor(1, "lsaccel-checkpoint")
-        self._pending = thread.submit(_save, copied, plan, on_success)
+        self._pending, self._lock = thread.submit(_save, self._snapshot, plan, on_success), lock
         thread.shutdown(wait=False)
 
     def wait(self) -> None:
         """Returns once the last save is complete, or raises what made it fail."""
         if self._pending is not None:
             error = self._pending.exception()  # after Ctrl-C here, the save is still pending
-            self._pending = self._held = None
+            self._pending = self._lock = None
             if error is not None:
                 raise error
 
@@ -65,23 +43,25 @@ class Writer:
             self.wait()
 
 
-def _save(state: object, plan: Plan, on_success: Callable[[], None]) -> None:
+def _save(snapshot: Snapshot, plan: Plan, on_success: Callable[[], None]) -> None:
     """Nothing is replaced until every copy is on the disk, and nothing is removed until they all have their names."""
-    first = plan.paths[0]
     try:
-        _write(state, first)
-        with ThreadPoolExecutor(len(plan.paths)) as copiers:
-            list(copiers.map(lambda path: _complete(first, path), plan.paths))
-        for path in plan.paths:
-            with _saving(path):
-                durable.replace(_partial(path), path)
+        # A file system takes one writer for each file, so the copies are all written from memory, side by side.
+        with ThreadPoolExecutor(_CHECKSUM_THREADS) as checksums, ThreadPoolExecutor(len(plan.paths)) as files:
+            content = snapshot.content(checksums)
+            list(files.map(lambda path: _write(path, content), plan.paths))
+        with disk.freeing_later(plan.paths):
+            for path in plan.paths:
+                with _saving(path):
+                    durable.replace(_partial(path), path)
     finally:
         for path in plan.paths:
             with contextlib.suppress(OSError):
                 os.remove(_partial(path))
-    for path in list(plan.outdated()):
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(path)
+    with disk.freeing_later(outdated := list(plan.outdated())):
+        for path in outdated:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path)
     on_success()
 
 
@@ -89,20 +69,9 @@ def _partial(path: str) -> str:
     return f"{path}.tmp"
 
 
-def _write(state: object, path: str) -> None:
-    with _saving(path), open(_partial(path), "wb") as file:
-        try:
-            torch.save(state, file)
-        except RuntimeError as error:
-            # After a failed write torch cannot end its archive either, and reports only that.
-            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-
-
-def _complete(first: str, path: str) -> None:
+def _write(path: str, content: Sequence[Future[memoryview]]) -> None:
     with _saving(path):
-        if path != first:
-            shutil.copyfile(_partial(first), _partial(path))
-        durable.flush(_partial(path))
+        disk.write(_partial(path), (chunk.result() for chunk in content))
 
 
 @contextlib.contextmanager
