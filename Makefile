@@ -35,7 +35,7 @@ demo: .venv/installed-$(DEMO_EXTRAS)
 
 test: test-torch test-tensorflow
 
-test-torch: .venv/installed-$(TEST_EXTRAS)
+test-torch: .venv/installed-$(TEST_EXTRAS) .venv/has-deepspeed
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n $(WORKERS) --dist worksteal --ignore tests/tf_ext -m 'not cards'
 
 # TensorFlow's CUDA libraries collide with torch's, so it has an environment of its own.
@@ -64,7 +64,7 @@ python-is-supported:
 # for CUDA 12 up to 2.10, and so is torchaudio, which fairseq needs.
 COMPILE = .venv/bin/uv pip compile pyproject.toml --quiet --universal --python-version 3.10 --no-annotate \
 	--custom-compile-command 'make lock' $(if $(UPGRADE),--upgrade)
-WITH_TORCH := --extra fairseq --extra hf --extra dev --constraints -
+WITH_TORCH := --extra fairseq --extra hf --extra dev --group deepspeed-tests --constraints -
 
 lock: .venv/has-uv
 	echo torch==2.13.0 | $(COMPILE) $(WITH_TORCH) --extra cuda13 --output-file locks/cuda13.txt
@@ -83,6 +83,10 @@ BUILD_FILES := pyproject.toml setup.py lsaccel_startup.pth
 .venv/installed-%: $(BUILD_FILES) $(LOCK) | .venv/has-uv
 	@echo "Installing lsaccel[$*] in .venv. The first time takes a few minutes."
 	$(INSTALL) --constraints $(LOCK) --editable '.[$*]'
+	touch $@
+
+.venv/has-deepspeed: pyproject.toml $(LOCK) | .venv/has-uv
+	$(INSTALL) --constraints $(LOCK) --no-deps --target .venv/deepspeed --group deepspeed-tests
 	touch $@
 
 .venv-tensorflow/installed: $(BUILD_FILES) locks/tensorflow.txt | .venv-tensorflow/has-uv

@@ -17,6 +17,9 @@ __all__ = ["tree_flatten", "tree_map_only", "tree_unflatten"]
 _VERSION = operator.attrgetter("_version")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
+# Classes from these packages are put in the place of a built module's own.
+WRAPPING_PACKAGES = ("torch.distributed.", "torch._dynamo.")
+
 foreach_copy = torch._foreach_copy_
 foreach_add = torch._foreach_add_
 foreach_zero = torch._foreach_zero_
@@ -71,6 +74,11 @@ def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
 def children(module: torch.nn.Module) -> Mapping[str, Any]:
     """The module's own table, which goes on showing its changes. The same holds for the tables below."""
     return module._modules
+
+
+def checkpointed(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside PyTorch's `CheckpointWrapper`, or None if this is another module."""
+    return module._modules.get("_checkpoint_wrapped_module") if "checkpoint_fn" in vars(module) else None
 
 
 def members(module: torch.nn.Module) -> list[Mapping[str, Any]]:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from types import FunctionType
 
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -111,7 +110,7 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
     modules = described_modules(model, family, stack)
     exempt, layers = {stack, *wrapping.own_parts(modules.values())}, family.layers(stack)
     if is_sharded(model):
-        exempt.update(layer for layer in layers if built_class(layer) is CheckpointWrapper)
+        exempt.update(layer for layer in layers if torch_private.checkpointed(layer))
         if reason := first_unreachable(modules.values(), (stack, *stack.children(), *layers)):
             return reason
     for name, module in modules.items():

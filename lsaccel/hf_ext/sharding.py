@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -22,6 +21,7 @@ from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.batch.tokens import Kept, Tokens
 from lsaccel.engine.params.weights import Bind
 from lsaccel.engine.run.parts import SideInParts
+from lsaccel.engine.torch_private import checkpointed
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.families.family import Family, Part
 from lsaccel.hf_ext.lending import lent
@@ -43,7 +43,7 @@ def is_sharding_hook(hook: object) -> bool:
 
 def first_unreachable(modules: Iterable[torch.nn.Module], called: Iterable[torch.nn.Module]) -> str | None:
     """An obstacle if one of `modules` is sharded by itself, but is not among those that the engine calls."""
-    reached = {each for module in called for each in (module, getattr(module, "_checkpoint_wrapped_module", module))}
+    reached = {each for module in called for each in (module, checkpointed(module))}
     apart = next((module for module in modules if isinstance(module, FSDPModule) and module not in reached), None)
     if apart is None:
         return None
@@ -126,11 +126,11 @@ def _run_layer(
     return side.run(index + 1, describe, x, memory, copies), *(weight.clone() for weight in weights if index == 0)
 
 
-def as_forward_of(modules: Sequence[torch.nn.Module], work: Work) -> Work:
+def as_forward_of(modules: Sequence[Any], work: Work) -> Work:
     """`work`, called through each module's hooks and activation checkpointing in the place of its `forward`."""
     for module in reversed(modules):
-        if isinstance(module, CheckpointWrapper):
-            work = functools.partial(module.checkpoint_fn, as_forward_of(list(module.children()), work))
+        if (inner := checkpointed(module)) is not None:
+            work = functools.partial(module.checkpoint_fn, as_forward_of([inner], work))
         work = functools.partial(_call, module, work)
         if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing and module.training:
             work = functools.partial(module._gradient_checkpointing_func, work)

@@ -187,7 +187,7 @@ class Trainer(transformers.Trainer):
         finally:
             self._reducer = None
             for each in (model, self.model_wrapped):  # the next trainer may need to wrap it
-                vars(each).pop("_is_accelerate_prepared", None)
+                each.__dict__.pop("_is_accelerate_prepared", None)
 
     def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         creating = self.optimizer is None

@@ -69,16 +69,16 @@ def nothing_left(stored: Sequence[StoredCorpus], rules: Rules) -> UserError:
 
 def _encode(job: tuple[Chunk, float], tokenizers: Sequence[Tokenizer], rules: Rules | None, limit: int) -> _Encoded:
     chunk, weight = job
-    sides, copies = chunk.read(), chunk.copies(weight)
+    sides, copies = list(chunk.read()), chunk.copies(weight)
     empty, too_long = 0, 0
     if rules:  # drop what cannot fit without encoding it
         longest = limit * max(tokenizer.longest_piece for tokenizer in tokenizers)
         kept = rules.keeps(chunk)
         fits = np.max([list(map(len, side)) for side in sides], 0) <= longest
-        empty = np.count_nonzero(chunk.faults == Fault.EMPTY)
-        too_long = np.count_nonzero((chunk.faults == Fault.TOO_LONG) | (kept & ~fits))
+        empty = int(np.count_nonzero(chunk.faults == Fault.EMPTY))
+        too_long = int(np.count_nonzero((chunk.faults == Fault.TOO_LONG) | (kept & ~fits)))
         copies = copies[kept & fits]
-        sides = tuple(list(itertools.compress(side, (kept & fits).tolist())) for side in sides)
+        sides = [list(itertools.compress(side, (kept & fits).tolist())) for side in sides]
     encoded = [_joined(tokenizer.encode(side, threads=1)) for tokenizer, side in zip(tokenizers, sides, strict=True)]
     pieces = np.array([lengths - 1 for _, lengths in encoded])
     is_empty = (pieces == 0).any(0)

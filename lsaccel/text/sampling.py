@@ -4,7 +4,8 @@ import collections
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ def sample_sentences(
     """An evenly spaced sample of the pairs that are kept, bounded in bytes, with every character of them in it."""
     sizes: collections.Counter[str] = collections.Counter()
     for one in stored:
-        kept = sum(chunk.lengths[:, rules.keeps(chunk)].sum(1, dtype=np.int64) for chunk in one.chunks)
+        kept: Any = sum(chunk.lengths[:, rules.keeps(chunk)].sum(1, dtype=np.int64) for chunk in one.chunks)
         sizes.update(dict(zip(one.corpus.languages, kept * one.corpus.weight, strict=True)))
     rates = _rates(sizes, max(_SAMPLE_BYTES, _BYTES_PER_PIECE * vocab_size), _BALANCING_POWER if balanced else 1)
     jobs = [
@@ -48,7 +49,7 @@ def sample_sentences(
     return sample + sorted(characters - {" "})
 
 
-def _rates(sizes: dict[str, float], budget: int, power: float) -> dict[str, float]:
+def _rates(sizes: Mapping[str, float], budget: int, power: float) -> dict[str, float]:
     """How often to take each sentence of each language. The largest language's are never repeated."""
     largest = max(sizes.values())
     shares = {language: largest * (size / largest) ** power for language, size in sizes.items() if size}

@@ -1,9 +1,12 @@
 """Several CPU ranks against stock: DistributedDataParallel, FSDP2 and DeepSpeed."""
 
+import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
@@ -43,5 +46,9 @@ def test_the_trainer_under_fsdp_gives_stocks_run_and_resumes_on_other_ranks(tmp_
     assert not launch(sharded_trainers, 3, cases, "fsdp", tmp_path)
 
 
-def test_the_trainer_under_deepspeed_gives_stocks_run(tmp_path):
+def test_the_trainer_under_deepspeed_gives_stocks_run(tmp_path, monkeypatch):
+    folder = Path(sys.prefix, "deepspeed")
+    if not folder.is_dir() and not importlib.util.find_spec("deepspeed"):
+        pytest.skip("needs DeepSpeed, which `make test` installs")
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     assert not launch(sharded_trainers, 2, sharded_trainers.CASES["deepspeed"], "deepspeed", tmp_path)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import transformers
 from lsaccel import hf_ext
 from lsaccel.engine.decoding import Search
 from lsaccel.engine.run.stage import Stage
-from tests.hf_ext.models import build, collate_with_decoder_input, sentences, warnings_in
+from tests.hf_ext.models import build, collate, collate_with_decoder_input, sentences, warnings_in
 from tests.hf_ext.runs import assert_same_run, make_trainer
 
 BATCH = collate_with_decoder_input(sentences(3))
@@ -127,3 +128,17 @@ class SumOfWeights:
 
     def __call__(self, _):
         return [parameter.sum().item() for parameter in self.model.parameters()]
+
+
+def test_a_model_and_optimizer_pickled_by_the_second_release_train_on():
+    """Release 0d6afa6 saved the file after `train()`, with what its next three updates on one batch gave."""
+    saved = torch.load(Path(__file__).with_name("release_0d6afa6.pt"), weights_only=False)
+    model, optimizer, batch, losses = saved["model"], saved["optimizer"], collate(sentences(3)), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := model.train()(**batch).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses == pytest.approx(saved["losses"], rel=1e-5)
+    generated = model.eval().generate(batch["input_ids"], attention_mask=batch["attention_mask"], max_new_tokens=4)
+    assert torch.equal(generated, saved["generated"])

@@ -1,6 +1,8 @@
 """Imports point one way: fairseq_ext, hf_ext -> nn -> optim -> engine -> blocks -> ops -> cuda; tf_ext -> blocks."""
 
 import ast
+import collections
+import graphlib
 import importlib.util
 import re
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 from tests.support.fairseq_runs import run_python
 
 ROOT = Path(__file__).resolve().parents[2]
+PACKAGES = ("lsaccel", "lsaccel_startup")
 FAIRSEQ, TRANSFORMERS = {"fairseq", "fairseq_cli"}, {"transformers", "accelerate"}
 TOOLKITS = FAIRSEQ | TRANSFORMERS
 TORCH, TENSORFLOW = {"torch", *TOOLKITS}, {"tensorflow", "tf_keras", "keras", "neurst"}
@@ -93,3 +96,15 @@ def test_one_module_holds_the_private_names_of_torch():
     users = {str(path.relative_to(ROOT)) for path, text in sources.items() if private.search(text)}
     # The benchmark's baselines use what PyTorch's own users would.
     assert {file for file in users if not file.startswith("lsaccel/bench/")} == {"lsaccel/engine/torch_private.py"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too. A package's `__init__` counts only when asked for a name of its own."""
+    files = [path.relative_to(ROOT) for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
+    modules = {".".join(file.with_suffix("").parts).removesuffix(".__init__"): str(file) for file in files}
+    needs = collections.defaultdict(set)
+    for file, name in (each for package in PACKAGES for each in imports(ROOT / package)):
+        needed = modules.get(".".join(name)) or modules.get(".".join(name[:-1]))
+        needs[file] |= {needed} - {None, file}
+    assert len(needs) > 100
+    graphlib.TopologicalSorter(needs).prepare()

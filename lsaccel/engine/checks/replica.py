@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from lsaccel.engine.torch_private import children, members
+from lsaccel.engine.torch_private import WRAPPING_PACKAGES, checkpointed, children, members
 
 _NARROW = (torch.float16, torch.bfloat16)
-# Classes from these packages are put in the place of a built module's own.
-_WRAPPING = ("torch.distributed.", "torch._dynamo.")
 _BLANK = frozenset(vars(Module()))
 
 
@@ -54,10 +52,10 @@ class Replica:
         self.parameters.clear()
 
     def _module(self, original: Module) -> Module:
-        original = children(original).get("_checkpoint_wrapped_module", original)
+        original = checkpointed(original) or original
         if original in self._modules:
             return self._modules[original]
-        kind: Any = next(kind for kind in type(original).__mro__ if not kind.__module__.startswith(_WRAPPING))
+        kind: Any = next(kind for kind in type(original).__mro__ if not kind.__module__.startswith(WRAPPING_PACKAGES))
         module = self._modules[original] = object.__new__(kind)
         Module.__init__(module)
         for name, value in vars(original).items():
