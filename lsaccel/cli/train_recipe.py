@@ -30,16 +30,17 @@ class Size(NamedTuple):
     dropout: float
     batch: int  # pieces in an update
     optimizer: str
-    adam_rate: float
+    adam_rate: float = 1e-3
+    muon_rate: float = 2e-3
 
 
 _ON_CPU = Size(math.inf, 128, 256, 2, 2, dropout=0.0, batch=1024, optimizer="muon", adam_rate=3e-3)
 # The second row was measured on Multi30K and the third on Tatoeba. Muon has not been run on anything larger.
 _ON_GPU = (
-    Size(2e5, 256, 1024, 4, 3, dropout=0.3, batch=2048, optimizer="muon", adam_rate=1e-3),
-    Size(1e6, 512, 1024, 4, 6, dropout=0.3, batch=4096, optimizer="muon", adam_rate=1e-3),
-    Size(1e7, 512, 1024, 4, 6, dropout=0.2, batch=4096, optimizer="muon", adam_rate=1e-3),
-    Size(1e8, 512, 2048, 8, 6, dropout=0.1, batch=16_384, optimizer="adam", adam_rate=1e-3),
+    Size(2e5, 256, 1024, 4, 3, dropout=0.3, batch=2048, optimizer="muon"),
+    Size(1e6, 512, 1024, 4, 6, dropout=0.3, batch=4096, optimizer="muon", muon_rate=4e-3),
+    Size(1e7, 512, 1024, 4, 6, dropout=0.2, batch=4096, optimizer="muon"),
+    Size(1e8, 512, 2048, 8, 6, dropout=0.1, batch=16_384, optimizer="adam"),
     Size(math.inf, 1024, 4096, 16, 6, dropout=0.1, batch=32_768, optimizer="adam", adam_rate=5e-4),
 )
 
@@ -48,10 +49,10 @@ class Schedule(NamedTuple):
     passes: int  # over the training set
     fewest_updates: int
     warmup: float  # as a share of the run
-    rate: float | None  # None for the row's rate for Adam
 
 
-_MUON, _ADAM, _FINE_TUNING = Schedule(10, 1000, 0.1, 2e-3), Schedule(15, 1500, 0.2, None), Schedule(3, 100, 0.2, 1e-4)
+_MUON, _ADAM, _FINE_TUNING = Schedule(10, 1000, 0.1), Schedule(15, 1500, 0.2), Schedule(3, 100, 0.2)
+_FINE_TUNING_RATE = 1e-4
 _MOST_UPDATES, _MOST_UPDATES_ON_CPU, _LONGEST_WARMUP = 100_000, 3000, 4000
 _TOKENS_FOR_EACH_GIB = 256  # Transformer-big needs 17 GiB for 15,000 in stock fairseq, so this leaves room
 
@@ -171,7 +172,8 @@ def _recipe(data: Path, pairs: list[str], given: _Given) -> Flags:
     flags |= batching | {"no_epoch_checkpoints": True, "log_format": "json", "num_workers": int(bool(card))}
     optimizer = given.values.optimizer or ("adam" if fine_tuning or given.any(*_WITHOUT_MUON) else size.optimizer)
     schedule = _FINE_TUNING if fine_tuning else _MUON if optimizer == "muon" else _ADAM
-    flags |= {"optimizer": optimizer, "lr": schedule.rate or size.adam_rate, "clip_norm": 1.0}
+    rate = _FINE_TUNING_RATE if fine_tuning else size.muon_rate if optimizer == "muon" else size.adam_rate
+    flags |= {"optimizer": optimizer, "lr": rate, "clip_norm": 1.0}
     if optimizer in ("muon", "adam", "ls_adam"):
         flags |= {"adam_betas": "(0.9,0.98)", "weight_decay": 0.1}
     if given.values.max_epoch and not given.values.max_update:  # the end is then not known in updates

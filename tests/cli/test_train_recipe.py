@@ -44,7 +44,7 @@ def test_the_users_flags_take_the_place_of_choices_and_the_rest_follows(chosen):
     flags = chosen("--max-update=500", "--fp16", "--criterion", "cross_entropy", "--dropout", 0, card=H100)
     assert not {"max-update", "bf16", "criterion", "label-smoothing", "dropout"} & flags.keys()
     assert (flags["total-num-update"], flags["save-interval-updates"]) == ("500", "50")
-    assert (flags["optimizer"], flags["lr"], flags["warmup-updates"]) == ("muon", "0.002", "50")
+    assert (flags["optimizer"], flags["lr"], flags["warmup-updates"]) == ("muon", "0.004", "50")
     assert chosen("--optimizer", "adam", card=H100)["lr"] == "0.001"
     assert chosen("--zero-sharding", "os", card=H100)["optimizer"] == "adam"
     assert "adam-betas" not in chosen("--optimizer", "sgd")
