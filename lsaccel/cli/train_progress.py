@@ -72,10 +72,15 @@ class _Terminal(logging.Handler):
         super().__init__()
         self._total, self._subset = cfg.optimization.max_update, _first_subset(cfg)
         self.bar: tqdm | None = None
+        self._has_compiled = False
 
     def emit(self, record: logging.LogRecord) -> None:
         numbers = _statistics(record.name, record.getMessage(), self._subset)
-        if numbers is None:
+        if record.name == "lsaccel" and record.getMessage().startswith("compiling "):  # the log names each kernel
+            if not self._has_compiled:
+                self._say("compiling kernels, which later runs will find in the cache")
+            self._has_compiled = True
+        elif numbers is None:
             if record.levelno >= logging.WARNING or record.name.startswith("lsaccel"):
                 self._say(_PLAIN.format(record))
         elif record.name == self._subset:

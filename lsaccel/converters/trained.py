@@ -120,7 +120,7 @@ def _reading_raw_text(model: bytes) -> bytes:
     with contextlib.suppress(RuntimeError):  # which a model without rules raises
         if SentencePieceNormalizer(model_proto=model).Decompile():  # it has rules of its own, as under NFKC
             return model
-    rules = {}
+    rules: dict[str, str] = {}
     for character in map(chr, _CHARACTERS):
         cleaned = clean(character) or " "
         spellings = (character, unicodedata.normalize("NFD", character))
