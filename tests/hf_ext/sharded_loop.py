@@ -14,6 +14,7 @@ from lsaccel.engine.run.parts import SideInParts
 from tests.hf_ext.models import build, collate, sentences
 
 UPDATES, MICRO_BATCHES = 3, 2
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYERS = ("BartEncoderLayer", "BartDecoderLayer", "M2M100EncoderLayer", "M2M100DecoderLayer", "T5Block")
 
 
@@ -64,7 +65,7 @@ def batch_for(name, number):
     )
     if name == "one rank as stock" and rank == 1:
         batch["attention_mask"][0, 1] = 0  # the engine takes no gap in a sentence
-    return batch
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
 def train(name, model):
@@ -78,11 +79,9 @@ def train(name, model):
         if is_last:
             optimizer.step()
             model.zero_grad()
+    results += [parameter.detach().to_local().clone() for parameter in model.parameters()]
     with torch.no_grad():
-        results.append(model.eval()(**batch_for(name, 0)).logits.float().softmax(-1))
-    return results + [
-        parameter.full_tensor() for parameter in model.state_dict().values() if hasattr(parameter, "full_tensor")
-    ]
+        return [*results, model.eval()(**batch_for(name, 0)).logits.float().softmax(-1)]
 
 
 def generated(model):

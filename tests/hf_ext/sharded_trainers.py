@@ -15,6 +15,7 @@ from lsaccel.hf_ext.sharding import in_whole_parts
 from tests.hf_ext.models import build, collate_with_decoder_input
 from tests.hf_ext.runs import UPDATES, logged, make_trainer
 
+PLACE = {"use_cpu": False} if torch.cuda.is_available() else {"ddp_backend": "gloo"}
 SMOOTHED = {"label_smoothing_factor": 0.1, "extras": {"data_collator": collate_with_decoder_input}}
 SAVING = {"save_strategy": "steps", "save_steps": 4, "eval_strategy": "steps", "eval_steps": 5}
 
@@ -66,7 +67,7 @@ def leave_collectives_to_gloo():
 
 
 def run(trainer_class, family, folder, settings, checkpoint=None):
-    trainer = make_trainer(trainer_class, build(family, use_cache=False), folder, ddp_backend="gloo", **settings)
+    trainer = make_trainer(trainer_class, build(family, use_cache=False), folder, **PLACE, **settings)
     if "fsdp" in settings and trainer_class is transformers.Seq2SeqTrainer:  # or it could not train at all
         trainer.accelerator._prepare_fsdp2 = functools.partial(in_whole_parts, trainer.accelerator._prepare_fsdp2)
     trainer.train(resume_from_checkpoint=checkpoint)

@@ -14,11 +14,12 @@ from tests.hf_ext import sharded_loop, sharded_trainers, two_ranks
 from tests.hf_ext.models import build
 
 
-def launch(script, ranks, cases, *arguments):
+def launch(script, ranks, cases, *arguments, on_gpu=False):
     """Returns the warnings."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*torchrun, "--nproc-per-node", str(ranks), "-m", script.__name__, *map(str, arguments)]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900)
+    place = {"cwd": Path(__file__).parents[2], "env": os.environ | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})}
+    result = subprocess.run(command, **place, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr[-6000:]
     assert all(result.stdout.count(f"{name} agrees") == ranks for name in cases)
     return {line for line in result.stderr.splitlines() if "lsaccel leaves" in line}
@@ -52,3 +53,14 @@ def test_the_trainer_under_deepspeed_gives_stocks_run(tmp_path, monkeypatch):
         pytest.skip("needs DeepSpeed, which `make test` installs")
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     assert not launch(sharded_trainers, 2, sharded_trainers.CASES["deepspeed"], "deepspeed", tmp_path)
+
+
+@pytest.mark.gpu
+def test_two_ranks_that_share_a_card_under_fully_shard_give_stocks_losses_and_weights():
+    cases = "checkpointing", "bf16", "one rank as stock"
+    assert all("a gap inside" in each for each in launch(sharded_loop, 2, cases, *cases, on_gpu=True))
+
+
+@pytest.mark.gpu
+def test_the_trainer_under_fsdp_over_nccl_gives_stocks_run(tmp_path):
+    assert not launch(sharded_trainers, 1, sharded_trainers.CASES["fsdp"], "fsdp", tmp_path, on_gpu=True)

@@ -345,3 +345,12 @@ def with_labels_under_the_mask(examples):
 def test_batches_as_people_make_them_keep_the_whole_step(family, collator, tmp_path, whole_steps, caplog):
     assert_same_run(*train_both(tmp_path, lambda: build(family), extras={"data_collator": collator}))
     assert len(whole_steps) == UPDATES and warnings_in(caplog) == []
+
+
+def test_training_after_an_evaluation_in_inference_mode(tmp_path, stand_in_capturer):
+    trainers = [make_trainer(each, build("bart"), tmp_path, eval_strategy="steps", eval_steps=5) for each in TRAINERS]
+    for trainer in trainers:
+        with torch.inference_mode():
+            trainer.evaluate()
+        trainer.train()
+    assert_same_run(*trainers)
