@@ -1,5 +1,6 @@
 """`lsaccel bench`, end to end at a tiny size. Structure and arithmetic only: no test judges a time."""
 
+import argparse
 import contextlib
 import copy
 import io
@@ -12,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from lsaccel.bench.kernels.grid import GROUPS
 from lsaccel.bench.report import results as files
 from lsaccel.bench.training.workload import SYSTEMS, find_model
 from lsaccel.cli.main import main
@@ -32,6 +32,11 @@ def measured(folder, *words):
     return json.loads(output.read_text()), printed, output
 
 
+def parsed(benchmark, *words):
+    benchmark.add_arguments(parser := argparse.ArgumentParser())
+    return parser.parse_args(words)
+
+
 def cells_of(printed, first):
     """The table rows that begin with `first`."""
     rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in printed.splitlines())
@@ -40,14 +45,14 @@ def cells_of(printed, first):
 
 @pytest.fixture(scope="module")
 def training(tmp_path_factory):
-    return measured(tmp_path_factory.mktemp("train"), "train", *BRIEF, "--max-tokens", "128,256", "--vocab-size", 200)
+    return measured(tmp_path_factory.mktemp("train"), "train", *BRIEF, "--max-tokens", 128, "--vocab-size", 200)
 
 
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
     if has_gpu():
         pytest.skip("on a GPU this is the whole benchmark")
-    return measured(tmp_path_factory.mktemp("kernels"), "kernels", "--repeats", 2)
+    return measured(tmp_path_factory.mktemp("kernels"), "kernels", "--repeats", 2, "--groups", "dropout")
 
 
 def has_gpu():
@@ -58,14 +63,11 @@ def has_gpu():
 
 def test_every_system_trains_the_same_model_on_the_same_words(training):
     rows = training[0]["train"]
-    assert [(row["max_tokens"], row["system"]) for row in rows] == [(n, name) for n in (128, 256) for name in SYSTEMS]
+    assert [row["system"] for row in rows] == list(SYSTEMS)
     assert {row["parameters"] for row in rows} == {find_model("small").parameters(200)}
-    for same_size in (rows[:5], rows[5:]):
-        stock, fused_adam, pytorch, lsaccel, limit = same_size
-        assert len({row["words_per_update"] for row in (stock, fused_adam, lsaccel, limit)}) == 1
-        assert abs(pytorch["words_per_update"] - stock["words_per_update"]) <= pytorch["shape"][2] / 2
-        assert (stock["optimizer"], fused_adam["optimizer"]) == ("Adam", "TorchFusedAdam")
-        assert "capture_seconds" in lsaccel
+    stock, pytorch, lsaccel, limit = rows
+    assert len({row["words_per_update"] for row in (stock, lsaccel, limit)}) == 1
+    assert abs(pytorch["words_per_update"] - stock["words_per_update"]) <= pytorch["shape"][2] / 2
 
 
 def test_the_figures_follow_from_the_repeats(training):
@@ -74,14 +76,14 @@ def test_the_figures_follow_from_the_repeats(training):
         assert row["words_per_second"] * row["ms_per_update"] / 1000 == pytest.approx(row["words_per_update"])
         if row["system"] == "limit":
             assert row["adam_ms"] == pytest.approx(30 * row["parameters"] / row["bandwidth"] * 1000)
-            assert row["products_ms"] > 0
+            assert row["ms_per_update"] > row["adam_ms"]
 
 
 def test_it_prints_a_table_and_draws_a_plot(training):
     results, printed, output = training
-    speeds = [row["words_per_second"] for row in results["train"][5:]]
-    ratios = [f"{speeds[3] / speed:.2f}×" for speed in speeds[:3]] + [f"{speeds[3] / speeds[4]:.0%}"]
-    assert cells_of(printed, "256") == [["256", *(f"{speed:,.0f}" for speed in speeds), *ratios]]
+    stock, _, own, limit = speeds = [row["words_per_second"] for row in results["train"]]
+    (line,) = cells_of(printed, f"{stock:,.0f}")
+    assert line[:6] == [*(f"{speed:,.0f}" for speed in speeds), f"{own / stock:.1f}×", f"{own / limit:.0%}"]
     assert ("These are CPU figures" in printed) != has_gpu()
     assert {"torch", "fairseq", "lsaccel"} <= set(results["runs"][0]["machine"]["versions"])
     assert output.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
@@ -91,7 +93,7 @@ def test_it_prints_a_table_and_draws_a_plot(training):
 def test_on_a_gpu_memory_counts_the_weights_and_adams_state(training):
     for row in training[0]["train"]:
         if row["system"] != "limit":
-            assert 14 * row["parameters"] < row["peak_bytes"] <= row["reserved_bytes"]
+            assert 14 * row["parameters"] < row["reserved_bytes"]
     assert all(row["capture_seconds"] > 0 for row in training[0]["train"] if row["system"] == "lsaccel")
 
 
@@ -99,7 +101,7 @@ def test_fp8_has_a_row_and_a_limit_of_its_own(tmp_path):
     options = ("--max-tokens", 128, "--vocab-size", 200, "--precision", "bf16", "--systems", "lsaccel-fp8,limit-fp8")
     results, printed, _ = measured(tmp_path, "train", *BRIEF, *options)
     own, limit = (row["words_per_second"] for row in results["train"])
-    assert cells_of(printed, "128") == [["128", f"{own:,.0f}", f"{limit:,.0f}", f"{own / limit:.0%}"]]
+    assert cells_of(printed, f"{own:,.0f}") == [[f"{own:,.0f}", f"{limit:,.0f}"]]
 
 
 def test_two_ranks_on_raw_text_in_fp16(tmp_path):
@@ -112,37 +114,36 @@ def test_two_ranks_on_raw_text_in_fp16(tmp_path):
         (tmp_path / f"train.{language}").write_text("".join(lines))
     data = ("--data", tmp_path, "-s", "xx", "-t", "yy", "--repeat", 2, "--vocab-size", 64, "--max-tokens", 64)
     options = ("--distributed-world-size", 2, "--precision", "fp16", "--update-freq", 2)
-    results, printed, _ = measured(tmp_path, "train", *BRIEF, *data, *options, "--systems", "fused-adam,lsaccel,limit")
-    (words_per_update,) = {row["words_per_update"] for row in results["train"]}
-    assert 2 * 64 < words_per_update <= 4 * 64
-    assert "2 ranks" in printed and "repeated 2 times" in printed and "perfect scaling" in printed
+    flags = (*BRIEF, *data, *options, "--systems", "lsaccel", "--output", tmp_path / "ranks.json")
+    command = [sys.executable, "-m", "lsaccel", "bench", "train", *map(str, flags)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    one, two = files.load(tmp_path / "ranks.json")["train"]
+    assert 64 < one["words_per_update"] <= 2 * 64 < two["words_per_update"] <= 4 * 64
+    assert cells_of(printed, "2")[0][-1] == f"{two['words_per_second'] / one['words_per_second']:.2f}×"
+    assert printed.count("repeated 2 times") == 1
 
 
-def test_every_kernel_group_has_a_table(kernels):
-    results, printed, output = kernels
-    assert [line[13:] for line in printed.splitlines() if line.startswith("### Kernels: ")] == list(GROUPS)
-    row = next(row for row in results["kernels"] if row["group"] == "dropout" and row["precision"] == "fp16")
-    own, eager = row["forward"]["lsaccel_us"], row["forward"]["eager_us"]
-    figures = [f"{own:,.1f}", f"{400 / own:,.0f}", f"{4e11 / own / row['bandwidth']:.0%}", f"{eager:,.1f}"]
-    assert ["dropout", "fp16", "100,000", "forward", *figures, f"{eager / own:.2f}×"] in cells_of(printed, "dropout")
-    assert output.with_suffix(".png").exists()
+def test_a_kernels_line_sums_both_passes(kernels):
+    results, printed, _ = kernels
+    (row,) = results["kernels"]
+    own, eager = (row["forward"][key] + row["backward"][key] for key in ("lsaccel_us", "eager_us"))
+    assert cells_of(printed, f"{own:,.1f}") == [[f"{own:,.1f}", f"{eager / own:.2f}×"]]
 
 
 def test_report_merges_files_and_keeps_out_of_memory_as_a_cell(training, kernels, tmp_path):
     later = copy.deepcopy(training[0])
-    keys = (*files.WORKLOAD, "max_tokens", "system", "run")
+    keys = (*files.KEYS["train"], "system", "run")
     later["train"] = [
         {key: row[key] for key in keys} | {"status": status}
-        for row, status in zip(later["train"], ("out of memory", "failed"), strict=False)
+        for row, status in zip(later["train"], ("out of memory", "failed", "out of time"), strict=False)
     ]
     files.save(later, tmp_path / "later.json")
     outputs = ("--output", tmp_path / "all.json", "--plot", tmp_path / "speed.svg")
     printed = bench("report", training[2], kernels[2], tmp_path / "later.json", *outputs)
     merged = files.load(tmp_path / "all.json")
-    assert [row["run"] for row in merged["train"]] == [2, *[0] * 9]
+    assert [row["run"] for row in merged["train"]] == [2, 0, 0, 0]
     assert {row["run"] for row in merged["kernels"]} == {1}
-    (row,) = cells_of(printed, "128")
-    assert (row[1], row[6]) == ("out of memory", "-") and row[7].endswith("×")
+    assert len(cells_of(printed, "out of memory")) == 1
     assert "<svg" in (tmp_path / "speed.svg").read_text()
 
 
@@ -160,7 +161,7 @@ def test_report_refuses_to_mix_devices(training, tmp_path, capsys):
         ("train --models 0e6d", "no model '0e6d'"),
         ("train --data absent", "not a folder"),
         ("train --data .", "train.en"),
-        ("train --repeat 2", "only to raw text"),
+        ("train --repeat 2", "only to --data"),
         ("train -s en", "both"),
         ("train -s en -t de", "--data"),
         ("train --max-tokens 1 --systems limit", "no sentence"),
@@ -170,6 +171,9 @@ def test_report_refuses_to_mix_devices(training, tmp_path, capsys):
         ("train --framework neurst --seconds 0", "--seconds does not apply"),
         ("train --framework neurst --models 12e12d", "not 12e12d"),
         ("train --framework neurst", "needs --data"),
+        ("train --systems compiled", "not compiled"),
+        ("all --bleu-data .", "no binarised train split"),
+        ("all --only quality", "--bleu-data"),
         ("report old.json", "not a results file"),
     ],
 )
@@ -197,11 +201,11 @@ def test_neurst_gets_the_options_and_its_rows_are_saved(tmp_path, monkeypatch):
             {"variant": name, "words_per_second": speed, **shared} for name, speed in (("stock", 2), ("lsaccel", 5))
         ]
 
-    monkeypatch.setattr("lsaccel.cli.bench.train_neurst.measure_neurst", measure_neurst)
+    monkeypatch.setattr("lsaccel.cli.bench.train.measure_neurst", measure_neurst)
     options = ("--data", tmp_path, "--models", "base", "--precision", "fp32", "--max-tokens", 64, "--vocab-size", 99)
     results, printed, _ = measured(tmp_path, "train", "--framework", "neurst", *options)
     assert calls == [(tmp_path, ("en", "de"), [64], "transformer_base", "float32", 99)]
-    assert len(results["neurst"]) == 2 and "2.50" in printed and "CPU figures" in printed
+    assert len(results["neurst"]) == 2 and "2.5×" in printed and "CPU figures" in printed
 
 
 def test_the_example_script_is_the_training_benchmark():

@@ -13,15 +13,11 @@ def test_batches_epochs_and_the_command_are_measured_beside_stock(corpus, tmp_pa
     results, printed, output = measured(tmp_path, "generate", *flags)
     rows = {(row["kind"], row["system"]): row for row in results["generate"]}
     assert len(rows) == 6 and {row["status"] for row in rows.values()} == {"ok"}
-    one_batch, command = cells_of(printed, "small")
-    assert one_batch[-1] == f"{rows['search', 'stock']['seconds'] / rows['search', 'lsaccel']['seconds']:.1f}×"
+    assert f"{rows['search', 'stock']['seconds'] / rows['search', 'lsaccel']['seconds']:.1f}×" in printed
     stock, fused = rows["command", "stock"], rows["command", "lsaccel"]
-    assert command[5] == f"{fused['tokens_per_second'] / stock['tokens_per_second']:.1f}×"
     assert stock["bleu"] == fused["bleu"]
-    for system in ("stock", "lsaccel"):
-        _, epoch = rows["epoch", system]["epochs"]
-        assert min(epoch.values()) > 0
-        assert cells_of(printed, system)[0][-1] == f"{epoch['training'] / epoch['whole']:.0%}"
+    assert cells_of(printed, "command")[0][4:6] == [f"{row['tokens_per_second']:,.0f}" for row in (stock, fused)]
+    assert cells_of(printed, "epoch")[0][2] == f"{rows['epoch', 'stock']['whole_seconds']:.2f}"
     assert bench("report", output) == printed
 
 

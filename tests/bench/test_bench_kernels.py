@@ -1,54 +1,33 @@
-"""The kernel tables compare like with like, on the published grids."""
-
-import functools
+"""The kernel tables compare like with like. No test judges a time."""
 
 import pytest
 import torch
 
-from lsaccel.bench.kernels.cases import build_case, through_autograd
-from lsaccel.bench.kernels.grid import GROUPS, kernel_cells
-from lsaccel.bench.kernels.times import count_sets
-
-SMALL = kernel_cells(GROUPS, ["fp32"], small=True)
-
-
-def flat(value):
-    return torch.cat([part.detach().double().flatten() for part in (value if isinstance(value, tuple) else [value])])
+from lsaccel.bench.kernels import grid, linear_attention
+from lsaccel.bench.kernels.times import build_case
+from lsaccel.cli.bench.others import GLA
+from tests.bench.test_bench_command import parsed
 
 
-def fresh(case):
-    torch.manual_seed(0)
-    return case.make()
+@pytest.mark.parametrize("group", grid.GROUPS)
+def test_lsaccel_and_pytorch_compute_the_same(group):
+    case = build_case(grid.KernelCell(group, grid.GROUPS[group][0], "fp32"), rate=0.0)
+    inputs = case.make()
+    own, stock = case.own(*inputs), case.pytorch(*inputs)
+    weights = torch.randn_like(stock)
+    gradients = [torch.autograd.grad(output, inputs[0], weights)[0] for output in (own, stock)]
+    for mine, theirs in ((own, stock), gradients):
+        assert (mine - theirs).norm() <= 1e-5 * theirs.norm()
 
 
-@pytest.mark.parametrize("cell", SMALL, ids=lambda cell: cell.kernel)
-def test_the_kernel_and_pytorch_compute_the_same(cell):
-    case = build_case(cell, dropout_rate=0.0)
-    before, inputs = fresh(case), fresh(case)
-    output, backward = case.fused(*(tensor.detach() for tensor in inputs.tensors), *inputs.gradients)
-    found = [flat(output), *([flat(backward())] if backward else [])]
-    assert len(found) == len(case.moved_bytes)
-    for function in filter(None, (case.pytorch, case.compilable)):
-        function = functools.partial(function, backend="math") if cell.group == "attention" else function
-        output, backward = through_autograd(function, fresh(case))
-        output = output[0] if cell.group == "layer-norm" and isinstance(output, tuple) else output
-        expected = [flat(output), *([flat(backward())] if backward else [])]
-        start = flat(before.tensors[1]) if cell.group == "adam" else 0  # judge the update, which is small
-        for mine, theirs in zip(found, expected, strict=True):
-            assert (mine - theirs).norm() <= (1e-2 if cell.group == "adam" else 1e-5) * (theirs - start).norm()
+def test_every_kind_of_linear_attentions_cells_runs(tmp_path):
+    tasks = GLA.plan(parsed(GLA, "--lengths", "32"), 0, tmp_path)
+    assert [task.key["kind"] for task in tasks] == ["op"] * 3 + ["training"] * 2 + ["decoding"] * 2
+    assert all(linear_attention.measure(task.spec)["ms"] > 0 for task in tasks)
 
 
-def test_the_grids_are_whole():
-    cells = kernel_cells(GROUPS, None, small=False)
-    for group, count in (("dropout", 9), ("softmax", 10 + 1)):  # LightSeq's grids, and one large softmax
-        assert sorted(cell.precision for cell in cells if cell.group == group) == ["fp16"] * count + ["fp32"] * count
-    for name in ("attention", "causal attention"):
-        lengths = {cell.sizes[1] for cell in cells if cell.kernel == name}
-        assert lengths == {28, *(2**power for power in range(4, 15))}
-    assert len(set(cells)) == len(cells)
-
-
-@pytest.mark.parametrize("moved", [400_000, 4_000_000, 40_000_000, 400_000_000, 4_000_000_000])
-def test_the_sets_of_inputs_outgrow_the_cache(moved):
-    cache = 50 << 20
-    assert (count_sets(moved, moved // 2, cache) - 1) * moved > 3 * cache
+@pytest.mark.parametrize("is_linear", [False, True])
+def test_the_language_model_has_the_size_of_its_name(is_linear):
+    with torch.device("meta"):
+        network = linear_attention.Network(grid.LANGUAGE_MODEL, is_linear)
+    assert sum(parameter.numel() for parameter in network.parameters()) == pytest.approx(340e6, rel=0.02)

@@ -1,16 +1,18 @@
 """The batches, the arithmetic of the figures, and that the baselines do the same work."""
 
-import ctypes
 import json
 import pickle
 
 import numpy as np
+import pynvml
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from lsaccel.bench.harness import timing
 from lsaccel.bench.harness.sensors import Sensors
+from lsaccel.bench.harness.workers import Task, WorkerPool
+from lsaccel.bench.quality.recipes import MUON, Recipe, Run
 from lsaccel.bench.training import corpus as corpora
 from lsaccel.bench.training import limit
 from lsaccel.bench.training import with_pytorch as pytorch_train
@@ -63,7 +65,7 @@ def watched(trainer, samples, *args, **options):
     log = step(trainer, samples, *args, **options)
     sides = [(sample["net_input"]["src_tokens"], sample["target"]) for sample in samples]
     tokens = [[int((side != 1).sum()) for side in pair] for pair in sides]
-    seen.append([tokens, sum(side.numel() for pair in sides for side in pair), float(log["sample_size"])])
+    seen.append([tokens, float(log["sample_size"])])
     return log
 
 fairseq_train.Trainer.train_step = watched
@@ -76,9 +78,8 @@ def test_the_trainer_is_fed_the_counted_batches_and_counts_the_same_words(cell, 
     cell = cell._replace(system=system, model=cell.model.shallow(), max_tokens=3000)
     cell = cell._replace(update_freq=2, timing=Timing(0, 1, 3))
     row, seen = json.loads(run_python(WATCHED_RUN, pickle.dumps(cell).hex()).stdout.splitlines()[-1])
-    updates, padded, words = zip(*seen, strict=True)
+    updates, words = zip(*seen, strict=True)
     assert [tuple(batch) for update in updates for batch in update] == batches_for(cell).tokens * 2
-    assert 0 < row["padding"] == pytest.approx(1 - np.sum(updates) / sum(padded))
     assert (row["words_per_update"], row["timed_updates"]) == (np.mean(words), 2)
 
 
@@ -136,22 +137,31 @@ def test_two_layers_and_the_loss_compile_once_for_all_depths_and_sizes(cell, mon
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     cell = cell._replace(compile_mode="dynamic")
-    pytorch_train.rehearse(cell)
+    pytorch_train.measure(cell)
     pytorch_train.measure(cell._replace(max_tokens=256))
     assert len(graphs) == 3
 
 
-def test_warm_up_and_disturbed_repeats_are_not_timed():
+def test_warm_up_and_disturbed_repeats_are_not_timed(monkeypatch):
     now = [100.0]
+    monkeypatch.setattr(timing.turn, "take", lambda: now.append(now.pop() + 50))
     windows = timing.Windows(Timing(seconds=1, repeats=3), clock=lambda: now[0])
-    for seconds, disturbed in [(7, False), (0.5, False), (3, True), *[(0.5, False)] * 2, (2, False), (1, False)]:
+    for seconds, disturbed in [
+        (9, True),
+        (7, False),
+        (0.5, False),
+        (3, True),
+        *[(0.5, False)] * 2,
+        (2, False),
+        (1, False),
+    ]:
         assert not windows.done
         now[0] += seconds
         windows.end_pass(disturbed)
     assert windows.done
     row = windows.summary(words=1000, updates=4)
     assert row["repeats"] == [2000, 500, 1000] and row["words_per_second"] == 1000 and row["spread"] == 1.5
-    assert (row["ms_per_update"], row["timed_updates"], row["warm_up_seconds"]) == (250, 16, 10.5)
+    assert (row["ms_per_update"], row["timed_updates"]) == (250, 16)
     assert windows.summary(1000, 4, extra_seconds=1)["words_per_second"] == 500
 
 
@@ -159,31 +169,33 @@ def test_a_run_that_never_settles_is_an_error():
     windows = timing.Windows(Timing())
     with pytest.raises(RuntimeError, match="did not settle"):
         for _ in range(100):
-            windows.end_pass(disturbed=True)
-
-
-class FakeNvml:
-    """A card that reports no power."""
-
-    throttles = 0
-
-    def __getattr__(self, name):
-        def call(*args):
-            answers = {"ClockInfo": 1980 - 100 * self.throttles, "CurrentClocksThrottleReasons": self.throttles | 1}
-            if (answer := answers.get(name.removeprefix("nvmlDeviceGet"))) is not None:
-                ctypes.cast(args[-1], ctypes.POINTER(ctypes.c_uint32))[0] = answer
-            return 3 if "Power" in name else 0
-
-        return call
+            windows.end_pass(skipped=True)
 
 
 def test_sensors_report_only_the_timed_spans(monkeypatch):
-    nvml = FakeNvml()
-    sensors = Sensors(nvml, "GPU-1")
-    for moment, nvml.throttles in enumerate([0, 0, 4, 4, 4, 0, 0]):
+    answers = {
+        "Init": None,
+        "DeviceGetHandleByUUID": 0,
+        "SystemGetDriverVersion": "580",
+        "DeviceGetPowerUsage": 500_000,
+    }
+    for name in (*answers, "DeviceGetClockInfo", "DeviceGetCurrentClocksThrottleReasons"):
+        monkeypatch.setattr(pynvml, f"nvml{name}", lambda *_, name=name: answers[name])
+    sensors = Sensors("GPU-1")
+    for moment, cause in enumerate([0, 0, 4, 4, 4, 0, 0]):
+        answers |= {"DeviceGetClockInfo": 1980 - 100 * cause, "DeviceGetCurrentClocksThrottleReasons": cause | 1}
         with monkeypatch.context() as patch:
             patch.setattr("time.monotonic", lambda moment=moment: moment)
             sensors.read()
-    card = sensors.during([(1, 2), (3, 4)])
-    assert (card["sm_mhz"], card["watts"], card["throttled"]) == (1580, None, {"power cap": 0.75})
-    assert sensors.during([(10, 11)]) is None and sensors.limits()["power_limit_watts"] is None
+    assert sensors.during([(1, 2), (3, 4)]) == {"sm_mhz": 1580, "watts": 500, "throttled": {"power cap": 0.75}}
+    assert sensors.during([(10, 11)]) is None
+
+
+def test_the_log_the_first_updates_and_a_curve_are_measured(cell, corpus, tmp_path):
+    cell = cell._replace(system="lsaccel", model=cell.model.shallow(), timing=Timing(0, 2, 1))
+    tiny = (*cell.model.fairseq_flags(), "--max-tokens=512", "--eval-bleu-args", '{"beam":1,"max_len_b":3}')
+    run = Run("multi30k", corpus, Recipe(MUON, 1, 1e-3), 1, more_flags=tiny)
+    tasks = [cell.task("logged"), cell.task("start"), Task("quality", {}, "tests.bench.bench_tasks:brief_quality", run)]
+    logged, start, quality = (row for _, row in WorkerPool(tmp_path).run(tasks))
+    assert len(logged["repeats"]) == 2 and start["updates"] == 2
+    assert [point["updates"] for point in quality["curve"]] == [1] and quality["update_ms"] > 0

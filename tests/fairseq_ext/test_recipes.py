@@ -33,7 +33,7 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "muon"])  # stock has no Muon
 def test_a_recipe_gives_stocks_updates_from_graphs_and_names_its_path(name, corpus, tmp_path):
     flags = (*CALM_ADAM, *recipe_flags(name, "src", "tgt"), "--label-smoothing", 0.1, "--num-workers", 0)
     flags += ("--conv-channels", 16) if name == "speech" else ()

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from lsaccel.bench.training.with_neurst import format_table, measure_neurst
+from lsaccel.bench.training.with_neurst import measure_neurst
 from tests.tf_ext.models import assert_close
 from tests.tf_ext.runs import run, run_workers, weights, write_task
 
@@ -231,11 +231,3 @@ def test_the_benchmark_gives_both_sides_the_same_words(little_text):
     rows = measure_neurst(little_text, max_tokens=[128], variants=["stock", "lsaccel-xla"], **options)
     stock, fused = (row["words_per_second"] * row["ms_per_update"] / 1000 for row in rows)
     assert 32 < stock <= 256 and fused == pytest.approx(stock)
-    assert "| Batch tokens | stock | lsaccel-xla | Speed-up |" in format_table(rows)
-
-
-def test_the_speed_up_is_over_the_faster_stock_run():
-    speeds = {"stock": 100, "stock-xla": 200, "lsaccel": 300, "lsaccel-xla": None}
-    common = {"max_tokens": 1024, "device": "CPU", "tensorflow": "2"}
-    table = format_table([{"variant": name, "words_per_second": speed, **common} for name, speed in speeds.items()])
-    assert table.splitlines()[-1] == "| 1,024 | 100 | 200 | 300 | out of memory | 1.50 |"

@@ -1,1 +1,1 @@
-"""Generation, and the epochs that validate with it, beside stock fairseq."""
+"""Generation in fairseq, and the epochs that validate with it."""

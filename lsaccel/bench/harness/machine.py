@@ -1,4 +1,4 @@
-"""The hardware and the versions that a set of figures belongs to. A task for a worker."""
+"""The hardware and the versions that a set of figures belongs to. It runs in a worker."""
 
 from __future__ import annotations
 
@@ -12,36 +12,21 @@ from typing import Any
 import torch
 
 import lsaccel
-from lsaccel.cuda.cache import cache_directory
 
-_PACKAGES = ("fairseq", "transformers", "triton", "cupy-cuda12x", "cupy-cuda13x", "numpy")
-
-
-def rehearse(_: None) -> None:
-    """There is nothing to compile."""
+_PACKAGES = ("fairseq", "transformers", "peft", "bitsandbytes", "cupy-cuda12x", "cupy-cuda13x")
 
 
-def measure(_: None) -> dict[str, Any]:
+def describe(_: None) -> dict[str, Any]:
     versions = {"lsaccel": lsaccel.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    processor = _processor()
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    processor = next(names, platform.machine())
     host = {"processor": processor, "cores": len(os.sched_getaffinity(0)), "versions": versions}
     if not torch.cuda.is_available():
         return {"device": processor, "gpus": 0, **host}
     card = torch.cuda.get_device_properties(0)
-    versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-    return {
-        "device": card.name,
-        "gpus": torch.cuda.device_count(),
-        "uuid": f"GPU-{card.uuid}" if hasattr(card, "uuid") else None,
-        "memory_bytes": card.total_memory,
-        "kernel_cache_was_empty": not any(cache_directory().rglob("*-sm_*.bin")),
-        **host,
-    }
-
-
-def _processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    sizes = {"gpus": torch.cuda.device_count(), "memory_bytes": card.total_memory}
+    return {"device": card.name, "uuid": f"GPU-{card.uuid}", **sizes, **host}

@@ -6,14 +6,15 @@ import contextlib
 import functools
 import gc
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from lsaccel.bench.harness import turn
 from lsaccel.bench.training.workload import Timing
 from lsaccel.engine.graphs.capture import CudaCapturer, capturer_for
 
@@ -35,21 +36,29 @@ def synchronize() -> None:
 
 
 def release_memory() -> None:
-    gc.collect()
     if on_gpu():
+        gc.collect()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
 
-def join_ranks(rank: int, ranks: int, rendezvous: Path) -> None:
+def start_device() -> None:
+    """Pays for the CUDA context and cuBLAS before the worker holds a share of the card's memory."""
+    square = torch.ones(64, 64, device=device())
+    torch.mm(square, square)
+
+
+def join_ranks(name: str) -> None:
+    """Forms a group with the other ranks' workers for the cell of that name, through torchrun's store."""
+    store, rank, ranks = next(torch.distributed.rendezvous("env://"))
     if on_gpu():
-        torch.cuda.set_device(rank)
-    backend = "nccl" if on_gpu() else "gloo"
-    torch.distributed.init_process_group(backend, f"file://{rendezvous}", world_size=ranks, rank=rank)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    store = torch.distributed.PrefixStore(name, store)
+    torch.distributed.init_process_group("nccl" if on_gpu() else "gloo", store=store, rank=rank, world_size=ranks)
 
 
 def on_any_rank(*flags: bool) -> list[bool]:
-    if not torch.distributed.is_initialized():
+    if turn.launched_ranks()[1] == 1:
         return list(flags)
     counts = torch.tensor(flags, dtype=torch.int32)
     torch.distributed.all_reduce(counts, group=_host_group())
@@ -62,71 +71,68 @@ def _host_group() -> Any:
 
 
 class Windows:
-    """Cuts a run of identical passes into a warm-up and timed repeats. Make it before building anything."""
+    """Cuts a run of identical passes into a warm-up, beside the other workers, and timed repeats, alone.
 
-    def __init__(self, timing: Timing, clock: Callable[[], float] = time.monotonic) -> None:
+    Make it once the model is built: the peak of memory counts from then on.
+    """
+
+    def __init__(self, timing: Timing, fused: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
         self._timing, self._clock = timing, clock
-        self._held_before = _allocated_with_pools()
-        self._began = self._opened = clock()
-        self._passes = self._warm_up_passes = 0
+        self._capturer = capturer_for(device()) if fused else None
+        self.capture_seconds = 0.0
+        self._passes = self._disturbances = 0
+        self._opened: float | None = None
         self._repeats: list[tuple[float, float, int]] = []
-        self._reset_peak = torch.cuda.reset_peak_memory_stats
+        release_memory()
+        if on_gpu():
+            torch.cuda.reset_peak_memory_stats()
 
     @property
     def done(self) -> bool:
         return len(self._repeats) >= self._timing.repeats
 
-    def end_pass(self, disturbed: bool = False) -> None:
-        """A `disturbed` pass, which captured a graph or skipped an update, makes its repeat a part of the warm-up."""
+    def end_pass(self, skipped: bool = False) -> None:
+        """A pass that captured a graph, or `skipped` an update, makes its repeat a part of the warm-up."""
         self._passes += 1
-        disturbed, full = on_any_rank(disturbed, self._clock() - self._opened >= self._timing.seconds)
-        warming = disturbed or not self._warm_up_passes
-        if not (warming or full):
+        before, self.capture_seconds = self.capture_seconds, self._capturer.seconds if self._capturer else 0.0
+        full = self._opened is None or self._clock() - self._opened >= self._timing.seconds
+        disturbed, full = on_any_rank(skipped or self.capture_seconds != before, full)
+        if not (disturbed or full):
             return
         synchronize()
-        if not warming:
-            self._repeats.append((self._opened, self._clock(), self._passes))
-        elif self._warm_up_passes == MOST_WARM_UP_PASSES:
-            raise RuntimeError("the run did not settle: it went on skipping updates or capturing graphs")
+        if disturbed:
+            self._disturbances += 1
+            if self._disturbances > MOST_WARM_UP_PASSES:
+                raise RuntimeError("the run did not settle: it went on skipping updates or capturing graphs")
+            if self._opened is None:
+                return
+        elif self._opened is None:
+            turn.take()
+            on_any_rank(True)  # so that all ranks start their clocks together
         else:
-            self._warm_up_passes += 1
-            if on_gpu():
-                self._reset_peak()
+            self._repeats.append((self._opened, self._clock(), self._passes))
         self._opened, self._passes = self._clock(), 0
 
     def summary(self, words: float, updates: int, extra_seconds: float = 0.0) -> dict[str, Any]:
         """For a pass of that many words and updates, which takes `extra_seconds` longer than was timed."""
-        seconds = [(end - start) / passes + extra_seconds for start, end, passes in self._repeats]
-        rates = [words / each for each in seconds]
-        median = statistics.median(rates)
+        rates = [words / ((end - start) / passes + extra_seconds) for start, end, passes in self._repeats]
         return {
-            "words_per_second": median,
-            "spread": (max(rates) - min(rates)) / median,
-            "repeats": rates,
-            "ms_per_update": 1000 * words / median / updates,
+            **speeds(rates),
+            "ms_per_update": 1000 * words / statistics.median(rates) / updates,
             "words_per_update": words / updates,
             "timed_updates": updates * sum(passes for _, _, passes in self._repeats),
-            "warm_up_seconds": self._opened - self._began - sum(end - start for start, end, _ in self._repeats),
             "timed_spans": [(start, end) for start, end, _ in self._repeats],
         }
 
-    def memory(self) -> dict[str, int | None]:
-        """The peak since the warm-up. Graphs' pools count in full, although PyTorch sees most of them as free."""
-        if not on_gpu():
-            return {"peak_bytes": None, "reserved_bytes": None}
-        reserved = torch.cuda.max_memory_reserved()
-        # A peak that was reached during a capture would count that pool twice.
-        peak = min(torch.cuda.max_memory_allocated() + _idle_in_pools(), reserved) - self._held_before
-        return {"peak_bytes": peak, "reserved_bytes": reserved}
+
+def speeds(rates: Sequence[float]) -> dict[str, Any]:
+    median = statistics.median(rates)
+    return {"words_per_second": median, "spread": (max(rates) - min(rates)) / median, "repeats": rates, **memory()}
 
 
-def _allocated_with_pools() -> int:
-    return torch.cuda.memory_allocated() + _idle_in_pools() if on_gpu() else 0
-
-
-def _idle_in_pools() -> int:
-    segments = (segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"]))
-    return sum(segment["total_size"] - segment["allocated_size"] for segment in segments)
+def memory() -> dict[str, int | None]:
+    """What PyTorch has reserved at most, which counts graphs' pools and the allocator's gaps too."""
+    return {"reserved_bytes": torch.cuda.max_memory_reserved() if on_gpu() else None}
 
 
 def _capturer() -> CudaCapturer:

@@ -1,1 +1,1 @@
-"""Each kernel's time beside PyTorch's."""
+"""The functions of `lsaccel.nn.functional` beside PyTorch's, and gated linear attention beside softmax attention."""

@@ -1,85 +1,56 @@
-"""The rows of the kernel tables. Imports no framework."""
+"""The lines of the kernel tables, and of linear attention's. Imports no framework."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-GROUPS = ("dropout", "softmax", "attention", "layer-norm", "activation", "loss", "embedding", "sums", "adam", "spans")
-# Parts of a kernel's name that select a variant. Layers never hand attention over to PyTorch.
-IN_A_LAYER, NO_DROPOUT, ZIPF = " in a layer", ", no dropout", ", Zipf ids"
+from lsaccel.bench.harness.workers import Task
 
-# LightSeq's grids.
-_DROPOUT_MILLIONS = (0.1, 0.5, 1, 2, 5, 10, 20, 50, 100)
-_SOFTMAX_SHAPES = (
-    *((256, 32), (128, 64), (85, 96), (68, 128), (64, 160)),
-    *((45, 192), (42, 224), (32, 256), (28, 288), (25, 320)),
-)
-_ATTENTION_SHAPES = (
-    *((512, 16), (140, 28), (526, 28), (256, 32), (128, 64), (64, 128), (64, 256), (32, 512)),
-    *((32, 1024), (16, 2048), (8, 4096), (4, 8192), (2, 16384)),
-)
-_DOCUMENTS = ((32, 1024), (8, 4096), (2, 16384))
+_SOFTMAX = [(256, 32), (128, 64), (85, 96), (68, 128), (64, 160), (45, 192), (42, 224), (32, 256), (28, 288), (25, 320)]
+_ATTENTION = [(140, 28), (526, 28), (128, 64), (64, 256), (32, 1024), (8, 4096), (2, 16384)]
 _ROWS = (392, 3904, 14720)  # the mean batches of news text at --max-tokens 512, 4,096 and 15,000
-# Inputs so large that a launch's fixed few microseconds no longer hide the kernel's bandwidth.
-_LARGE_ROWS = 65536
-_LARGE_SOFTMAX = (100, 320)
+# Each group's sizes on a CPU, and on a GPU. Those of dropout and softmax are the grids that LightSeq published.
+GROUPS: dict[str, tuple[tuple[int, ...], list[tuple[int, ...]]]] = {
+    "dropout": ((100_000,), [(tenths * 100_000,) for tenths in (1, 5, 10, 20, 50, 100, 200, 500, 1000)]),
+    "softmax": ((4, 2, 32, 32), [(batch, 16, length, length) for batch, length in _SOFTMAX]),
+    "attention": ((4, 28, 2, 64), [(batch, length, 16, 64) for batch, length in _ATTENTION]),
+    "layer-norm": ((56, 128), [(rows, 1024) for rows in _ROWS]),
+    "loss": ((56, 512), [(rows, 32768) for rows in _ROWS]),
+}
+KINDS = ("op", "training", "decoding")
+LENGTHS = tuple(32 << power for power in range(10))
 
 
 class KernelCell(NamedTuple):
     group: str
-    kernel: str
     sizes: tuple[int, ...]
     precision: str = "fp16"
-    compile_mode: str = "static"
+    compile_mode: str = "off"
     repeats: int = 7
 
-    def key(self) -> dict[str, object]:
-        return {"group": self.group, "kernel": self.kernel, "sizes": list(self.sizes), "precision": self.precision}
+    def task(self) -> Task:
+        key = {"group": self.group, "kernel": self.group, "sizes": list(self.sizes), "precision": self.precision}
+        return Task("kernels", key, "lsaccel.bench.kernels.times:measure", self)
 
 
-def kernel_cells(groups: Sequence[str], precisions: Sequence[str] | None, small: bool) -> list[KernelCell]:
-    """Without `precisions`: fp16, with fp32 too for LightSeq's grids and for one shape of attention."""
-    cells = []
-    for group in groups:
-        usual = ("fp32", "fp16") if group in ("dropout", "softmax") else ("fp16",)
-        shapes = list(_shapes(group, small))
-        cells += [KernelCell(group, *shape, precision) for precision in precisions or usual for shape in shapes]
-        if group == "attention" and not precisions:
-            cells.append(KernelCell(group, *shapes[0 if small else 1], "fp32"))
-    return cells
+class LanguageModel(NamedTuple):
+    name: str
+    width: int
+    layers: int
+    vocabulary: int
+    tokens: int  # in a batch, unless one sequence is longer
 
 
-def _shapes(group: str, small: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
-    rows, width, heads, vocabulary = ((56,), 128, 2, 512) if small else (_ROWS, 1024, 16, 32768)
-    with_large = rows if small else (*rows, _LARGE_ROWS)
-    parameters = 1 << (16 if small else 26)
-    if group == "dropout":
-        yield from (("dropout", (int(count * 1e6),)) for count in _DROPOUT_MILLIONS[: 1 if small else None])
-    elif group == "softmax":
-        for batch, length in ((4, 32),) if small else (*_SOFTMAX_SHAPES, _LARGE_SOFTMAX):
-            yield "masked softmax", (batch, heads, length, length)
-    elif group == "attention":
-        for name in ("attention", "causal attention"):
-            yield from ((name, (*shape, heads, 64)) for shape in (((4, 28),) if small else _ATTENTION_SHAPES))
-            for variant, shapes in ((IN_A_LAYER, _ATTENTION_SHAPES[-4:]), (IN_A_LAYER + NO_DROPOUT, _DOCUMENTS)):
-                yield from ((name + variant, (*shape, heads, 64)) for shape in (() if small else shapes))
-    elif group == "layer-norm":
-        for name in ("LayerNorm", "bias + dropout + residual + LayerNorm"):
-            yield from ((name, (count, width)) for count in with_large)
-    elif group == "activation":
-        for name in ("bias + ReLU + dropout", "bias + GELU + dropout"):
-            yield from ((name, (count, 4 * width)) for count in with_large)
-    elif group == "loss":
-        yield from (("label-smoothed cross-entropy", (count, vocabulary)) for count in rows)
-    elif group == "embedding":
-        for variant in ("", ZIPF):
-            name = "embedding + positions + dropout" + variant
-            yield from ((name, (count, vocabulary, width)) for count in with_large)
-    elif group == "sums":
-        yield from (("bias gradient", (count, 4 * width)) for count in rows)
-        yield "gradient norm", (2 * parameters,)
-    elif group == "adam":
-        yield "Adam", (parameters,)
-    else:
-        yield "attention spans", (rows[-1] // 28, 28)
+LANGUAGE_MODEL, SMALL_MODEL = LanguageModel("340M", 1024, 24, 32768, 16384), LanguageModel("small", 64, 1, 256, 128)
+
+
+class LengthCell(NamedTuple):
+    kind: str
+    system: str  # "gla", "lsaccel" for its softmax attention, or for the op alone "pytorch"
+    model: LanguageModel
+    length: int
+    precision: str
+
+    def task(self) -> Task:
+        key = {"model": self.model.name, **{name: getattr(self, name) for name in ("kind", "precision", "length")}}
+        return Task("gla", key | {"system": self.system}, "lsaccel.bench.kernels.linear_attention:measure", self)

@@ -1,4 +1,4 @@
-"""Times a kernel beside PyTorch's, eager and compiled. A task for a worker.
+"""Times a function of `lsaccel.nn.functional` beside PyTorch's, eager and compiled. A worker's task.
 
 One graph runs the forward pass on many sets of inputs, together far larger than the cache, and a second runs their
 backward passes. So neither launch costs nor cache hits are in anyone's figure.
@@ -9,112 +9,115 @@ from __future__ import annotations
 import functools
 import math
 import statistics
-import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional as stock
 
-from lsaccel.bench.harness import timing
-from lsaccel.bench.kernels.cases import Case, Inputs, Pass, build_case, through_autograd
+from lsaccel.bench.harness import timing, turn
 from lsaccel.bench.kernels.grid import KernelCell
-from lsaccel.bench.kernels.torch_attention import fastest_backend, usable_backends
+from lsaccel.bench.kernels.torch_attention import attend, fastest_backend
+from lsaccel.bench.training.workload import DTYPES, SMOOTHING
+from lsaccel.nn import functional as fused
 
-DIRECTIONS = ("forward", "backward")
-_CACHES = 8  # what the sets move, in multiples of the L2 cache
-_ASSUMED_CACHE = 64 << 20
-_MOST_SETS = 512
-_MOST_INPUT_BYTES = 1 << 31
+_INPUT_BYTES, _MOST_SETS = 400 << 20, 256  # eight times an H100's cache
 
-Way = Callable[[Inputs], Pass]
+Function = Callable[..., torch.Tensor]
 
 
-def rehearse(cell: KernelCell) -> None:
-    with timing.capturable():
-        _ways(cell)
-    timing.release_memory()
+class Case(NamedTuple):
+    make: Callable[[], tuple[torch.Tensor, ...]]  # the inputs; those that require a gradient get one
+    own: Function
+    pytorch: Function
+
+
+def build_case(cell: KernelCell, rate: float = 0.1) -> Case:
+    sizes, device = cell.sizes, timing.device()
+
+    def leaf(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=getattr(torch, DTYPES[cell.precision]), device=device, requires_grad=True)
+
+    def ids(end: int) -> torch.Tensor:
+        return torch.randint(end, sizes[:1], device=device)
+
+    if cell.group == "dropout":
+        return Case(lambda: (leaf(*sizes),), lambda x: fused.dropout(x, rate), lambda x: stock.dropout(x, rate))
+    if cell.group == "softmax":
+        keys = sizes[-1]
+        return Case(
+            lambda: (leaf(*sizes), torch.arange(keys, device=device) >= keys - ids(keys // 4)[:, None]),
+            lambda x, padding: fused.softmax(x, key_padding_mask=padding),
+            lambda x, padding: x.masked_fill(padding[:, None, None], -math.inf).softmax(-1),
+        )
+    if cell.group == "layer-norm":
+        return Case(
+            lambda: (leaf(*sizes), leaf(sizes[1]), leaf(sizes[1])),
+            lambda x, *norm: fused.layer_norm(x, sizes[1:], *norm),
+            lambda x, gain, shift: stock.layer_norm(x, sizes[1:], gain, shift),
+        )
+    if cell.group == "loss":
+        return Case(
+            lambda: (leaf(*sizes), ids(sizes[1])),
+            functools.partial(fused.cross_entropy, reduction="none", label_smoothing=SMOOTHING),
+            lambda x, targets: stock.cross_entropy(x.float(), targets, reduction="none", label_smoothing=SMOOTHING),
+        )
+    return attention_case(lambda: (leaf(*sizes[:2], 3, *sizes[2:]),), rate, causal=False)
+
+
+def attention_case(make: Callable[[], tuple[torch.Tensor, ...]], rate: float, causal: bool) -> Case:
+    """From packed QKV, against PyTorch's fastest backend for the shape."""
+
+    def pytorch(qkv: torch.Tensor, backend: str) -> torch.Tensor:
+        q, k, v = qkv.flatten(3).unbind(2)
+        return attend(q, k, v, qkv.shape[3], rate, causal, backend).unflatten(2, qkv.shape[3:])
+
+    (qkv,) = make()
+    best = fastest_backend(lambda backend: torch.autograd.grad(out := pytorch(qkv, backend), qkv, out.detach()))
+    own = functools.partial(fused.attention, dropout_p=rate, is_causal=causal)
+    return Case(make, own, functools.partial(pytorch, backend=best))
 
 
 def measure(cell: KernelCell) -> dict[str, Any]:
+    turn.claim(3 + 40 * math.prod(cell.sizes) / (1 << 30))
     with timing.capturable():
-        row = _compare(cell)
-    timing.release_memory()
-    return row
+        case = build_case(cell)
+        ways = {"lsaccel": case.own, "eager": case.pytorch}
+        if cell.compile_mode != "off":
+            ways["compiled"] = timing.compiled(case.pytorch, cell.compile_mode == "dynamic")
+        sets = input_sets(case)
+        graphs = {name: both_passes(function, sets) for name, function in ways.items()}
+        turn.take()
+        times = {name: median_seconds(stages, cell.repeats, len(sets)) for name, stages in graphs.items()}
+    return {
+        direction: {"compiled_us": None, **{f"{name}_us": 1e6 * seconds[index] for name, seconds in times.items()}}
+        for index, direction in enumerate(("forward", "backward"))
+    }
 
 
-def count_sets(moved_bytes: float, input_bytes: int, cache_bytes: int) -> int:
-    return max(2, min(math.ceil(_CACHES * cache_bytes / moved_bytes), _MOST_INPUT_BYTES // input_bytes, _MOST_SETS))
+def input_sets(case: Case) -> list[tuple[torch.Tensor, ...]]:
+    count = math.ceil(_INPUT_BYTES / sum(tensor.nbytes for tensor in case.make())) if timing.on_gpu() else 1
+    return [case.make() for _ in range(min(count, _MOST_SETS))]
 
 
-def _compare(cell: KernelCell) -> dict[str, Any]:
-    bandwidth, (case, ways) = timing.copy_bandwidth(), _ways(cell)
-    sets = [case.make()]
-    cache = getattr(torch.cuda.get_device_properties(0), "L2_cache_size", _ASSUMED_CACHE) if timing.on_gpu() else 0
-    count = count_sets(case.moved_bytes[0], sum(tensor.nbytes for tensor in sets[0].tensors), cache)
-    sets += [case.make() for _ in range(count - 1)]
-    began = time.monotonic()
-    times = {name: _microseconds(way, sets, cell.repeats) for name, way in ways.items()}
-    medians = {name: [statistics.median(each) for each in repeats] for name, repeats in times.items()}
-    eager = min((name for name in ways if name not in ("lsaccel", "compiled")), key=lambda name: sum(medians[name]))
-    row: dict[str, Any] = {"bandwidth": bandwidth, "input_sets": count, "compile": cell.compile_mode}
-    for index, moved in enumerate(case.moved_bytes):
-        own = times["lsaccel"][index]
-        row[DIRECTIONS[index]] = {
-            "bytes": moved,
-            "lsaccel_us": medians["lsaccel"][index],
-            "spread": (max(own) - min(own)) / medians["lsaccel"][index],
-            "eager_us": medians[eager][index],
-            "compiled_us": medians["compiled"][index] if "compiled" in medians else None,
-        }
-    if cell.group == "attention":
-        row["backends_us"] = {name: sum(each) for name, each in medians.items() if name not in ("lsaccel", "compiled")}
-        row |= {"attention_backend": eager, "operations": case.operations, "handed_over": case.handed_over}
-    return row | {"timed_spans": [(began, time.monotonic())]}
-
-
-@functools.cache
-def _ways(cell: KernelCell) -> tuple[Case, dict[str, Way]]:
-    """Each has run once. lsaccel's comes last, because it may overwrite its inputs."""
-    case = build_case(cell)
-    inputs = case.make()
-    functions, compilable = {"eager": case.pytorch}, case.compilable or case.pytorch
-    chosen = {}
-    if cell.group == "attention":
-
-        def attend(backend: str) -> None:
-            _run_once(functools.partial(through_autograd, functools.partial(case.pytorch, backend=backend)), inputs)
-
-        functions = {backend: functools.partial(case.pytorch, backend=backend) for backend in usable_backends(attend)}
-        chosen = {} if cell.compile_mode == "off" else {"backend": fastest_backend(attend)}
-    if cell.compile_mode != "off":
-        functions["compiled"] = functools.partial(timing.compiled(compilable, cell.compile_mode == "dynamic"), **chosen)
-    ways: dict[str, Way] = {name: functools.partial(through_autograd, each) for name, each in functions.items()}
-    ways["lsaccel"] = lambda given: case.fused(*(tensor.detach() for tensor in given.tensors), *given.gradients)
-    for way in ways.values():
-        _run_once(way, inputs)
-    return case, ways
-
-
-def _run_once(way: Way, inputs: Inputs) -> None:
-    _, backward = way(inputs)
-    if backward is not None:
-        backward()
-
-
-def _microseconds(way: Way, sets: list[Inputs], repeats: int) -> list[list[float]]:
-    """The times of one call, forward and then backward if there is one."""
-    passes: list[Pass] = []
-    gradients: list[Any] = []  # outputs are kept too, or all sets would write to one place in the cache
+def both_passes(function: Function, sets: Sequence[tuple[torch.Tensor, ...]]) -> list[Callable[[], Any]]:
+    """Replays of the forward passes on all the sets, and of their backward passes."""
+    outputs: list[torch.Tensor] = []
+    gradients: list[object] = []  # results are kept, or all sets would write to one place in the cache
 
     def forward() -> None:
-        passes[:] = [way(inputs) for inputs in sets]
+        outputs[:] = [function(*inputs) for inputs in sets]
 
     def backward() -> None:
-        gradients[:] = [run() for _, run in passes if run is not None]
+        wanted = ([tensor for tensor in inputs if tensor.requires_grad] for inputs in sets)
+        gradients[:] = [torch.autograd.grad(out, each, out.detach()) for out, each in zip(outputs, wanted, strict=True)]
 
-    stages = timing.recorded(*([forward, backward] if sets[0].gradients else [forward]))
-    times = timing.stage_seconds(stages, repeats)
-    del stages, passes[:], gradients[:]
-    if timing.on_gpu():
-        torch.cuda.empty_cache()  # a finished graph's pool is not reused until it has been given back
-    return [[1e6 * seconds / len(sets) for seconds in each] for each in times]
+    forward()
+    backward()
+    del outputs[:], gradients[:]
+    timing.release_memory()
+    return timing.recorded(forward, backward)
+
+
+def median_seconds(stages: Sequence[Callable[[], Any]], repeats: int, calls: int = 1) -> list[float]:
+    return [statistics.median(each) / calls for each in timing.stage_seconds(stages, repeats)]

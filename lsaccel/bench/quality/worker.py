@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-
-import fairseq_cli.train  # isort: skip (before fairseq, which would silence its log)
-from fairseq import options, tasks, utils
-from fairseq.dataclass.initialize import add_defaults
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq import utils
 from fairseq.logging import metrics
 from fairseq.trainer import Trainer
 
+from lsaccel.bench.harness import timing, turn
 from lsaccel.bench.quality.recipes import USUAL, Run
+from lsaccel.bench.training.with_fairseq import run_loop, set_up
 from lsaccel.engine.params.flat import flatten
 from lsaccel_startup.fairseq_repairs import strip_weight_copies
-from lsaccel_startup.fairseq_repairs.patching import replaced
 
 _POINTS = 6  # of a curve
 _AVERAGE_EVERY, _AVERAGE_WEIGHT = 10, 0.05  # a running average over about 200 updates
@@ -30,19 +26,10 @@ class Training:
     """The usual recipe ends at a high learning rate, and so is scored on a running average of its weights."""
 
     def __init__(self, run: Run) -> None:
-        if run.fused:  # fairseq looks for --user-dir in `sys.argv` before it makes its parser
-            from lsaccel.fairseq_ext import activate
-
-            activate()
-        torch.backends.cuda.enable_cudnn_sdp(False)  # with it, stock pays much for each new shape of batch
-        flags = run.flags(torch.cuda.is_available())
-        add_defaults(
-            cfg := convert_namespace_to_omegaconf(options.parse_args_and_arch(options.get_training_parser(), flags))
-        )
-        utils.set_torch_seed(run.seed)
-        task = tasks.setup_task(cfg.task)
-        for split in ("train", "valid", "test"):
+        task, cfg = set_up(run.flags(timing.on_gpu()))
+        for split in ("valid", "test"):
             task.load_dataset(split)
+        utils.set_torch_seed(run.seed)
         model = strip_weight_copies(task.build_model(cfg.model))
         self._run, self._trainer = run, Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
         self._batches = self._trainer.get_train_iterator(1, load_dataset=False)
@@ -58,26 +45,19 @@ class Training:
 
         def mark(number: int) -> None:
             if number in (first, first + count):
-                if torch.cuda.is_available():
-                    torch.cuda.synchronize()
+                timing.synchronize()
                 marks.append(time.perf_counter())
 
         self._update_until(first + count, mark)
         return 1000 * (marks[-1] - marks[0]) / count
 
     def _update_until(self, last: int, after_update: Callable[[int], None]) -> None:
-        trainer, train_step = self._trainer, self._trainer.train_step
+        def watch(samples: Sequence[Any], skipped: bool) -> bool:
+            if not skipped:
+                after_update(self._trainer.get_num_updates())
+            return self._trainer.get_num_updates() >= last
 
-        def watched_step(samples: list[Any]) -> Any:
-            log = train_step(samples, raise_oom=True)
-            if log is not None:
-                after_update(trainer.get_num_updates())
-            return log
-
-        trainer.cfg.optimization.max_update = last
-        with replaced(trainer, "train_step", watched_step):
-            while trainer.get_num_updates() < last:
-                fairseq_cli.train.train(trainer.cfg, trainer, trainer.task, self._batches)
+        run_loop(self._trainer, self._batches, watch)
 
     def _follow(self, number: int) -> None:
         last, weights = self._run.recipe.updates, None
@@ -105,19 +85,10 @@ class Training:
         return totals.get_smoothed_values()
 
 
-@functools.cache
-def trained(run: Run) -> Training:
+def measure(run: Run) -> dict[str, Any]:
+    turn.claim(4)
     training = Training(run)
     if run.fused:
         training.train()
-    return training
-
-
-def rehearse(run: Run) -> None:
-    trained(run)
-
-
-def measure(run: Run) -> dict[str, Any]:
-    training = trained(run)
-    described = {"corpus": run.corpus, "recipe": run.recipe.name, "rate": run.recipe.rate, "seed": run.seed}
-    return described | {"fused": run.fused, "curve": training.curve, "update_ms": training.milliseconds_an_update()}
+    turn.take()
+    return {"rate": run.recipe.rate, "curve": training.curve, "update_ms": training.milliseconds_an_update()}

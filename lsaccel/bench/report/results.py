@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import itertools
 import json
 import os
@@ -9,26 +10,43 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lsaccel.bench.training.recipes import UNMODIFIED
+from lsaccel.bench.harness.workers import FAILED, OUT_OF_TIME
 from lsaccel.errors import UserError
+from lsaccel_startup import durable
 
 FORMAT = 1
-WORKLOAD = ("model", "precision", "update_freq", "vocabulary", "world_size", "corpus")
-_KEYS = {
-    "train": (*WORKLOAD, "max_tokens", "system"),
-    "hf": ("task", "model", "precision", "sentences", "corpus", "system"),
+_TRAINING = ("model", "precision", "update_freq", "vocabulary", "world_size", "corpus", "max_tokens", "recipe")
+# With its `system`, these fields tell a cell from the others in its section.
+KEYS = {
+    "train": _TRAINING,
+    "logged": _TRAINING,
+    "start": _TRAINING,
+    "quality": ("corpus", "recipe", "seed"),
+    "hf": ("task", "model", "precision", "sentences", "world_size", "corpus"),
+    "generate": ("kind", "model", "precision", "size"),
     "kernels": ("group", "kernel", "sizes", "precision"),
-    "generate": ("kind", "model", "precision", "size", "system"),
-    "gla": ("kind", "model", "precision", "length", "system"),
-    "neurst": ("max_tokens", "variant"),
+    "gla": ("kind", "model", "precision", "length"),
+    "neurst": ("model", "precision", "max_tokens"),
 }
+_DEFAULTS = {"recipe": "unmodified", "world_size": 1}  # a file may leave these out
 
 Results = dict[str, Any]
 Row = dict[str, Any]  # its `run` is a position in `runs`
 
 
-def new_results(*runs: dict[str, Any]) -> Results:
-    return {"format": FORMAT, "runs": list(runs), **{section: [] for section in _KEYS}}
+def new_results(command: str, machine: dict[str, Any]) -> Results:
+    date = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    run = {"command": command, "date": date, "machine": machine}
+    return {"format": FORMAT, "runs": [run], **{section: [] for section in KEYS}}
+
+
+def key_of(section: str, row: Row) -> dict[str, Any]:
+    return {field: (_DEFAULTS | row)[field] for field in KEYS[section]}
+
+
+def system_of(row: Row) -> str:
+    """NeurST's rows call it a variant, and a kernel's row holds all its systems."""
+    return row.get("system") or row.get("variant") or "lsaccel"
 
 
 def free_path(chosen: Path | None, stem: str) -> Path:
@@ -49,24 +67,23 @@ def free_path(chosen: Path | None, stem: str) -> Path:
 
 
 def save(results: Results, path: Path) -> None:
+    write_whole(path, json.dumps(results, indent=1) + "\n")
+
+
+def write_whole(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(results, indent=1) + "\n")
-    partial.replace(path)
+    partial.write_text(text, encoding="utf-8")
+    durable.replace(partial, path)
 
 
 def load(path: Path) -> Results:
     try:
-        results = json.loads(path.read_bytes())
+        results = {section: [] for section in KEYS} | json.loads(path.read_bytes())
         if results["format"] != FORMAT:
             raise UserError(f"{path} has format {results['format']}, and this lsaccel reads format {FORMAT}")
-        for section in ("generate", "hf", "gla"):
-            results.setdefault(section, [])  # earlier releases wrote none
         devices = [run["machine"]["device"] for run in results["runs"]]
-        whole = devices and all(
-            set(keys) <= set(row) and 0 <= row["run"] < len(devices)
-            for section, keys in _KEYS.items()
-            for row in results[section]
-        )
+        rows = ((section, row) for section in KEYS for row in results[section])
+        whole = devices and all(key_of(section, row) and 0 <= row["run"] < len(devices) for section, row in rows)
     except (ValueError, KeyError, TypeError):
         whole = False
     if not whole:
@@ -75,32 +92,18 @@ def load(path: Path) -> Results:
 
 
 def merge(parts: Sequence[Results]) -> Results:
-    """A later row replaces an earlier one for the same cell, unless it is a crash."""
+    """A later row replaces an earlier one for the same cell, unless it crashed or was not reached."""
     devices = {run["machine"]["device"] for part in parts for run in part["runs"]}
     if len(devices) > 1:
         raise UserError(f"these figures are from different devices, and do not compare: {', '.join(sorted(devices))}")
-    merged = new_results(*(run for part in parts for run in part["runs"]))
-    for section, keys in _KEYS.items():
+    merged: Results = {"format": FORMAT, "runs": [run for part in parts for run in part["runs"]]}
+    first_runs = list(itertools.accumulate((len(part["runs"]) for part in parts), initial=0))
+    for section in KEYS:
         rows: dict[str, Row] = {}
-        first_run = 0
-        for part in parts:
+        for part, first_run in zip(parts, first_runs, strict=False):
             for row in part[section]:
-                cell = json.dumps([*(row[key] for key in keys), recipe_of(row)])
-                if cell not in rows or row.get("status") != "failed":
+                cell = json.dumps([key_of(section, row), system_of(row)])
+                if cell not in rows or row.get("status") not in (FAILED, OUT_OF_TIME):
                     rows[cell] = row | {"run": first_run + row["run"]}
-            first_run += len(part["runs"])
         merged[section] = list(rows.values())
     return merged
-
-
-def recipe_of(row: Row) -> str:
-    return row.get("recipe", UNMODIFIED)
-
-
-def by_workload(rows: Sequence[Row]) -> dict[tuple[Any, ...], dict[int, dict[str, Row]]]:
-    """The unmodified recipe's training rows by workload, then by batch size, then by system."""
-    grouped: dict[tuple[Any, ...], dict[int, dict[str, Row]]] = {}
-    for row in (row for row in rows if recipe_of(row) == UNMODIFIED):
-        sizes = grouped.setdefault(tuple(row[name] for name in WORKLOAD), {})
-        sizes.setdefault(row["max_tokens"], {})[row["system"]] = row
-    return {workload: dict(sorted(sizes.items())) for workload, sizes in grouped.items()}

@@ -1,233 +1,284 @@
-"""Results as Markdown, with columns that also line up in a terminal."""
+"""Results as Markdown. A table has a line for each cell's key, and its columns set the systems side by side."""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from lsaccel.bench.report.results import WORKLOAD, Results, Row, by_workload, recipe_of
+from lsaccel.bench.harness.workers import OK
+from lsaccel.bench.hf.jobs import JOBS
+from lsaccel.bench.report.results import KEYS, Results, Row, key_of, system_of
 from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED
-from lsaccel.bench.training.workload import ALL_SYSTEMS
+from lsaccel.bench.training.workload import COLD
+from lsaccel.errors import UserError
 
 _NONE = "-"
-GIB = 1 << 30
-_MODEL_TITLES = {"base": "Transformer-base", "iwslt": "The IWSLT model", "small": "A small Transformer"}
-_KERNEL_COLUMNS = ("lsaccel, µs", "GB/s", "Of a copy", "Eager, µs", "Compiled, µs", "Over eager", "Over compiled")
+_GIB = 1 << 30
+_SPEED, _TIME = "words_per_second", "ms_per_update"
+_HEADINGS = {"max_tokens": "`--max-tokens`", "world_size": "Ranks", "task": "Job", "sentences": "Batch"}
+_TITLES = {name: each.title for name, each in (JOBS | RECIPES).items()}
+# In a page, `<!-- bench TABLE FIELD=VALUE,VALUE ... -->` and `<!-- end -->` enclose a table.
+_MARKED = re.compile(r"^(<!-- bench (\S+)(.*?) -->\n).*?^(?=<!-- end -->)", re.MULTILINE | re.DOTALL)
+
+
+class Line(NamedTuple):
+    section: str
+    key: dict[str, Any]
+    rows: Sequence[Row]  # of the whole section
+
+    def row(self, system: str, **other_key: object) -> Row:
+        wanted = (self.key | other_key, system)
+        return next((row for row in self.rows if (key_of(self.section, row), system_of(row)) == wanted), {})
+
+
+Column = Callable[[Line], str]
+
+
+def _value(system: str, field: str, pattern: str = "{:,.0f}", unit: float = 1.0) -> Column:
+    def column(line: Line) -> str:
+        row = line.row(system)
+        if row.get(field) is None:
+            return _NONE if row.get("status", OK) == OK else row["status"]
+        return pattern.format(row[field] / unit) + " (partly stock)" * bool(row.get("warnings"))
+
+    return column
+
+
+def _ratio(field: str, above: str, below: str, pattern: str = "{:.1f}×", **below_key: object) -> Column:
+    def column(line: Line) -> str:
+        first, second = line.row(above), line.row(below, **below_key)
+        if first is second or not (first.get(field) and second.get(field)):
+            return _NONE
+        return pattern.format(first[field] / second[field])
+
+    return column
+
+
+def _memory(*systems: str, field: str = "reserved_bytes") -> Column:
+    def column(line: Line) -> str:
+        sizes = [line.row(system).get(field) for system in systems]
+        return " / ".join(f"{size / _GIB:.1f}" if size else _NONE for size in sizes) if any(sizes) else _NONE
+
+    return column
+
+
+def _kernel(way: str, over_own: bool = False) -> Column:
+    def column(line: Line) -> str:
+        row = line.row("lsaccel")
+        passes = [row[direction] for direction in ("forward", "backward") if direction in row]
+        if not passes or passes[0][f"{way}_us"] is None:
+            return _NONE if passes or over_own else row["status"]
+        time, own = (sum(each[f"{name}_us"] for each in passes) for name in (way, "lsaccel"))
+        return f"{time / own:.2f}×" if over_own else f"{time:,.1f}"
+
+    return column
+
+
+_OVER_STOCK = {"Over stock": _ratio(_SPEED, "lsaccel", "stock")}
+_SCALING = {"Over one rank": _ratio(_SPEED, "lsaccel", "lsaccel", "{:.2f}×", world_size=1)}
+_PEAKS = {"Peak GiB, stock / lsaccel": _memory("stock", "lsaccel")}
+_TRAINING = {
+    **{"Stock": _value("stock", _SPEED), "Plain PyTorch": _value("pytorch", _SPEED)},
+    **{"lsaccel": _value("lsaccel", _SPEED), "With FP8": _value("lsaccel-fp8", _SPEED)},
+    **{"The limit": _value("limit", _SPEED), "In FP8": _value("limit-fp8", _SPEED)},
+    **_OVER_STOCK,
+    "Of the limit": _ratio(_SPEED, "lsaccel", "limit", "{:.0%}"),
+    "Of unmodified": _ratio(_SPEED, "lsaccel", "lsaccel", "{:.0%}", recipe=UNMODIFIED),
+    **_SCALING,
+    **_PEAKS,
+}
+_MILLISECONDS = {
+    **{f"{name.capitalize()}, ms": _value(name, _TIME, "{:,.1f}") for name in ("stock", "compiled")},
+    **{"lsaccel, ms": _value("lsaccel", _TIME, "{:,.1f}"), "The limit, ms": _value("limit", _TIME, "{:,.1f}")},
+}
+
+
+class Table(NamedTuple):
+    section: str
+    title: str
+    columns: Mapping[str, Column]
+    where: Mapping[str, Sequence[str]] = {}
+
+
+TABLES = {
+    "train": Table("train", "fairseq: words per second", _TRAINING),
+    "logged": Table("logged", "Words per second, as `fairseq-train` logs them", _TRAINING),
+    "update": Table(
+        "train",
+        "An update with each optimizer",
+        {"Milliseconds": _value("lsaccel", _TIME, "{:.1f}"), "Peak GiB": _memory("lsaccel")},
+        {"recipe": [UNMODIFIED, "muon"]},
+    ),
+    "start": Table(
+        "start",
+        "Seconds for the first updates",
+        {
+            "Stock": _value("stock", "seconds", "{:.1f}"),
+            "lsaccel, empty kernel cache": _value(COLD, "seconds", "{:.1f}"),
+            "lsaccel, filled cache": _value("lsaccel", "seconds", "{:.1f}"),
+        },
+    ),
+    "hf": Table("hf", "Hugging Face: an update, or a call", _MILLISECONDS | _OVER_STOCK | _SCALING | _PEAKS),
+    "search": Table(
+        "generate",
+        "fairseq's beam search on one batch",
+        {f"{name}, ms": _value(name.lower(), "seconds", "{:,.1f}", 1e-3) for name in ("Stock", "lsaccel")}
+        | {"Over stock": _ratio("seconds", "stock", "lsaccel")},
+        {"kind": ["search"]},
+    ),
+    "whole-runs": Table(
+        "generate",
+        "An epoch with BLEU and checkpoints, and `fairseq-generate`",
+        {f"{name}, s": _value(name.lower(), "whole_seconds", "{:.2f}") for name in ("Stock", "lsaccel")}
+        | {f"{name}, tokens/s": _value(name.lower(), "tokens_per_second") for name in ("Stock", "lsaccel")}
+        | {f"{name}, BLEU": _value(name.lower(), "bleu", "{:.2f}") for name in ("Stock", "lsaccel")},
+        {"kind": ["epoch", "command"]},
+    ),
+    "kernels": Table(
+        "kernels",
+        "Kernels, forward plus backward",
+        {
+            "lsaccel, µs": _kernel("lsaccel"),
+            "Over PyTorch": _kernel("eager", True),
+            "Over `torch.compile`": _kernel("compiled", True),
+        },
+    ),
+    "gla": Table(
+        "gla",
+        "Gated linear attention beside softmax attention",
+        {
+            "GLA, ms": _value("gla", "ms", "{:.2f}"),
+            "lsaccel's attention, ms": _value("lsaccel", "ms", "{:.2f}"),
+            "PyTorch's attention, ms": _value("pytorch", "ms", "{:.2f}"),
+            "GLA's speed": _ratio("ms", "lsaccel", "gla", "{:.2f}×"),
+            "Peak GiB, GLA / attention": _memory("gla", "lsaccel"),
+        },
+    ),
+    "neurst": Table(
+        "neurst",
+        "NeurST: words per second",
+        {name: _value(name, _SPEED) for name in ("stock", "stock-xla", "lsaccel", "lsaccel-xla")}
+        | {**_OVER_STOCK, "With XLA, over stock": _ratio(_SPEED, "lsaccel-xla", "stock-xla")},
+    ),
+}
 
 
 def render(results: Results) -> str:
-    parts = list(dict.fromkeys(describe_machine(run["machine"]) for run in results["runs"]))
-    for workload, sizes in by_workload(results["train"]).items():
-        parts += [f"### {describe_workload(workload)}", _speeds(sizes), _details(sizes)]
-    parts += _recipes(results["train"])
-    if results["train"]:
-        parts.append("\n".join(f"- {note}" for note in _training_notes(results["train"])))
-    for group in dict.fromkeys(row["group"] for row in results["kernels"]):
-        rows = [row for row in results["kernels"] if row["group"] == group]
-        parts += [f"### Kernels: {group}", _attention(rows) if group == "attention" else _kernels(rows)]
-    if results["kernels"]:
-        parts.append("\n".join(f"- {note}" for note in _kernel_notes(results["kernels"])))
-    if results["generate"]:
-        from lsaccel.bench.report.generation import generation_tables
-
-        parts += generation_tables(results["generate"])
-    if results["hf"]:
-        from lsaccel.bench.training.with_hf import table
-
-        parts += ["### Hugging Face transformers", table.format_table(results["hf"])]
-    if results["gla"]:
-        from lsaccel.bench.report.linear_attention import linear_attention_tables
-
-        parts += linear_attention_tables(results["gla"])
-    if results["neurst"]:
-        from lsaccel.bench.training.with_neurst import format_table
-
-        parts += ["### NeurST", format_table(results["neurst"])]
+    """Every table that has a line. What all its lines share stands in its title."""
+    parts = [describe_machines(results)]
+    for name, table in TABLES.items():
+        lines = lines_of(results, table)
+        if lines and (name != "update" or any(line.key["recipe"] == "muon" for line in lines)):
+            shared = [field for field in KEYS[table.section] if field not in _varying(lines)]
+            facts = "; ".join(f"{_heading(field).lower()}: {_label(lines[0].key[field])}" for field in shared)
+            parts += [f"### {table.title}", f"{facts}.", _markdown(table, lines)]
+    if results["quality"]:
+        parts += ["### Training time to the same BLEU", _time_to_bleu(results["quality"])]
     return "\n\n".join(parts) + "\n"
 
 
-def describe_machine(machine: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    if not machine["gpus"]:
-        return f"These are CPU figures ({machine['device']}), and say nothing about speed on a GPU. {versions}."
-    facts = [machine["device"]]
-    if machine.get("driver"):
-        facts += [f"driver {machine['driver']}", f"up to {machine['max_sm_mhz']} MHz"]
-    if machine.get("power_limit_watts"):
-        facts.append(f"limited to {machine['power_limit_watts']:.0f} W")
-    host = f" Host: {machine['processor']}, {machine['cores']} cores." if "processor" in machine else ""
-    return f"{', '.join(facts)}.{host} {versions}."
+def fill_page(page: str, results: Results) -> str:
+    """Writes each marked table of a Markdown page anew."""
+
+    def filled(marked: re.Match[str]) -> str:
+        name, where = marked[2], dict(word.partition("=")[::2] for word in marked[3].split())
+        if name == "machine":
+            return f"{marked[1]}{describe_machines(results)}\n"
+        if name == "quality":
+            return marked[1] + (_time_to_bleu(results[name]) if results[name] else "Not measured.") + "\n"
+        if name not in TABLES or not set(where) <= set(KEYS[TABLES[name].section]):
+            raise UserError(f"there is no table for {marked[1].strip()}. The tables are {', '.join(TABLES)}")
+        table = TABLES[name]._replace(where={**TABLES[name].where, **{k: v.split(",") for k, v in where.items()}})
+        lines = lines_of(results, table)
+        return marked[1] + (_markdown(table, lines) if lines else "Not measured.") + "\n"
+
+    return _MARKED.sub(filled, page)
 
 
-def describe_workload(workload: Sequence[Any], with_data: bool = True) -> str:
-    model, precision, update_freq, vocabulary, world_size, corpus = workload
-    facts = [f"Transformer-big {model}" if re.match(r"\d", model) else _MODEL_TITLES.get(model, model), precision]
-    facts += [f"--update-freq {update_freq}"] * (update_freq > 1) + [f"{world_size} ranks"] * (world_size > 1)
-    return ", ".join(facts + [f"vocabulary of {vocabulary:,}", corpus] * with_data)
+def describe_machines(results: Results) -> str:
+    def described(machine: dict[str, Any]) -> str:
+        versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+        if not machine["gpus"]:
+            return f"These are CPU figures ({machine['device']}), and say nothing about speed on a GPU. {versions}."
+        host = (
+            f", driver {machine.get('driver')}, on a host with {machine['cores']} cores" if "cores" in machine else ""
+        )
+        return f"{machine['device']}{host}; {versions}."
+
+    return "\n\n".join(dict.fromkeys(described(run["machine"]) for run in results["runs"]))
 
 
-def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 0) -> str:
-    """Columns with nothing in them are left out. The first `text_columns` are aligned left."""
+def lines_of(results: Results, table: Table) -> list[Line]:
+    rows = results[table.section]
+    keys = {json.dumps(key): key for key in (key_of(table.section, row) for row in rows)}.values()
+    chosen = (key for key in keys if all(str(key[field]) in values for field, values in table.where.items()))
+    return [Line(table.section, key, rows) for key in chosen]
+
+
+class Curve(NamedTuple):
+    """One recipe on one corpus, as means over its seeds."""
+
+    corpus: str
+    recipe: str
+    seconds: list[float]
+    bleu: list[float]
+    updates: int
+    last_bleu: list[float]  # of each seed
+    stock_seconds: float | None
+
+
+def curves(rows: Sequence[Row]) -> Iterator[Curve]:
+    """Stock is timed for a few updates, and is taken to need as many as lsaccel does with the same recipe."""
+    done = [row for row in rows if row["status"] == OK]
+    for corpus, recipe in dict.fromkeys((row["corpus"], row["recipe"]) for row in done if row["curve"]):
+        runs = [row for row in done if (row["corpus"], row["recipe"]) == (corpus, recipe)]
+        stock, own = ([row for row in runs if row["system"] == system] for system in ("stock", "lsaccel"))
+        times = [row["update_ms"] for row in own if "update_ms" in row]
+        update, points = statistics.median(times) / 1000, [row["curve"] for row in own]
+        bleu = [statistics.fmean(point["bleu"] for point in each) for each in zip(*points, strict=True)]
+        seconds, updates = [point["updates"] * update for point in points[0]], int(points[0][-1]["updates"])
+        stocks = stock[0]["update_ms"] / 1000 * updates if stock else None
+        yield Curve(corpus, recipe, seconds, bleu, updates, [curve[-1]["bleu"] for curve in points], stocks)
+
+
+def _time_to_bleu(rows: Sequence[Row]) -> str:
+    lines = []
+    for curve in curves(rows):
+        bleu = f"{curve.bleu[-1]:.1f} ({min(curve.last_bleu):.1f}–{max(curve.last_bleu):.1f})"
+        stock = _NONE if curve.stock_seconds is None else f"{curve.stock_seconds:,.0f}"
+        lines.append([curve.corpus, curve.recipe, f"{curve.updates:,}", bleu, f"{curve.seconds[-1]:.1f}", stock])
+    return _aligned(["Corpus", "Recipe", "Updates", "Test BLEU (range)", "lsaccel, s", "Stock, s"], lines, 2)
+
+
+def _varying(lines: Sequence[Line]) -> list[str]:
+    return [field for field, first in lines[0].key.items() if any(line.key[field] != first for line in lines)]
+
+
+def _heading(field: str) -> str:
+    return _HEADINGS.get(field, field.replace("_", " ").capitalize())
+
+
+def _label(value: object) -> str:
+    if isinstance(value, list):
+        return " × ".join(map(_label, value))
+    return f"{value:,}" if isinstance(value, int) else _TITLES.get(str(value), str(value))
+
+
+def _markdown(table: Table, lines: Sequence[Line]) -> str:
+    fields = [field for field in _varying(lines) if field != "group"]
+    cells = [[_label(line.key[f]) for f in fields] + [each(line) for each in table.columns.values()] for line in lines]
+    return _aligned([*map(_heading, fields), *table.columns], cells, len(fields))
+
+
+def _aligned(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    """Columns line up in a terminal too. Those with nothing in them are left out."""
     columns = []
-    for index, column in enumerate(zip(header, *rows, strict=True)):
-        if set(column[1:]) != {_NONE}:
+    for index, column in enumerate(zip(header, *rows, strict=False)):
+        if set(column[1:]) - {_NONE}:
             width, left = max(map(len, column)), index < text_columns
             cells = [cell.ljust(width) if left else cell.rjust(width) for cell in column]
             columns.append([cells[0], "-" * width if left else "-" * (width - 1) + ":", *cells[1:]])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
-
-
-def shown(value: float | None, pattern: str, unit: float = 1.0) -> str:
-    return _NONE if value is None else pattern.format(value / unit)
-
-
-def ratio(above: float | None, below: float | None, pattern: str = "{:.2f}×") -> str:
-    return _NONE if above is None or below is None else pattern.format(above / below)
-
-
-def _speeds(sizes: dict[int, dict[str, Row]]) -> str:
-    lines = []
-    for tokens, rows in sizes.items():
-        speed: Callable[[str], float | None] = {name: row.get("words_per_second") for name, row in rows.items()}.get
-        cells = [
-            shown(speed(name), "{:,.0f}") if name not in rows or speed(name) else rows[name]["status"]
-            for name in ALL_SYSTEMS
-        ]
-        ratios = [ratio(speed("lsaccel"), speed(name)) for name in ("stock", "fused-adam", "pytorch")]
-        ratios += [ratio(speed("lsaccel"), speed("limit"), "{:.0%}"), ratio(speed("lsaccel-fp8"), speed("lsaccel"))]
-        lines.append([f"{tokens:,}", *cells, *ratios, ratio(speed("lsaccel-fp8"), speed("limit-fp8"), "{:.0%}")])
-    header = ["--max-tokens", *ALL_SYSTEMS.values(), "Over stock", "Over fused Adam", "Over PyTorch", "Of the limit"]
-    header += ["FP8 over 16 bits", "FP8, of its limit"]
-    return "Words per second:\n\n" + markdown_table(header, lines)
-
-
-def _recipes(rows: Sequence[Row]) -> Iterator[str]:
-    """A table for each workload and batch size that has a modified recipe."""
-    grouped: dict[tuple[Any, ...], dict[tuple[str, str], Row]] = {}
-    for row in rows:
-        cells = grouped.setdefault((*(row[name] for name in WORKLOAD), row["max_tokens"]), {})
-        cells[recipe_of(row), row["system"]] = row
-    for (*workload, tokens), cells in grouped.items():
-        recipes = dict.fromkeys(recipe for recipe, _ in cells)
-        if set(recipes) == {UNMODIFIED}:
-            continue
-        lines, unmodified = [], cells.get((UNMODIFIED, "lsaccel"), {}).get("words_per_second")
-        for recipe in recipes:
-            pair = [cells.get((recipe, system), {}) for system in ("stock", "lsaccel")]
-            stock, own = (row.get("words_per_second") for row in pair)
-            speeds = [
-                shown(row.get("words_per_second"), "{:,.0f}") if row.get("status", "ok") == "ok" else row["status"]
-                for row in pair
-            ]
-            peaks = [shown(row.get("peak_bytes"), "{:.1f}", GIB) for row in pair]
-            lines.append([RECIPES[recipe].title, *speeds, ratio(own, stock), ratio(own, unmodified, "{:.0%}"), *peaks])
-        header = ["Recipe", "Stock", "lsaccel", "Over stock", "Of unmodified", "Peak GiB, stock", "Peak GiB, lsaccel"]
-        yield f"### Recipes: {describe_workload(workload)}, --max-tokens {tokens:,}"
-        yield "Words per second:\n\n" + markdown_table(header, lines, text_columns=1)
-
-
-def _details(sizes: dict[int, dict[str, Row]]) -> str:
-    lines = []
-    for tokens, rows in sizes.items():
-        for name in (name for name in ALL_SYSTEMS if name in rows and rows[name]["status"] == "ok"):
-            row, card = rows[name], rows[name].get("card") or {}
-            lines.append(
-                [
-                    *(ALL_SYSTEMS[name], f"{tokens:,}", f"{row['ms_per_update']:.2f}", f"{row['spread']:.1%}"),
-                    *(shown(row.get("peak_bytes"), "{:.1f}", GIB), shown(row.get("padding"), "{:.1%}")),
-                    *(
-                        shown(row.get(key), "{:.1f}")
-                        for key in ("set_up_seconds", "warm_up_seconds", "capture_seconds")
-                    ),
-                    *(shown(card.get(key), "{:,.0f}") for key in ("sm_mhz", "watts")),
-                    ", ".join(f"{cause} {share:.0%}" for cause, share in card.get("throttled", {}).items()) or _NONE,
-                ]
-            )
-    header = ["System", "--max-tokens", "ms an update", "Spread", "Peak GiB", "Padding"]
-    header += ["Compiling, s", "Warm-up, s", "Capture, s", "MHz", "W", "Throttled"]
-    return markdown_table(header, lines, text_columns=1) if lines else "No cell finished."
-
-
-def _training_notes(rows: Sequence[Row]) -> Iterator[str]:
-    done = [row for row in rows if row["status"] == "ok"]
-    systems = {row["system"] for row in done}
-    yield "Words are target tokens without padding. A figure is the repeats' median; spread is their range over it."
-    yield (
-        "Compiling is a rehearsal with one layer a side, beside the other workers', helped by whatever the caches on "
-        "disk held. Warm-up is building the model and the untimed updates, capture included."
-    )
-    if systems - {"pytorch"}:
-        yield "A repeat goes round the same few batches, spread over the epoch's lengths, so no shape is new to anyone."
-    if "pytorch" in systems:
-        modes = " or ".join(sorted({row["compile"] for row in done if "compile" in row}))
-        yield (
-            f"Plain PyTorch (torch.compile: {modes}) replays one unpadded shape of the batches' mean size, with no "
-            "data loading, loss scaling or gradient norm. That flatters it."
-        )
-    if "limit" in systems:
-        yield f"The limit is the matrix products alone, plus 30 bytes a parameter at {_copy_speeds(done)}."
-    if "limit-fp8" in systems:
-        yield "FP8's limit has every product in FP8, with its factors already cast."
-    if any(row["world_size"] > 1 and row["system"] in ("pytorch", "limit", "limit-fp8") for row in done):
-        yield "Plain PyTorch and the limit run on one device, and are credited with perfect scaling."
-
-
-def _copy_speeds(rows: Sequence[Row]) -> str:
-    speeds = [row["bandwidth"] / 1e9 for row in rows if "bandwidth" in row]
-    span = dict.fromkeys(f"{speed:,.0f}" for speed in (min(speeds), max(speeds)))
-    return f"the measured speed of a large copy, {' to '.join(span)} GB/s"
-
-
-def _kernel_figures(row: Row, directions: Sequence[str]) -> list[str]:
-    if row["status"] != "ok":
-        return [row["status"], *[_NONE] * (len(_KERNEL_COLUMNS) - 1)]
-    moved, own, eager, compiled = (
-        None if row["forward"][key] is None else sum(row[direction][key] for direction in directions)
-        for key in ("bytes", "lsaccel_us", "eager_us", "compiled_us")
-    )
-    assert moved is not None and own is not None
-    speed = moved / own * 1e6
-    return [
-        *(f"{own:,.1f}", f"{speed / 1e9:,.0f}", f"{speed / row['bandwidth']:.0%}"),
-        *(shown(eager, "{:,.1f}"), shown(compiled, "{:,.1f}"), ratio(eager, own), ratio(compiled, own)),
-    ]
-
-
-def _names(row: Row, sizes: Sequence[int]) -> list[str]:
-    return [row["kernel"], row["precision"], " × ".join(f"{size:,}" for size in sizes)]
-
-
-def _kernels(rows: Sequence[Row]) -> str:
-    lines = [
-        [*_names(row, row["sizes"]), direction, *_kernel_figures(row, [direction])]
-        for direction in ("forward", "backward")
-        for row in rows
-        if direction in row or direction == "forward"
-    ]
-    return markdown_table(["Kernel", "Type", "Shape", "Pass", *_KERNEL_COLUMNS], lines, text_columns=4)
-
-
-def _attention(rows: Sequence[Row]) -> str:
-    lines = []
-    for row in rows:
-        more = [_NONE] * 4
-        if row["status"] == "ok":
-            forward, backward = (row[direction]["lsaccel_us"] for direction in ("forward", "backward"))
-            more = [f"{forward:,.1f}", f"{row['operations'] / (forward + backward) / 1e6:,.0f}"]
-            more += [row["attention_backend"], "yes" if row["handed_over"] else "no"]
-        lines.append([*_names(row, row["sizes"][:2]), *_kernel_figures(row, ["forward", "backward"]), *more])
-    header = ["Kernel", "Type", "Batch × length", *_KERNEL_COLUMNS, "Forward, µs", "TFLOP/s", "Backend", "Handed over"]
-    heads, size = rows[0]["sizes"][2:]
-    return (
-        f"Forward plus backward from packed QKV, {heads} heads of {size}. Eager is PyTorch's fastest backend for the "
-        "shape. Where lsaccel hands a shape over, it runs PyTorch's default backend.\n\n"
-    ) + markdown_table(header, lines, text_columns=3)
-
-
-def _kernel_notes(rows: Sequence[Row]) -> Iterator[str]:
-    done = [row for row in rows if row["status"] == "ok"]
-    yield "Times are medians, for one call among many on inputs that together outgrow the GPU's cache. Dropout is 0.1."
-    if done:
-        yield f"GB/s counts each input and output once. It is compared with {_copy_speeds(done)}."
-        yield f"torch.compile: {' or '.join(sorted({row['compile'] for row in done}))}."

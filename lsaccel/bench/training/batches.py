@@ -21,7 +21,6 @@ _CANDIDATES = 64
 class Batches(NamedTuple):
     sentences: list[np.ndarray]  # each batch's indices in the corpus
     tokens: list[tuple[int, int]]  # each batch's source and target tokens, without padding
-    padding: float  # the share of both padded sides that is padding
     mean_lengths: tuple[float, float]  # of the corpus's sentences
 
     @property
@@ -52,8 +51,7 @@ def _choose(data: Path, max_tokens: int, count: int) -> Batches:
     words = np.add.reduceat(sizes[1][order], np.cumsum([0, *map(len, epoch[:-1])]), dtype=np.int64)
     chosen = [epoch[index] for index in np.random.default_rng(1).permutation(representative(words, count))]
     tokens = [(int(sizes[0][batch].sum()), int(sizes[1][batch].sum())) for batch in chosen]
-    padded = sum(len(batch) * int(side[batch].max()) for batch in chosen for side in sizes)
-    return Batches(chosen, tokens, 1 - sum(map(sum, tokens)) / padded, (float(sizes[0].mean()), float(sizes[1].mean())))
+    return Batches(chosen, tokens, (float(sizes[0].mean()), float(sizes[1].mean())))
 
 
 @functools.cache

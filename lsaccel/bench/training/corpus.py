@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lsaccel.errors import UserError
-from lsaccel.text.binary import DatasetWriter
+from lsaccel.text.binary import DatasetWriter, read_dataset
 
 SIDES = ("source", "target")
 _SPECIALS = 4  # fairseq's dictionary files leave out <s>, <pad>, </s> and <unk>
@@ -41,12 +41,6 @@ def seeded_corpus(folder: Path, vocabulary: int, pairs: int) -> Corpus:
     return Corpus((folder / SIDES[0], folder / SIDES[1]), vocabulary, "seeded sentences with news-like lengths")
 
 
-def is_prepared(folder: Path) -> bool:
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder")
-    return any(folder.glob("train.*.idx"))
-
-
 def prepared_corpus(folder: Path, languages: tuple[str, str] | None = None) -> Corpus:
     """A folder from `lsaccel prepare` or `fairseq-preprocess`."""
     directions = [
@@ -69,14 +63,21 @@ def prepared_corpus(folder: Path, languages: tuple[str, str] | None = None) -> C
     return Corpus((stems[0], stems[1]), entries + _SPECIALS, f"{folder.resolve().name} ({'-'.join(languages)})")
 
 
-def raw_corpus(folder: Path, languages: tuple[str, str], into: Path, vocabulary: int, repeat: int) -> Corpus:
+def raw_corpus(folder: Path, languages: tuple[str, str], into: Path, vocabulary: int) -> Corpus:
     from lsaccel.text.prepare import prepare
 
     source, target = languages
-    options = {"trainpref": folder / "train", "destdir": into}
-    prepare(source_lang=source, target_lang=target, vocab_size=vocabulary, repeat=repeat, **options)  # type: ignore[arg-type]
-    description = f"{folder.resolve().name} ({source}-{target})" + (f", repeated {repeat} times" if repeat > 1 else "")
-    return prepared_corpus(into, languages)._replace(description=description)
+    prepare(source_lang=source, target_lang=target, vocab_size=vocabulary, trainpref=folder / "train", destdir=into)
+    return prepared_corpus(into, languages)._replace(description=f"{folder.resolve().name} ({source}-{target})")
+
+
+def repeated(corpus: Corpus, times: int, scratch: Path) -> Corpus:
+    stems = (scratch / SIDES[0], scratch / SIDES[1])
+    for original, stem in zip(corpus.stems, stems, strict=True):
+        (tokens, starts), writer = read_dataset(original), DatasetWriter(stem, corpus.vocabulary)
+        writer.add_joined(tokens, np.diff(starts))
+        writer.finish(times)
+    return Corpus(stems, corpus.vocabulary, f"{corpus.description}, repeated {times} times")
 
 
 def with_vocabulary(corpus: Corpus, vocabulary: int, scratch: Path) -> Path:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lsaccel.bench.harness import timing
+from lsaccel.bench.harness import timing, turn
 from lsaccel.bench.training.workload import DTYPES, Timing
 from lsaccel.engine.backend import backend_for
 from lsaccel.engine.run.fp8 import check_support
@@ -51,29 +51,21 @@ def measure_limit(
     parameters: int,
     precision: str,
     repeats: Timing,
-    ranks: int = 1,
     fp8: bool = False,
 ) -> dict[str, Any]:
-    """For `batches` that make `updates` in all. One card does those of all `ranks`, credited as if side by side."""
+    """For `batches` that make `updates` in all."""
+    timing.start_device()
+    widths = {width for matrix in shapes for width in matrix[1:]}
+    turn.claim(2 + (4 * parameters + 4 * sum(widths) * max(map(max, batches))) / (1 << 30))
     with timing.capturable():
-        bandwidth, windows = timing.copy_bandwidth(), timing.Windows(repeats)
+        windows = timing.Windows(repeats)
         products = (_fp8_products if fp8 else _products)(shapes, batches, DTYPES[precision])
         products(batches[:1])
-        (one_pass,) = timing.recorded(functools.partial(products, batches))
-        timing.run_passes(one_pass, windows)
-        del products, one_pass
-    timing.release_memory()
+        timing.run_passes(timing.recorded(functools.partial(products, batches))[0], windows)
+        bandwidth = timing.copy_bandwidth()
     adam_seconds = ADAM_BYTES * parameters / bandwidth
-    row = windows.summary(sum(tokens[TARGET] for tokens in batches) * ranks, updates, updates * adam_seconds)
-    products_ms = row["ms_per_update"] - 1000 * adam_seconds
-    operations = sum(6 * tokens[side] * outputs * inputs for tokens in batches for side, outputs, inputs in shapes)
-    return row | {
-        "parameters": parameters,
-        "products_ms": products_ms,
-        "adam_ms": 1000 * adam_seconds,
-        "teraflops": operations / updates / products_ms / 1e9,
-        "bandwidth": bandwidth,
-    }
+    row = windows.summary(sum(tokens[TARGET] for tokens in batches), updates, updates * adam_seconds)
+    return row | {"parameters": parameters, "adam_ms": 1000 * adam_seconds, "bandwidth": bandwidth}
 
 
 def _products(shapes: Sequence[Matrix], batches: Tokens, dtype: str) -> Callable[[Tokens], None]:

@@ -18,6 +18,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     UNMODIFIED: Recipe("Unmodified"),
     "adapter": Recipe("An encoder subclass with an adapter", ("--arch", "bench_adapter_transformer")),
+    "muon": Recipe("`--optimizer muon`", ("--optimizer", "muon")),
     "layerdrop": Recipe("LayerDrop 0.1", ("--encoder-layerdrop", "0.1", "--decoder-layerdrop", "0.1")),
     "multi-epoch": Recipe(
         "`translation_multi_simple_epoch`",

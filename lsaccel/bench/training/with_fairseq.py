@@ -1,102 +1,124 @@
-"""Words per second of `fairseq-train`'s own loop and data loader: stock, stock with fused Adam, or lsaccel.
-
-A worker serves one of them, because `--user-dir lsaccel` changes fairseq for the whole process.
-"""
+"""`fairseq-train`'s own loop and data loader, stock or with lsaccel. Each `measure` is a worker's task."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import json
+import logging
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch._dynamo  # building any optimizer imports it, and here that is paid once for all workers
 
 import fairseq_cli.train  # isort: skip (before fairseq, which would silence its log)
 from fairseq import options, tasks, utils
 from fairseq.dataclass.initialize import add_defaults
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
-from fairseq.logging import metrics
-from fairseq.optim import adam
+from fairseq.logging import progress_bar
 from fairseq.trainer import Trainer
 
-from lsaccel.bench.harness import timing
+from lsaccel.bench.harness import timing, turn
 from lsaccel.bench.training import recipe_code  # noqa: F401 (it registers the recipes' classes)
 from lsaccel.bench.training.batches import batches_for, representative
 from lsaccel.bench.training.corpus import SIDES
 from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED, recipe_flags
-from lsaccel.bench.training.workload import SMOOTHING, Cell, Timing
-from lsaccel.engine.graphs.capture import capturer_for
+from lsaccel.bench.training.workload import COLD, FIRST_UPDATES, SMOOTHING, Cell
+from lsaccel.fairseq_ext import activate
 from lsaccel_startup.fairseq_repairs import strip_weight_copies
 from lsaccel_startup.fairseq_repairs.patching import replaced
 
 _MOST_BATCHES_A_SECOND = 2000
-_STOCK_REHEARSAL_TOKENS = 512
-
-
-class TorchFusedAdam(torch.optim.AdamW):
-    """Takes the place of Apex's FusedAdam, and like it unscales the gradients as it goes."""
-
-    supports_flat_params = supports_step_with_scale = True
-    grad_scale: torch.Tensor | None = None
-
-    def __init__(self, params: Any, betas: Any, **settings: Any) -> None:
-        super().__init__(params, betas=tuple(betas), fused=True, **settings)
-
-    def step(self, closure: Any = None, scale: Any = 1.0) -> Any:  # type: ignore[override]
-        if torch.is_tensor(scale):
-            self.grad_scale = scale.float()
-        else:
-            self.grad_scale = None if scale == 1.0 else torch.full((), scale, device=timing.device())
-        return super().step(closure)
-
-
-def rehearse(cell: Cell) -> None:
-    batches_for(cell)
-    # lsaccel's choice of kernels may depend on the batch size. Stock only has libraries to load.
-    tokens = cell.max_tokens if cell.fused else min(cell.max_tokens, _STOCK_REHEARSAL_TOKENS)
-    brief = cell._replace(model=cell.model.shallow(), max_tokens=tokens, update_freq=1, timing=Timing(0, 1, 1))
-    _rehearse_once(brief._replace(try_cudnn_attention=False))
-
-
-@functools.cache
-def _rehearse_once(cell: Cell) -> None:
-    measure(cell)
+# The updates before the log counts, and those of a logged interval. Stock is slow, and has no graphs to capture.
+_LOGGED, _STOCKS_LOGGED, _CPUS_LOGGED = (240, 30), (8, 8), (1, 1)
 
 
 def measure(cell: Cell) -> dict[str, Any]:
-    """Stock is given the better of cuDNN attention off, and on with every shape seen before."""
-    choices = [True] if cell.fused else [False, *[True] * (cell.try_cudnn_attention and timing.on_gpu())]
+    """Goes round a few batches. Stock is given the better of cuDNN attention off, and on with every shape seen."""
+    task, cfg = set_up(training_flags(cell))
+    batches = batches_for(cell)
+    timing.start_device()
+    turn.claim(cell.gib)
+    trainer = build_trainer(task, cfg)
     rows = []
-    for cudnn in choices:
+    for cudnn in [False, True] if cell.try_cudnn_attention and timing.on_gpu() and not cell.fused else [False]:
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
-        rows.append(_train(cell) | ({} if cell.fused else {"cudnn_attention": cudnn}))
-        timing.release_memory()
-    best = max(rows, key=lambda row: row["words_per_second"])
-    return best | ({"with_cudnn_off_and_on": [row["words_per_second"] for row in rows]} if len(rows) > 1 else {})
+        rows.append(_go_round(cell, trainer, batches.sentences) | {"cudnn_attention": cudnn})
+    if cell.fused and cell.recipe == UNMODIFIED and trainer.whole_step() is None:
+        raise RuntimeError("lsaccel did not run its fused step")
+    parameters = sum(parameter.numel() for parameter in trainer.get_model().parameters())
+    return max(rows, key=lambda row: row["words_per_second"]) | {"parameters": parameters}
 
 
-def training_flags(cell: Cell) -> tuple[str, ...]:
-    """The arguments of `fairseq-train`, less those that `build_trainer` sets: parsing takes over a second."""
+def measure_logged(cell: Cell) -> dict[str, Any]:
+    """The `wps` in the log, on the epoch's shuffled batches."""
+    warm_up, interval = _CPUS_LOGGED if not timing.on_gpu() else _LOGGED if cell.fused else _STOCKS_LOGGED
+    task, cfg = set_up([*training_flags(cell), "--log-interval", str(interval)])
+    timing.start_device()
+    turn.claim(cell.gib)
+    trainer, rates = build_trainer(task, cfg), dict[int, float]()
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.name == "train_inner":
+            logged = json.loads(record.getMessage())
+            rates[int(logged["num_updates"])] = float(logged["wps"])
+        return True
+
+    def after_update(samples: Sequence[Any], skipped: bool) -> bool:
+        if trainer.get_num_updates() == warm_up and not skipped:
+            turn.take()
+        return trainer.get_num_updates() >= warm_up + cell.timing.repeats * interval + interval
+
+    progress_bar.logger.addFilter(note)
+    progress_bar.logger.setLevel(logging.INFO)
+    run_loop(trainer, trainer.get_train_iterator(1, load_dataset=False), after_update)
+    # The interval that begins with the turn also holds the wait for it.
+    return timing.speeds([rate for update, rate in rates.items() if update > warm_up + interval])
+
+
+def measure_start(cell: Cell) -> dict[str, Any]:
+    """The wall time from building the model to the end of the first updates, with caches that are its own."""
+    os.environ.update(LSACCEL_CACHE_DIR=str(Path("cache").resolve()), CUDA_CACHE_PATH=str(Path("cuda").resolve()))
+    task, cfg = set_up(training_flags(cell))
+    updates = FIRST_UPDATES if timing.on_gpu() else 2
+
+    def first_updates() -> None:
+        trainer = build_trainer(task, cfg)
+        epoch = trainer.get_train_iterator(1, load_dataset=False)
+        run_loop(trainer, epoch, lambda *_: trainer.get_num_updates() >= updates)
+        timing.synchronize()
+
+    turn.claim(cell.gib)
+    if cell.fused and cell.system != COLD:
+        earlier = multiprocessing.Process(target=first_updates)
+        earlier.start()
+        earlier.join()
+        if earlier.exitcode:
+            raise RuntimeError("the run that was to fill the kernel cache failed")
+    timing.start_device()
+    turn.take()
+    began = time.monotonic()
+    first_updates()
+    return {"seconds": time.monotonic() - began, "updates": updates}
+
+
+def training_flags(cell: Cell) -> list[str]:
+    """The arguments of `fairseq-train`."""
     model = cell.model
-    sizes = {"embed-dim": model.width, "ffn-embed-dim": model.hidden, "attention-heads": model.heads}
     flags: list[Any] = [
-        *(cell.data, "--arch", model.arch),
-        *(f"--{side}-{name}={size}" for side in ("encoder", "decoder") for name, size in sizes.items()),
-        *(
-            "--dropout",
-            model.dropout,
-            "--attention-dropout",
-            model.inner_dropout,
-            "--activation-dropout",
-            model.inner_dropout,
-        ),
+        *(cell.data, "--arch", model.arch, *model.fairseq_flags(), "--dropout", model.dropout),
+        *("--attention-dropout", model.inner_dropout, "--activation-dropout", model.inner_dropout),
+        *("--max-tokens", cell.max_tokens, "--update-freq", cell.update_freq),
         *(f"--{side}-normalize-before" for side in ("encoder", "decoder") if model.pre_norm),
         *("--criterion", "label_smoothed_cross_entropy", "--label-smoothing", SMOOTHING),
         *("--optimizer", "adam", "--adam-betas", "(0.9,0.98)"),
         *("--lr", 5e-4, "--lr-scheduler", "inverse_sqrt", "--warmup-updates", 4000),
-        *("--distributed-world-size", cell.world_size, "--log-format", "simple", "--no-save", "--disable-validation"),
+        *("--distributed-world-size", cell.world_size, "--log-format", "json", "--no-save", "--disable-validation"),
     ]
     flags += recipe_flags(cell.recipe, *SIDES)
     if cell.precision == "fp16" and "--amp" not in flags:
@@ -104,101 +126,70 @@ def training_flags(cell: Cell) -> tuple[str, ...]:
     elif cell.precision == "bf16":
         flags += ["--bf16"]
     flags += ["--user-dir", "lsaccel"] if cell.fused else ["--use-old-adam"]  # even if Apex is there
-    return tuple(map(str, flags + ["--lsaccel-fp8"] * cell.fp8))
+    return list(map(str, flags + ["--lsaccel-fp8"] * cell.fp8))
 
 
-@functools.cache
-def _configuration(flags: tuple[str, ...]) -> tuple[Any, Any]:
+def set_up(flags: Sequence[str]) -> tuple[Any, Any]:
+    """The task, with its training set, and the configuration."""
     if "--user-dir" in flags:  # fairseq looks for this flag in `sys.argv` before it makes its parser
-        from lsaccel.fairseq_ext import activate
-
         activate()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # with it, stock pays much for each new shape of batch
     args = options.parse_args_and_arch(options.get_training_parser(), list(flags))
     args.tpu = False  # stock takes --bf16 to mean a TPU
-    cfg = convert_namespace_to_omegaconf(args)
-    add_defaults(cfg)
+    add_defaults(cfg := convert_namespace_to_omegaconf(args))
     if torch.distributed.is_initialized():
-        cfg.distributed_training.distributed_rank = cfg.distributed_training.device_id = torch.distributed.get_rank()
+        cfg.distributed_training.distributed_rank = torch.distributed.get_rank()
+        cfg.distributed_training.device_id = int(os.environ["LOCAL_RANK"])
     cfg.checkpoint.save_dir = str(Path.cwd())
     task = tasks.setup_task(cfg.task)
     task.load_dataset("train")
-    return cfg, task
+    return task, cfg
 
 
-def build_trainer(cell: Cell) -> Any:
-    """A new model and optimizer, so that a cell owes nothing to the one before it."""
-    cfg, task = _configuration(training_flags(cell))
-    cfg.model.encoder_layers, cfg.model.decoder_layers = cell.model.encoder_layers, cell.model.decoder_layers
-    cfg.dataset.max_tokens, cfg.optimization.update_freq = cell.max_tokens, [cell.update_freq]
-    cfg.optimization.max_update = 0
-    metrics.reset()
+def build_model(task: Any, cfg: Any) -> Any:
     utils.set_torch_seed(cfg.common.seed)
     with timing.device():  # initialising on the CPU would take seconds
         model = task.build_model(cfg.model)
-    if not cell.fused:
-        strip_weight_copies(model)
-    trainer = Trainer(cfg, task, model, task.build_criterion(cfg.criterion))
-    with replaced(adam, "Adam", TorchFusedAdam) if cell.system == "fused-adam" else contextlib.nullcontext():
-        trainer.lr_step(1)  # builds the optimizer
+    return model if cfg.common.user_dir else strip_weight_copies(model)
+
+
+def build_trainer(task: Any, cfg: Any) -> Any:
+    trainer = Trainer(cfg, task, build_model(task, cfg), task.build_criterion(cfg.criterion))
+    trainer.lr_step(1)  # builds the optimizer
     return trainer
 
 
-def _train(cell: Cell) -> dict[str, Any]:
-    batches = batches_for(cell)
-    windows = timing.Windows(cell.timing)
-    trainer = build_trainer(cell)
-    watch = _Watch(cell, trainer, windows)
-    epoch = _epoch_of(batches.sentences, cell, trainer)
-    # The trainer resets the peak at every update, which would leave only the last one's.
-    with replaced(torch.cuda, "reset_peak_memory_stats", lambda: None), replaced(trainer, "train_step", watch):
-        fairseq_cli.train.train(trainer.cfg, trainer, trainer.task, epoch)
-    _stop_loader(epoch)
-    if not windows.done:
-        raise RuntimeError("the batches ran out before the last repeat")
-    words = watch.words * cell.world_size if RECIPES[cell.recipe].own_task else batches.words
-    row = windows.summary(words, cell.updates_per_pass) | windows.memory()
-    row |= {} if RECIPES[cell.recipe].own_task else {"padding": batches.padding}
-    row |= {"parameters": sum(p.numel() for p in trainer.get_model().parameters())}
-    row |= {"optimizer": type(trainer.optimizer.optimizer).__name__}
-    if cell.fused:
-        if (cell.recipe == UNMODIFIED and trainer.whole_step() is None) or (
-            timing.on_gpu() and not watch.capture_seconds
-        ):
-            raise RuntimeError("lsaccel did not run its fused step")
-        row["capture_seconds"] = watch.capture_seconds
-    return row
+def run_loop(trainer: Any, epoch: Any, after_update: Callable[[Sequence[Any], bool], bool]) -> None:
+    """Trains until `after_update` returns true. It gets an update's batches, and whether an overflow skipped it."""
+    train_step, settings = trainer.train_step, trainer.cfg.optimization
 
-
-class _Watch:
-    """Stands between the loop and `train_step`, tells the windows of each pass, and ends the run."""
-
-    def __init__(self, cell: Cell, trainer: Any, windows: timing.Windows) -> None:
-        self._cell, self._trainer, self._windows = cell, trainer, windows
-        self._train_step = trainer.train_step
-        self._updates, self._skipped, self.capture_seconds = 0, False, 0.0
-        self._capture_began = self._seconds_of_capture()
-        self.words = 0  # of one pass
-
-    def __call__(self, samples: list[Any]) -> Any:
-        if self._updates < self._cell.updates_per_pass:
-            self.words += sum(map(_words_in, samples))
-        log = self._train_step(samples, raise_oom=True)
-        self._skipped |= log is None  # an overflow
-        self._updates += 1
-        if self._updates % self._cell.updates_per_pass == 0:
-            self._windows.end_pass(disturbed=self._captured() or self._skipped)
-            self._skipped = False
-            if self._windows.done:
-                self._trainer.cfg.optimization.max_update = 1
+    def watched_step(samples: list[Any]) -> Any:
+        log = train_step(samples, raise_oom=True)
+        if after_update(samples, log is None):
+            settings.max_update = 1
         return log
 
-    def _captured(self) -> bool:
-        before, self.capture_seconds = self.capture_seconds, self._seconds_of_capture() - self._capture_began
-        return self.capture_seconds != before
+    settings.max_update = 0
+    # The trainer resets the peak at every update, which would leave only the last one's.
+    with replaced(torch.cuda, "reset_peak_memory_stats", lambda: None), replaced(trainer, "train_step", watched_step):
+        while not settings.max_update:
+            fairseq_cli.train.train(trainer.cfg, trainer, trainer.task, epoch)
 
-    def _seconds_of_capture(self) -> float:
-        capturer = capturer_for(self._trainer.device) if self._cell.fused else None
-        return 0.0 if capturer is None else capturer.seconds
+
+def _go_round(cell: Cell, trainer: Any, sentences: list[np.ndarray]) -> dict[str, Any]:
+    windows, words, skips = timing.Windows(cell.timing, cell.fused), list[int](), list[bool]()
+
+    def after_update(samples: Sequence[Any], skipped: bool) -> bool:
+        words.append(sum(map(_words_in, samples)))
+        skips.append(skipped)
+        if len(words) % cell.updates_per_pass == 0:
+            windows.end_pass(any(skips[-cell.updates_per_pass :]))
+        return windows.done
+
+    run_loop(trainer, _epoch_of(sentences, cell, trainer), after_update)
+    a_pass = sum(words[: cell.updates_per_pass]) * cell.world_size
+    a_pass = a_pass if RECIPES[cell.recipe].own_task else batches_for(cell).words
+    return windows.summary(a_pass, cell.updates_per_pass) | {"capture_seconds": windows.capture_seconds}
 
 
 def _words_in(sample: dict[str, Any]) -> int:
@@ -226,10 +217,3 @@ def _epoch_of(sentences: list[np.ndarray], cell: Cell, trainer: Any) -> Any:
         epoch.batch_sampler = epoch.frozen_batches  # some tasks would otherwise draw new ones as the epoch begins
     epoch.disable_shuffling = True
     return epoch
-
-
-def _stop_loader(epoch: Any) -> None:
-    """fairseq's buffering thread would keep an unfinished epoch's loader process alive."""
-    loader = getattr(getattr(epoch, "dataloader", None), "_iterator", None)
-    if loader is not None:
-        loader._shutdown_workers()

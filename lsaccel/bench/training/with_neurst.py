@@ -128,18 +128,3 @@ def _speeds(marks: list[list[float]], batches: int) -> dict[str, Any]:
 
 def _format_speed(row: dict[str, Any]) -> str:
     return "out of memory" if row["words_per_second"] is None else f"{row['words_per_second']:,.0f}"
-
-
-def format_table(rows: Sequence[dict[str, Any]]) -> str:
-    """Words per second as Markdown. The speed-up is the faster fused run over the faster stock run."""
-    variants = list(dict.fromkeys(row["variant"] for row in rows))
-    lines = [["Batch tokens", *variants, "Speed-up"], ["---"] * (len(variants) + 2)]
-    for tokens, group in itertools.groupby(rows, lambda row: row["max_tokens"]):
-        runs = list(group)
-        stock, fused = (
-            max((run["words_per_second"] or 0 for run in runs if run["variant"].startswith(family)), default=0)
-            for family in ("stock", "lsaccel")
-        )
-        lines.append([f"{tokens:,}", *map(_format_speed, runs), f"{fused / stock:.2f}" if stock and fused else ""])
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return f"Words per second on {rows[0]['device']}, TensorFlow {rows[0]['tensorflow']}\n\n{table}"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from lsaccel.bench.harness import timing
+from lsaccel.bench.harness import timing, turn
 from lsaccel.bench.kernels.torch_attention import attend, fastest_backend
 from lsaccel.bench.training.batches import batches_for
 from lsaccel.bench.training.workload import SMOOTHING, Cell, Model
@@ -35,33 +35,21 @@ def shape_for(cell: Cell) -> Shape:
     return Shape(max(1, round(batches.words / len(batches.tokens) / target)), source, target)
 
 
-def rehearse(cell: Cell) -> None:
-    with timing.capturable():
-        Training(cell._replace(model=cell.model.shallow(), update_freq=1)).update()
-    timing.release_memory()
-
-
 def measure(cell: Cell) -> dict[str, Any]:
     with timing.capturable():
-        row = _train(cell)
-    timing.release_memory()
-    return row
-
-
-def _train(cell: Cell) -> dict[str, Any]:
-    windows = timing.Windows(cell.timing)
-    training = Training(cell)
-    training.update()
-    timing.release_memory()
-    timing.run_passes(*timing.recorded(training.update), windows)  # type: ignore[call-arg,arg-type]
+        turn.claim(cell._replace(model=cell.model.shallow()).gib / 2)
+        Training(cell._replace(model=cell.model.shallow(), update_freq=1)).update()  # compiles, in little memory
+        timing.release_memory()
+        turn.claim(cell.gib)
+        training = Training(cell)
+        training.update()
+        windows = timing.Windows(cell.timing)
+        timing.run_passes(timing.recorded(training.update)[0], windows)
     if not training.loss.isfinite():
         raise RuntimeError("the loss is not finite, so the times would not be those of real training")
     shape = training.shape
-    words = shape.sentences * shape.target_length * cell.update_freq * cell.world_size
     return {
-        **windows.summary(words, 1),
-        **windows.memory(),
-        "padding": 0.0,
+        **windows.summary(shape.sentences * shape.target_length * cell.update_freq, 1),
         "parameters": sum(weight.numel() for weight in training.weights),
         "shape": list(shape),
         "attention_backend": training.backend,

@@ -7,24 +7,20 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from lsaccel.bench.harness.workers import Task
 from lsaccel.bench.training.recipes import UNMODIFIED
 from lsaccel.errors import UserError
 
-SYSTEMS = {
-    "stock": "stock fairseq",
-    "fused-adam": "stock + fused Adam",
-    "pytorch": "plain PyTorch",
-    "lsaccel": "lsaccel",
-    "limit": "limit",
-}
-FP8_SYSTEMS = {"lsaccel-fp8": "lsaccel, FP8", "limit-fp8": "limit, FP8"}  # measured only when named
-ALL_SYSTEMS = SYSTEMS | FP8_SYSTEMS
+SYSTEMS = ("stock", "pytorch", "lsaccel", "limit")
+FP8_SYSTEMS = ("lsaccel-fp8", "limit-fp8")  # measured only when named
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 COMPILE_MODES = ("static", "dynamic", "off")
 GRID_MODELS = ("6e6d", "12e12d", "24e24d")
 GRID_TOKENS = (512, 1024, 2048, 4096, 8192, 15000)
 VOCABULARY = 32768
 SMOOTHING = 0.1
+FIRST_UPDATES = 200
+COLD = "lsaccel-cold"  # lsaccel with an empty kernel cache
 
 
 class Model(NamedTuple):
@@ -49,6 +45,9 @@ class Model(NamedTuple):
         sizes = {"embed_dim": self.width, "ffn_embed_dim": self.hidden, "attention_heads": self.heads}
         depths = {"encoder_layers": self.encoder_layers, "decoder_layers": self.decoder_layers}
         return depths | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+
+    def fairseq_flags(self) -> list[str]:
+        return [f"--{name.replace('_', '-')}={size}" for name, size in self.fairseq_sizes().items()]
 
     def parameters(self, vocabulary: int) -> int:
         norm = 2 * self.width
@@ -94,10 +93,11 @@ class Cell(NamedTuple):
     compile_mode: str = "static"
     try_cudnn_attention: bool = True
     recipe: str = UNMODIFIED
+    corpus: str = ""  # its description
 
     @property
     def fused(self) -> bool:
-        return self.system in ("lsaccel", "lsaccel-fp8")
+        return self.system in ("lsaccel", "lsaccel-fp8", COLD)
 
     @property
     def fp8(self) -> bool:
@@ -107,7 +107,18 @@ class Cell(NamedTuple):
     def updates_per_pass(self) -> int:
         return math.ceil(self.timing.batches / self.update_freq)
 
-    def key(self) -> dict[str, str | int]:
-        """What tells this cell from the others in a results file."""
-        named = ("precision", "update_freq", "vocabulary", "world_size", "max_tokens", "system", "recipe")
-        return {"model": self.model.name, **{name: getattr(self, name) for name in named}}
+    @property
+    def gib(self) -> float:
+        """About what its training takes of the card. It only decides how many cells warm up at once."""
+        layers = self.model.encoder_layers + self.model.decoder_layers
+        a_token = (12 * self.vocabulary + 48 * self.model.width * layers) * (2 if self.precision == "fp32" else 1)
+        share = (0.7 if self.fused else 1) * (2 if self.recipe in ("r-drop", "distillation") else 1)
+        return (26 * self.model.parameters(self.vocabulary) + share * a_token * self.max_tokens) / (1 << 30)
+
+    def task(self, section: str = "train") -> Task:
+        """In `train` the cell goes round a few batches. In `logged` and `start` it takes the epoch's as they come."""
+        named = ("precision", "update_freq", "vocabulary", "world_size", "corpus", "max_tokens", "recipe", "system")
+        key = {"model": self.model.name, **{name: getattr(self, name) for name in named}}
+        module = {"pytorch": "with_pytorch", "limit": "limit", "limit-fp8": "limit"}.get(self.system, "with_fairseq")
+        function = {"train": "measure", "logged": "measure_logged", "start": "measure_start"}[section]
+        return Task(section, key, f"lsaccel.bench.training.{module}:{function}", self, self.world_size > 1)

@@ -4,13 +4,30 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from lsaccel.bench.training.workload import COMPILE_MODES
+from lsaccel.bench.harness.workers import Task
+from lsaccel.bench.training import corpus as corpora
+from lsaccel.bench.training.workload import COMPILE_MODES, VOCABULARY
+from lsaccel.cli.values import positive_integer
 from lsaccel.errors import UserError
 
 Value = TypeVar("Value")
+
+# What the workers' parent imports for them all.
+FAIRSEQ = ("lsaccel.bench.training.with_fairseq",)
+TRANSFORMERS = ("lsaccel.bench.hf.worker",)
+_SEEDED_PAIRS, _CPU_PAIRS, _CPU_VOCABULARY = 28000, 2000, 1024
+
+
+class Benchmark(NamedTuple):
+    summary: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    # Refuses whatever can be refused before PyTorch has started, and names the modules to import ahead.
+    check: Callable[[argparse.Namespace], Sequence[str]]
+    plan: Callable[[argparse.Namespace, int, Path], list[Task]]  # of the number of GPUs and a scratch folder
 
 
 def list_of(convert: Callable[[str], Value]) -> Callable[[str], list[Value]]:
@@ -49,3 +66,42 @@ def refuse_flags(args: argparse.Namespace, names: Iterable[str]) -> None:
     for name in names:
         if getattr(args, name) is not None:
             raise UserError(f"--{name.replace('_', '-')} does not apply to --framework {args.framework}")
+
+
+def add_corpus(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="a binarised fairseq folder, or one with raw train.LANG files (default: seeded, news-like sentences)",
+    )
+    add("-s", "--source-lang", metavar="LANG", help="(default: a binarised folder's own, or else en)")
+    add("-t", "--target-lang", metavar="LANG", help="(default: a binarised folder's own, or else de)")
+    add("--repeat", type=positive_integer, metavar="N", help="copies of --data, so that it pads like a large corpus")
+
+
+def check_corpus(args: argparse.Namespace) -> None:
+    if (args.source_lang is None) != (args.target_lang is None):
+        raise UserError("give both --source-lang and --target-lang, or neither")
+    if args.data is None and (args.source_lang or args.repeat):
+        raise UserError("--source-lang, --target-lang and --repeat apply only to --data, which is not given")
+    if args.data is not None and not args.data.is_dir():
+        raise UserError(f"{args.data} is not a folder")
+
+
+def seeded_corpus(gpus: int, scratch: Path, vocabulary: int | None = None) -> corpora.Corpus:
+    vocabulary = vocabulary or (VOCABULARY if gpus else _CPU_VOCABULARY)
+    return corpora.seeded_corpus(scratch / "corpus", vocabulary, _SEEDED_PAIRS if gpus else _CPU_PAIRS)
+
+
+def make_corpus(args: argparse.Namespace, gpus: int, scratch: Path, vocabulary: int | None = None) -> corpora.Corpus:
+    languages = (args.source_lang, args.target_lang) if args.source_lang else None
+    if args.data is None:
+        return seeded_corpus(gpus, scratch, vocabulary)
+    if any(args.data.glob("train.*.idx")):
+        corpus = corpora.prepared_corpus(args.data, languages)
+    else:
+        pieces = min(vocabulary or (VOCABULARY if gpus else _CPU_VOCABULARY), VOCABULARY)
+        corpus = corpora.raw_corpus(args.data, languages or ("en", "de"), scratch / "corpus", pieces)
+    return corpora.repeated(corpus, args.repeat, scratch) if (args.repeat or 1) > 1 else corpus

@@ -1,1 +1,0 @@
-"""Gated linear attention beside softmax attention, by sequence length."""
