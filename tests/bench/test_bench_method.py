@@ -108,11 +108,12 @@ def test_transformer_big_has_210_million_parameters():
 @pytest.mark.parametrize("pre_norm", [True, False])
 def test_the_limit_multiplies_what_a_real_step_multiplies(cell, pre_norm):
     cell = cell._replace(model=cell.model._replace(encoder_layers=3, pre_norm=pre_norm))
-    training = pytorch_train.Training(cell)
+    training = pytorch_train.Training(cell, "math")
     with FlopCounterMode(display=False) as counter:
         training.update()
     counts = counter.get_flop_counts()["Global"]
-    tokens = [training.shape.sentences * length for length in training.shape[1:]]
+    sentences, *lengths = pytorch_train.shape_for(cell)
+    tokens = [sentences * length for length in lengths]
     expected = sum(6 * tokens[side] * rows * columns for side, rows, columns in limit.matrices(cell.model, 96))
     assert counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm] == expected
     assert sum(weight.numel() for weight in training.weights) == cell.model.parameters(96)
@@ -120,15 +121,15 @@ def test_the_limit_multiplies_what_a_real_step_multiplies(cell, pre_norm):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_plain_pytorch_updates_every_weight(cell, precision):
-    training = pytorch_train.Training(cell._replace(precision=precision, update_freq=2))
-    before = [master.detach().clone() for master in training._masters]
+    training = pytorch_train.Training(cell._replace(precision=precision, update_freq=2), "math")
+    before = [master.detach().clone() for master in training.masters]
     training.update()
-    for old, master, weight in zip(before, training._masters, training.weights, strict=True):
+    for old, master, weight in zip(before, training.masters, training.weights, strict=True):
         assert master.dtype == torch.float32 and not torch.equal(old, master)
         assert torch.equal(master.to(weight.dtype), weight)
 
 
-def test_two_layers_and_the_loss_compile_once_for_all_depths_and_sizes(cell, monkeypatch):
+def test_two_layers_and_the_loss_compile_once_for_all_depths(cell, monkeypatch):
     graphs, compile_ = [], torch.compile
 
     def backend(graph, _):
@@ -136,9 +137,8 @@ def test_two_layers_and_the_loss_compile_once_for_all_depths_and_sizes(cell, mon
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
-    cell = cell._replace(compile_mode="dynamic")
+    cell = cell._replace(compile_mode="static")
     pytorch_train.measure(cell)
-    pytorch_train.measure(cell._replace(max_tokens=256))
     assert len(graphs) == 3
 
 
