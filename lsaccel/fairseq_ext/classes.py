@@ -6,7 +6,9 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from lsaccel.engine.checks.snapshot import is_written_in
+from lsaccel.engine.checks.provenance import change_in, change_in_class, change_in_function, change_in_members
+
+_PACKAGE = "fairseq"
 
 
 def insert_class(instance: Any, fused: type) -> None:
@@ -43,15 +45,26 @@ def overridden(instance: Any, names: Iterable[str], *owners: type) -> str | None
     return None
 
 
-def patched(owner: Any, names: Iterable[str]) -> str | None:
-    """Says which of the functions `names` of a class or a module is no longer what fairseq wrote."""
-    for name in names:
-        function = getattr(owner, name, None)
-        if function is not None and not is_written_in(function, "fairseq"):
-            return f"{owner.__name__}.{name} was patched"
-    return None
+def patched(owner: Any, names: Collection[str], kept: Collection[str] = ()) -> str | None:
+    """Names a change to the functions `names` of a class or a module, or to anything that they use but `kept`."""
+    return change_in_members(_PACKAGE, owner, names, kept)
 
 
-def altered(instance: Any, names: Collection[str], *owners: type) -> str | None:
-    """Says which of the methods `names` is overridden, or patched on its class."""
-    return overridden(instance, names, *owners) or patched(instance.__class__, names)  # also through a weak proxy
+def patched_class(*kinds: type) -> str | None:
+    """As `patched`, for all the methods of these classes."""
+    return next(filter(None, (change_in_class(_PACKAGE, kind, ["add_args"]) for kind in kinds)), None)
+
+
+def patched_function(function: Any) -> str | None:
+    return change_in_function(_PACKAGE, function)
+
+
+def changed(instance: Any, stock: type, names: Collection[Any], kept: Collection[str] = ()) -> str | None:
+    """As `patched`, for methods of `stock` that a fused class stands in for. The instance's own methods count too."""
+    return change_in(_PACKAGE, instance, stock, names, kept)
+
+
+def altered(instance: Any, names: Collection[str], *owners: type, kept: Collection[str] = ()) -> str | None:
+    """As `changed`, for a caller that would not call the methods at all, and so would skip their overrides too."""
+    stock = next((kind for kind in instance.__class__.__mro__ if kind in owners), None)  # also through a weak proxy
+    return overridden(instance, names, *owners) or (None if stock is None else changed(instance, stock, names, kept))

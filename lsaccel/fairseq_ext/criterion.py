@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq import utils
-from fairseq.criterions import label_smoothed_cross_entropy
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.models import BaseFairseqModel
@@ -22,7 +21,7 @@ from lsaccel.engine.run.cross_entropy import cross_entropy
 from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.engine.torch_private import children
 from lsaccel.fairseq_ext import paths
-from lsaccel.fairseq_ext.classes import altered, patched
+from lsaccel.fairseq_ext.classes import altered, changed
 from lsaccel.fairseq_ext.model.decoder import without_extras
 from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
 from lsaccel.fairseq_ext.model.whole_step import WholeStep, hands_on_only_logits
@@ -31,7 +30,6 @@ from lsaccel.ops.cross_entropy import CORRECT, NLL, Smoothing
 PACKED_BATCH = "lsaccel_batch"
 _PAIR_INPUTS = {"src_tokens", "src_lengths", "prev_output_tokens"}
 _LANGUAGE_MODEL_INPUTS = {"src_tokens", "src_lengths"}
-_LOSS_METHODS = ("compute_loss", "get_lprobs_and_target", "compute_accuracy")
 
 Result = tuple[torch.Tensor, int, dict[str, Any]]
 
@@ -77,13 +75,13 @@ class FusedCriterion:
         if PACKED_BATCH in sample:  # hooks came after it was packed, as in the search for a NaN
             device = next(model.parameters()).device
             sample = utils.apply_to_sample(lambda tensor: tensor.to(device), sample)
-        if self._override() or softmax_obstacle(model):
+        if reason := self._override() or softmax_obstacle(model):
+            paths.left_to_stock("the loss", "time and two fp32 copies of the logits", reason)
             return self.stock.forward(self, model, sample, reduce)
         return self._from_logits(model, sample, reduce)
 
     def _override(self) -> str | None:
-        reason = self.failed_rehearsal or altered(self, _LOSS_METHODS, self.stock) or patched(self.stock, ["forward"])
-        return reason or (patched_loss() if self.stock is LabelSmoothedCrossEntropyCriterion else None)
+        return self.failed_rehearsal or changed(self, self.stock, ["forward"])
 
     def packed(self, model: Any, sample: dict[str, Any]) -> PackedBatch | None:
         inputs, target = sample["net_input"], sample["target"]
@@ -155,10 +153,6 @@ def fuse_criterion(criterion: Any) -> bool:
         if type(criterion) is fused.stock:
             criterion.__class__ = fused
     return isinstance(criterion, FusedCriterion)
-
-
-def patched_loss() -> str | None:
-    return patched(label_smoothed_cross_entropy, ["label_smoothed_nll_loss"])
 
 
 def without_prefix(target: torch.Tensor, prefix: int, pad: int) -> torch.Tensor:

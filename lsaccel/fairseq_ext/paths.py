@@ -39,12 +39,27 @@ def whole_step(device: torch.device) -> None:
 
 @functools.cache
 def stages(device: torch.device, reason: str) -> None:
-    logger.info("path: the encoder and the decoder run as stages, %s, because %s", _graphs(device), reason)
+    logger.info(
+        "path: the encoder and the decoder run as stages, %s, because %s. That costs the work on padding",
+        _graphs(device),
+        reason,
+    )
 
 
 @functools.cache
 def outside_graphs(what: str, reason: str) -> None:
     logger.warning("%s runs without CUDA graphs, which on a GPU takes up to 10 times as long: %s", what, reason)
+
+
+def layers_alone(owner: str) -> None:
+    """A converted encoder or decoder has given its own reason for calling a layer. Any other caller is the reason."""
+    if not outside_graphs.cache_info().currsize:
+        outside_graphs(owner, "it calls its layers itself")
+
+
+@functools.cache
+def left_to_stock(what: str, cost: str, reason: str) -> None:
+    logger.info("%s: left as stock, which costs %s (%s)", what, cost, reason)
 
 
 def _graphs(device: torch.device) -> str:

@@ -16,8 +16,8 @@ from fairseq.tasks import FairseqTask
 from lsaccel.engine.checks import rehearsal
 from lsaccel.engine.checks.obstacle import ObstacleLog
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext import options, paths, releases
-from lsaccel.fairseq_ext.classes import overridden
+from lsaccel.fairseq_ext import options, paths
+from lsaccel.fairseq_ext.classes import altered
 from lsaccel.fairseq_ext.criterion import FusedCriterion, fuse_criterion
 from lsaccel.fairseq_ext.model.convert import (
     fuse_model,
@@ -81,7 +81,6 @@ def wrap_prepare_for_inference(stock_prepare: Callable[..., None]) -> Callable[.
         if device.type == "cpu" and not fused_layers(model) and not options.were_chosen(cfg):
             options.report("model", False, "on a CPU stock's layers decode faster")
         elif _replace_model(cfg, model):
-            releases.warn_of_edits()
             paths.report_device(device)
         stock_prepare(model, cfg)
 
@@ -105,7 +104,7 @@ def _replace_criterion(cfg: Any, task: Any, criterion: Any) -> bool:
     options.report("criterion", reason is None, reason or "")
     if reason is None:
         # A task's own step may differentiate the loss twice, or in ways that need autograd's view of the weights.
-        obstacle = overridden(task, ["train_step"], FairseqTask)
+        obstacle = altered(task, ["train_step"], FairseqTask)
         if cfg.common.quantization_config_path is not None:
             obstacle = "--quantization-config-path replaces modules as it goes"
         criterion.configure(cfg.dataset.max_tokens, obstacle)

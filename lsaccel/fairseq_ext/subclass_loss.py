@@ -8,10 +8,10 @@ import torch
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 
 from lsaccel.engine.batch.tokens import check_ids
-from lsaccel.engine.checks.snapshot import is_written_in
+from lsaccel.engine.checks.provenance import change_in_function
 from lsaccel.engine.run.cross_entropy import cross_entropy
-from lsaccel.fairseq_ext.classes import altered, insert_class
-from lsaccel.fairseq_ext.criterion import id_range_of, patched_loss, without_prefix
+from lsaccel.fairseq_ext.classes import changed, insert_class
+from lsaccel.fairseq_ext.criterion import id_range_of, without_prefix
 from lsaccel.fairseq_ext.model.obstacles import softmax_obstacle
 from lsaccel.ops.cross_entropy import Smoothing
 
@@ -39,9 +39,8 @@ class FusedComputeLoss(LabelSmoothedCrossEntropyCriterion):
         return (
             not self.failed_rehearsal
             and isinstance(self.eps, (int, float))
-            and not altered(self, ["get_lprobs_and_target"], LabelSmoothedCrossEntropyCriterion)
-            and is_written_in(super().compute_loss, "fairseq")
-            and not patched_loss()
+            and not changed(self, LabelSmoothedCrossEntropyCriterion, ["compute_loss"])
+            and not change_in_function("fairseq", super().compute_loss)
         )
 
 

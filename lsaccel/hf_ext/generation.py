@@ -12,20 +12,24 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.generation import GenerationMode, LogitsProcessorList, StoppingCriteriaList
 
 from lsaccel.engine.checks.obstacle import Obstacle
+from lsaccel.engine.checks.provenance import change_in_class
+from lsaccel.engine.checks.snapshot import CALL
 from lsaccel.engine.params.weights import compute_dtype
 from lsaccel.hf_ext.inputs import read_ids, refuse_other_arguments
-from lsaccel.hf_ext.methods import has_stock_method
+from lsaccel.hf_ext.methods import method_obstacle
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.search_rules import rules_for
-from lsaccel.hf_ext.stacks import lent_stacks
+from lsaccel.hf_ext.stacks import lent_stacks, rehearse_before_training
 from lsaccel.hf_ext.stepping import CACHE_NAMES, SteppedCache
 
 # Transformers hands none of these to a search that stands in for its own.
 _STOCK_ONLY = ("synced_gpus", "assistant_model", "streamer", "tokenizer", "custom_generate", "cache_implementation")
 _OWN_STEPS = ("logits_processor", "stopping_criteria")
+_CACHES = (EncoderDecoderCache, DynamicCache, DynamicLayer)
 _LOOPS = {
     GenerationMode.GREEDY_SEARCH: "_sample",
     GenerationMode.SAMPLE: "_sample",
@@ -44,15 +48,18 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> object:
         if model.training:
             raise Obstacle("the model is in training mode, so it has dropout; call model.eval()")
         for name in ("prepare_inputs_for_generation", *_LOOPS.values()):
-            if not has_stock_method(model, name, runner.family.model_class):
-                raise Obstacle(f"the model has a {name} method of its own")
+            if reason := method_obstacle(model, name, runner.family.model_class, kept=CALL):
+                raise Obstacle(reason)
+        if reason := next(filter(None, (change_in_class("transformers", kind) for kind in _CACHES)), None):
+            raise Obstacle(reason)
+        rehearse_before_training(runner)
         runner.check_whole_model()
         own_steps = next((name for name in _OWN_STEPS if kwargs.get(name)), None)
         returns_cache = runner.family.returns_cache(model, args[0] if args else kwargs.get(model.main_input_name))
         with runner.generating, lent_stacks(model):
             return stock(**kwargs | {"custom_generate": functools.partial(_decode, runner, own_steps, returns_cache)})
-    except Obstacle as reason:
-        runner.warn_once("this call of generate", reason)
+    except Obstacle as obstacle:
+        runner.warn_once("this call of generate", obstacle)
     return stock(**kwargs)
 
 
@@ -76,6 +83,9 @@ def _decode(
         if own_steps or config.return_dict_in_generate:
             raise Obstacle(f"it is given {own_steps or 'return_dict_in_generate'}")
         refuse_other_arguments(model_kwargs, _MODEL_ARGUMENTS)
+        for step in (logits_processor, stopping_criteria, *logits_processor, *stopping_criteria):
+            if change := change_in_class("transformers", type(step)):
+                raise Obstacle(change)
         return _search(runner, input_ids, [*logits_processor, *stopping_criteria], config, model_kwargs)
     except Obstacle as reason:
         runner.warn_once("the search in this call of generate", reason)

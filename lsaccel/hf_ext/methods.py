@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 
-from lsaccel.engine.checks.snapshot import is_written_in
+from lsaccel.engine.checks.provenance import change_in
 
 
 class _Method(functools.partial):
@@ -33,10 +33,20 @@ def is_replaced(module: torch.nn.Module, name: str) -> bool:
 
 
 def has_stock_method(module: torch.nn.Module, name: str, stock_class: type) -> bool:
-    """Whether the method does what `stock_class`'s does, apart from lsaccel's engine and Accelerate's autocast."""
+    """Whether the method is `stock_class`'s, apart from lsaccel's engine and Accelerate's autocast."""
     stock, method = getattr(stock_class, name), vars(module).get(name)
     if getattr(method, "__globals__", {}).get("__name__", "").startswith("accelerate."):
         method = vars(module).get(f"_original_{name}", method)
-    own = method is None or isinstance(method, _Method)
-    inherited = getattr(type(module), name) is stock and is_written_in(stock, "transformers")
-    return inherited and (own or getattr(method, "__func__", None) in (stock, inspect.unwrap(stock)))
+    own = (
+        method is None
+        or isinstance(method, _Method)
+        or getattr(method, "__func__", None) in (stock, inspect.unwrap(stock))
+    )
+    return own and getattr(type(module), name) is stock
+
+
+def method_obstacle(module: torch.nn.Module, name: str, stock_class: type, kept: Collection[str] = ()) -> str | None:
+    """Why the method would not do what the release's does. A rehearsal vouches for a `forward` of no known release."""
+    if not has_stock_method(module, name, stock_class):
+        return f"{type(module).__name__} has a {name} method of its own"
+    return change_in("transformers", module, stock_class, [name], kept, rehearsed=name == "forward")

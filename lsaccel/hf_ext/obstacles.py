@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from types import FunctionType
 
 import torch
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lsaccel.blocks.model import Model
 from lsaccel.engine import torch_private
 from lsaccel.engine.checks.obstacle import Obstacle
-from lsaccel.engine.checks.snapshot import alteration, is_sharded, is_written_in
+from lsaccel.engine.checks.provenance import change_in, change_in_function
+from lsaccel.engine.checks.snapshot import alteration, is_sharded
 from lsaccel.engine.params.layout import parameter_groups
 from lsaccel.hf_ext import wrapping
 from lsaccel.hf_ext.families import NAMES, family_of
 from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
-from lsaccel.hf_ext.methods import has_stock_method
+from lsaccel.hf_ext.methods import has_stock_method, method_obstacle
 from lsaccel.hf_ext.sharding import built_class, first_unreachable, is_sharding_hook
 
 logger = logging.getLogger("lsaccel")
@@ -59,8 +60,8 @@ def model_obstacle(model: torch.nn.Module) -> str | None:
 
 def head_obstacle(model: PreTrainedModel, family: Family) -> str | None:
     """As `model_obstacle`, for what lies around the stacks: the model's own `forward`, and its projection."""
-    if not has_stock_method(model, "forward", family.model_class):
-        return f"{type(model).__name__} has a forward method of its own"
+    if reason := method_obstacle(model, "forward", family.model_class):
+        return reason
     for wrapper in family.wrappers(model):
         if reason := _module_obstacle(wrapper, family):
             return f"its {type(wrapper).__name__} {reason}"
@@ -107,6 +108,8 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
         return f"it has a {type(stack).__name__} in place of stock's encoder or decoder"
     if not has_stock_method(stack, "forward", type(stack)):
         return "the forward method of its encoder or decoder was replaced, as a device_map does"
+    if reason := change_in("transformers", stack, built_class(stack), ["forward"], rehearsed=True):
+        return reason
     modules = described_modules(model, family, stack)
     exempt, layers = {stack, *wrapping.own_parts(modules.values())}, family.layers(stack)
     if is_sharded(model):
@@ -122,9 +125,10 @@ def _stack_obstacle(model: torch.nn.Module, family: Family, stack: PreTrainedMod
             return "its gradient checkpointing offloads activations"
     if not layers:
         return "its encoder or decoder has no layers"
-    attention = ALL_ATTENTION_FUNCTIONS.get(implementation := attention_implementation(stack))
-    if attention is not None and not is_written_in(attention, "transformers"):
-        return f"its attention, {implementation}, is not one of transformers' own"
+    implementation = attention_implementation(stack)
+    for function in (table.get(implementation) for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)):
+        if function is not None and (reason := change_in_function("transformers", function, rehearsed=True)):
+            return f"its attention, {implementation}, is not transformers' own: {reason}"
     if getattr(stack.config, "is_causal", None) is not None:
         return "its configuration sets is_causal"
     return family.obstacle(stack) or _description_obstacle(family, stack)
@@ -144,12 +148,7 @@ def _module_obstacle(module: torch.nn.Module, family: Family, path: str = "") ->
     kind = built_class(module)
     if wrapping.is_known(module):
         return wrapping.layer_obstacle(path, module) or alteration(module, kind.__module__.partition(".")[0])
-    if kind.__module__ in family.stock_files:
-        for name, member in vars(kind).items():
-            is_method = isinstance(member, (FunctionType, staticmethod)) and not name.startswith("__")
-            if is_method and (name in vars(module) or not is_written_in(member, "transformers")):
-                return f"has a patched {name} method"
-    elif kind not in (*_PLAIN_MODULES, *family.torch_modules, *ACTIVATIONS):
+    if kind.__module__ not in family.stock_files and kind not in (*_PLAIN_MODULES, *family.torch_modules, *ACTIVATIONS):
         return f"is a {kind.__name__}, and the engine has only stock's modules"
     return alteration(module, "transformers")
 

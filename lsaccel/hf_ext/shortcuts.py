@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import accelerate.optimizer
 import torch
 
+from lsaccel.engine.checks.provenance import change_in_members
 from lsaccel.engine.checks.snapshot import transient
 from lsaccel.engine.torch_private import members
 
@@ -36,7 +37,8 @@ class _Contents:
 
 
 def train(model: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
-    if model.training is mode and set(map(_TRAINING, _contents(model, with_parameters=False).modules)) == {mode}:
+    idle = model.training is mode and not change_in_members("transformers", type(model), ["train"])
+    if idle and set(map(_TRAINING, _contents(model, with_parameters=False).modules)) == {mode}:
         return model
     return type(model).train(model, mode)
 

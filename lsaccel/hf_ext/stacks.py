@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPa
 from transformers.utils import ModelOutput
 
 from lsaccel.engine.batch.packing import Packing
+from lsaccel.engine.checks import provenance
 from lsaccel.engine.torch_private import active_data_parallel_group
 from lsaccel.hf_ext.families.family import Source
 from lsaccel.hf_ext.inputs import (
@@ -68,9 +69,14 @@ def lent_stacks(model: PreTrainedModel) -> Iterator[None]:
 
 
 def rehearse_before_training(runner: Runner) -> None:
-    """Ranks decide together only inside DistributedDataParallel. Elsewhere the others may never come here."""
+    """Ranks decide together only inside DistributedDataParallel. Elsewhere the others may never come here.
+
+    Code of no known release is rehearsed before inference too, since nothing else vouches for it.
+    """
     if runner.model.training and torch.is_grad_enabled():
         rehearse(runner, fused_forward, None, active_data_parallel_group())
+    elif provenance.unknown_code:
+        rehearse(runner, fused_forward, None)
 
 
 def named_arguments(module_class: type, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, object]:

@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader
 from transformers.trainer_pt_utils import LabelSmoother
 
 from lsaccel.engine.batch.host_copies import send
+from lsaccel.engine.checks.obstacle import Obstacle
+from lsaccel.engine.checks.provenance import change_in, change_in_members
 from lsaccel.engine.checks.snapshot import is_sharded
 from lsaccel.engine.params.delivery import loss_is_private
 from lsaccel.engine.params.flat import flatten_by_type, weights_of
@@ -47,6 +49,10 @@ Inputs = dict[str, torch.Tensor]
 _SHARDING_LAUNCHES = (DistributedType.FSDP, DistributedType.DEEPSPEED)
 _KNOWN_LAUNCHES = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU, *_SHARDING_LAUNCHES)
 _BUCKET_MB = 25  # DistributedDataParallel's
+_STILL_CALLED = (
+    *("compute_loss", "compute_loss_context_manager", "compute_loss_func", "label_smoother"),
+    *("_prepare_inputs", "_get_num_items_in_batch"),
+)
 _SKIPPED = "skipped_updates"
 _GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
@@ -219,7 +225,7 @@ class Trainer(transformers.Trainer):
     def _prepare_input(self, data: object) -> object:
         if self._runner is not None and isinstance(data, torch.Tensor) and data.is_cpu:
             data = send(data, self.args.device)
-            if not self.is_deepspeed_enabled:  # under which stock also casts it
+            if not (self.is_deepspeed_enabled or self._was_changed("_prepare_input")):  # DeepSpeed's is also cast
                 return data
         return super()._prepare_input(data)
 
@@ -267,7 +273,8 @@ class Trainer(transformers.Trainer):
         self._lend_forward()
         if self._runner is None or self._sharded:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        if prediction_loss_only and "labels" in inputs and not self._overrides("compute_loss"):
+        own_code = self._overrides("compute_loss") or self._was_changed("prediction_step")
+        if prediction_loss_only and "labels" in inputs and not own_code:
             inputs = self._prepare_inputs(inputs)
             with torch.no_grad(), self.compute_loss_context_manager():
                 loss = self._fused_loss(model, inputs, self._get_num_items_in_batch([inputs], self.args.device))
@@ -289,6 +296,9 @@ class Trainer(transformers.Trainer):
                 raise NotFusedError("another of the trainer's base classes has a compute_loss of its own")
             if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
                 raise NotFusedError("the trainer has a label smoother of its own")
+            smoothing = None if smoother is None else change_in_members("transformers", LabelSmoother, ["__call__"])
+            if change := self._change_in("compute_loss") or smoothing:
+                raise Obstacle(change)
             check_wrappers(self.model, inputs)
             if getattr(model, "_orig_mod", model) is self.model and not self._sharded:
                 with self.accelerator.autocast():
@@ -324,7 +334,12 @@ class Trainer(transformers.Trainer):
         return loss if items is None else loss * (labels != IGNORED).sum() / items
 
     def floating_point_ops(self, inputs: Inputs) -> int:
-        if self._runner is None or not self.is_in_train or self.model.main_input_name not in inputs:
+        if (
+            self._runner is None
+            or not self.is_in_train
+            or self.model.main_input_name not in inputs
+            or self._was_changed("floating_point_ops")
+        ):
             return super().floating_point_ops(inputs)
         # Stock walks through the whole model for this, at every step.
         return 6 * inputs[self.model.main_input_name].numel() * self._layer_parameters
@@ -359,7 +374,8 @@ class Trainer(transformers.Trainer):
         """The gradients' coming norm if the optimizer will clip them, and else None."""
         if (optimizer := self._fused_optimizer()) is None:
             return None
-        if any(_reads_gradients(callback) for callback in self.callback_handler.callbacks):
+        changed = self._was_changed("_clip_grad_norm") or self._was_changed("_get_grad_norm")
+        if changed or any(_reads_gradients(callback) for callback in self.callback_handler.callbacks):
             optimizer.clip_next_step(torch.inf, self.args.device)  # it still skips gradients that are not finite
             return None
         return optimizer.clip_next_step(max_norm, self.args.device)
@@ -376,7 +392,19 @@ class Trainer(transformers.Trainer):
     def _overrides(self, method: str) -> bool:
         """Whether anyone's code but stock's and this class's runs in the method, before ours or after it."""
         first, following = (getattr(getattr(each, method), "__func__", None) for each in (self, super()))
-        return first is not getattr(Trainer, method) or following is not getattr(transformers.Trainer, method)
+        inherited = first is getattr(Trainer, method) and following is getattr(transformers.Trainer, method)
+        return not inherited or self._change_in(method) is not None
+
+    def _change_in(self, method: str) -> str | None:
+        """Names an edit or a patch of one of stock's methods, or of what it uses and this class does not."""
+        stock = transformers.Seq2SeqTrainer if isinstance(self, transformers.Seq2SeqTrainer) else transformers.Trainer
+        return change_in("transformers", self, stock, [method], [name for name in _STILL_CALLED if name != method])
+
+    def _was_changed(self, method: str) -> bool:
+        """Whether a method has been changed, so that this class must not skip it. Warns of that once."""
+        if (change := self._change_in(method)) is not None and self._runner is not None:
+            self._runner.warn_once(f"the trainer's {method}", change)
+        return change is not None
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):

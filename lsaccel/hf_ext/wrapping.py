@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from lsaccel.engine.checks.obstacle import Obstacle
-from lsaccel.engine.checks.snapshot import has_own_hooks, is_written_in
+from lsaccel.engine.checks.provenance import change_in_function
+from lsaccel.engine.checks.snapshot import has_own_hooks
 from lsaccel.engine.torch_private import address
 
 # With LoRA, these pass every call on to the model inside them.
@@ -66,7 +67,7 @@ def check_wrappers(model: torch.nn.Module, inputs: Collection[str]) -> None:
     for wrapper in wrappers_of(model):
         patch = vars(wrapper).get("_original_forward", vars(wrapper).get("forward"))  # the first is Accelerate's
         stock = patch is None or getattr(patch, "__func__", None) is type(wrapper).forward
-        if has_own_hooks(wrapper) or not stock or not is_written_in(type(wrapper).forward, "peft"):
+        if has_own_hooks(wrapper) or not stock or change_in_function("peft", type(wrapper).forward):
             raise Obstacle(f"its {type(wrapper).__name__} has a hook or a patched forward method")
         if "adapter_names" in inputs:
             raise Obstacle("it is given adapter_names")

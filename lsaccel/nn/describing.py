@@ -17,7 +17,8 @@ from lsaccel.blocks.model import Side
 from lsaccel.blocks.stack import Stack
 from lsaccel.blocks.sublayer import Sublayer
 from lsaccel.engine.checks.obstacle import Obstacle
-from lsaccel.engine.checks.snapshot import has_own_hooks, is_written_in
+from lsaccel.engine.checks.provenance import change_in_members
+from lsaccel.engine.checks.snapshot import has_own_hooks
 from lsaccel.engine.params.weights import Bind, Slice, linear, norm
 from lsaccel.ops.attention import Heads
 
@@ -40,7 +41,8 @@ _METHODS = ("_sa_block", "_mha_block", "_ff_block")  # what torch's layers call,
 
 def runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling `module` does just what `kind.forward` was written to do."""
-    own = getattr(module.forward, "__func__", None) is kind.forward and is_written_in(kind.forward, "torch")
+    patched = change_in_members("torch", kind, ["forward"])
+    own = getattr(module.forward, "__func__", None) is kind.forward and not patched
     return own and not has_own_hooks(module)
 
 
@@ -48,7 +50,7 @@ def check_layer(layer: Any) -> None:
     """The fused layer reads its children's weights, and calls neither them nor its own methods."""
     _activation_name(layer.activation)
     stock = nn.TransformerDecoderLayer if isinstance(layer, nn.TransformerDecoderLayer) else nn.TransformerEncoderLayer
-    if not is_written_in(stock.forward, "torch"):
+    if change_in_members("torch", stock, ["forward"]):
         raise Obstacle(f"a fused layer never calls {stock.__name__}.forward, which was patched")
     for name in _METHODS:
         if hasattr(layer, name) and getattr(getattr(layer, name), "__globals__", None) is not vars(torch_transformer):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lsaccel.engine.checks.snapshot import is_written_in
+from lsaccel.engine.checks.provenance import change_in_function
 from lsaccel.engine.run.fp8 import enabled as fp8_enabled
 from lsaccel.nn.describing import check_layer
 from lsaccel.nn.masks import require_unmasked
@@ -97,7 +97,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         is_causal: bool | None = None,
     ) -> Tensor:
         runner = runner_for(self, list(self.layers), self.norm)
-        if not (runner.can_join(TransformerEncoderLayer) and is_written_in(super().forward, "torch")):
+        if not (runner.can_join(TransformerEncoderLayer) and not change_in_function("torch", super().forward)):
             return super().forward(src, mask, src_key_padding_mask, is_causal)
         with _fp8_as_asked(self):
             return runner(Sentences("src", src, src_key_padding_mask), mask, is_causal, None, self._uses_graphs)
@@ -126,7 +126,7 @@ class TransformerDecoder(nn.TransformerDecoder):
         memory_is_causal: bool = False,
     ) -> Tensor:
         runner = runner_for(self, list(self.layers), self.norm)
-        if not (runner.can_join(TransformerDecoderLayer) and is_written_in(super().forward, "torch")):
+        if not (runner.can_join(TransformerDecoderLayer) and not change_in_function("torch", super().forward)):
             masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
             return super().forward(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
         source = _memory(memory, memory_mask, memory_key_padding_mask, memory_is_causal)

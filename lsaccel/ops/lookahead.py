@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 
 from lsaccel.cuda.compiler import Compiler
 from lsaccel.cuda.kernel import Device, Kernel
@@ -30,6 +31,8 @@ _GROUPS = {
 _DTYPE_NAMES = {c_type(dtype): dtype for dtype in DTYPES}
 _USUAL_HEAD_SIZE, _USUAL_EXPANSION = 64, 4  # assumed until a launch shows the true ones
 _MOST_THREADS = 8  # each compilation takes a few hundred megabytes, and each rank has threads of its own
+
+next_dtype = ContextVar[str | None]("next dtype", default=None)  # in which the same model is about to run too
 
 
 class Lookahead:
@@ -66,9 +69,10 @@ class Lookahead:
         # The optimizer has float32 kernels whatever the model's type is, and nothing follows it.
         if not (group and dtype and self._sizes and self._pool) or kernel.file.startswith("optim/"):
             return
-        if (group, dtype, self._sizes) not in self._started and not self._compiler.cache.write_failed:
-            self._started.add((group, dtype, self._sizes))
-            self._pool.submit(self._start, self._pool, _GROUPS[group], dtype, self._sizes)
+        for each in (dtype, next_dtype.get() or dtype):
+            if (group, each, self._sizes) not in self._started and not self._compiler.cache.write_failed:
+                self._started.add((group, each, self._sizes))
+                self._pool.submit(self._start, self._pool, _GROUPS[group], each, self._sizes)
 
     def _start(self, pool: ThreadPoolExecutor, files: tuple[str, ...], dtype: str, sizes: Sizes) -> None:
         """Nobody reads these jobs' errors. If a kernel is needed, its launch meets the same error and raises it."""

@@ -125,10 +125,10 @@ def stock_layer_calls(monkeypatch):
 
     def recording(module, *args, **kwargs):
         called.add(module)
-        return torch.nn.Module.__call__(module, *args, **kwargs)
+        return torch.nn.Module._call_impl(module, *args, **kwargs)
 
-    # A hook or a patch of `forward` would itself leave the layers to stock.
-    monkeypatch.setattr(MultiheadAttention, "__call__", recording)
+    # A hook or a patch of `forward` or `__call__` would itself leave the layers to stock.
+    monkeypatch.setattr(MultiheadAttention, "_call_impl", recording)
     return lambda model: [name for name, module in model.named_modules() if module in called]
 
 

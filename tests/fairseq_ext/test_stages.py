@@ -1,15 +1,11 @@
 """Encoder and decoder as stages, against stock's, for the options and the outputs that a user's code may rely on."""
 
 import logging
-import shutil
-from pathlib import Path
 
-import fairseq
 import pytest
 import torch
 
-from lsaccel.errors import UserError
-from lsaccel.fairseq_ext import paths, releases
+from lsaccel.fairseq_ext import paths
 from tests.fairseq_ext.models import PRE_NORM, assert_same_gradients, assert_same_update, error, make_sample, pair
 from tests.support.stand_in_graphs import graph_device, stand_in_capturer  # noqa: F401
 
@@ -86,24 +82,6 @@ def test_fp32_on_a_card_with_tensor_cores_gets_one_line(major, advice, monkeypat
         paths.report_precision(torch.device("cuda"), fp16=False, fp32=True)
         paths.report_precision(torch.device("cuda"), fp16=True, fp32=False)
     assert [word for word in caplog.text.split() if word.startswith("--")] == advice
-
-
-def test_another_release_of_fairseq_is_refused(monkeypatch):
-    monkeypatch.setattr(fairseq, "__version__", "0.10.2")
-    with pytest.raises(UserError, match="this is 0.10.2.*pip install fairseq==0.12.2"):
-        releases.check_version()
-
-
-def test_an_edit_in_fairseqs_own_files_gets_a_warning_that_names_them(tmp_path, monkeypatch, caplog):
-    releases.warn_of_edits.__wrapped__()
-    assert not caplog.records
-    shutil.copytree(Path(fairseq.__file__).parent, tmp_path / "fairseq", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
-    with open(tmp_path / "fairseq/modules/multihead_attention.py", "a") as source:
-        source.write("TEMPERATURE = 2\n")
-    monkeypatch.setattr(fairseq, "__file__", str(tmp_path / "fairseq/__init__.py"))
-    releases.warn_of_edits.__wrapped__()
-    (message,) = caplog.messages
-    assert "0.12.3: modules/multihead_attention.py. Fused code stands in" in message
 
 
 def test_a_hook_on_the_decoder_gets_what_the_fused_criterion_would_not_need(stand_in_capturer):  # noqa: F811

@@ -67,11 +67,11 @@ def test_a_change_after_the_first_update_runs(name, caplog):
 @pytest.mark.parametrize(
     ("family", "owner", "name", "reason"),
     [
-        ("bart", modeling_bart.BartAttention, "forward", "self_attn has a patched forward"),
-        ("bart", modeling_bart.BartEncoder, "forward", "the forward method of its encoder or decoder was replaced"),
-        ("bart", modeling_bart.BartForConditionalGeneration, "forward", "has a forward method of its own"),
-        ("bart", torch.nn.LayerNorm, "forward", "has a patched forward"),
-        ("t5", modeling_t5.T5Attention, "compute_bias", "SelfAttention has a patched compute_bias"),
+        ("bart", modeling_bart.BartAttention, "forward", "BartAttention.forward was patched"),
+        ("bart", modeling_bart.BartEncoder, "forward", "BartEncoder.forward was patched"),
+        ("bart", modeling_bart.BartForConditionalGeneration, "forward", "Generation.forward was patched"),
+        ("bart", torch.nn.LayerNorm, "forward", "LayerNorm.forward was patched"),
+        ("t5", modeling_t5.T5Attention, "compute_bias", "T5Attention.compute_bias was patched"),
     ],
 )
 def test_a_patch_of_one_of_stocks_classes_runs(family, owner, name, reason, monkeypatch, caplog):

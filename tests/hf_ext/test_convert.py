@@ -23,9 +23,9 @@ def close(own, expected, tolerance=2e-5):
 
 def runs_on_the_engine(model, batch, **options):
     """Stock's layers would call their linear modules. A patch of `forward` would itself leave the layers to stock."""
-    calls, original = [], torch.nn.Linear.__call__
+    calls, original = [], torch.nn.Linear._call_impl
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.nn.Linear, "__call__", lambda self, x: (calls.append(self), original(self, x))[1])
+        patch.setattr(torch.nn.Linear, "_call_impl", lambda self, x: (calls.append(self), original(self, x))[1])
         model(**batch, **options)
     return all(module is model.lm_head for module in calls)
 

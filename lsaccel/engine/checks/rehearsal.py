@@ -30,6 +30,7 @@ from lsaccel.engine.params.delivery import loss_is_private
 from lsaccel.engine.params.weights import autocast_dtype
 from lsaccel.engine.run import fp8
 from lsaccel.engine.torch_private import without_tf32
+from lsaccel.ops import lookahead
 
 logger = logging.getLogger("lsaccel")
 
@@ -126,6 +127,8 @@ def agreed(obstacle: Obstacle | str | None, group: Any) -> Obstacle | None:
 class _Rehearsal:
     def __init__(self, subject: Subject, device: torch.device) -> None:
         self._subject, self._device, self._autocast = subject, device, autocast_dtype(device)
+        types = [self._autocast, *(parameter.dtype for parameter in subject.model.parameters())]
+        self._dtype = next((dtype for dtype in types if dtype in _TYPE_NAMES), None)  # None for a run in fp32
         self._probes: dict[int, torch.Tensor] = {}
         layers = {each: layers_in(each) for each in subject.layer_lists}
         self._rounds = [
@@ -141,7 +144,11 @@ class _Rehearsal:
             self._run(self._subject.fused, Sentences(*lengths, 0), self._rounds[0], in_fp32, ())
 
     def compare_logic(self) -> str:
-        return f"{max(self._compare_round(index) for index in range(len(self._rounds))):.0e} in fp32"
+        token = lookahead.next_dtype.set(None if self._dtype is None else str(self._dtype).removeprefix("torch."))
+        try:
+            return f"{max(self._compare_round(index) for index in range(len(self._rounds))):.0e} in fp32"
+        finally:
+            lookahead.next_dtype.reset(token)
 
     def _compare_round(self, index: int) -> float:
         # The tables' gradients are large, and once is enough for them.
@@ -165,8 +172,7 @@ class _Rehearsal:
         return self._subject.stock(model, sentences)
 
     def compare_kernels(self) -> str:
-        types = [self._autocast, *(parameter.dtype for parameter in self._subject.model.parameters())]
-        dtype = next((dtype for dtype in types if dtype in _TYPE_NAMES), None)
+        dtype = self._dtype
         where = "on other sentences" if dtype is None else f"in {_TYPE_NAMES[dtype]}"
         for attempt in range(_KERNEL_ATTEMPTS):
             sentences = Sentences(*(_LONGER if self._device.type == "cuda" else _SHORT), _ATTEMPTS + attempt)

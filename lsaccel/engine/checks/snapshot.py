@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Callable, Hashable
-from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 
 from lsaccel.engine import torch_private
+from lsaccel.engine.checks.provenance import Watch, change_in
 from lsaccel.engine.params.flat import Transient
 
 Result = TypeVar("Result")
@@ -19,8 +18,7 @@ Result = TypeVar("Result")
 _UNWATCHED = ("training", "num_updates")
 # Peft keeps these private or changes them in place, and they decide which adapters act.
 _ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-# A toolkit's methods may be inherited from these packages, or wrapped by them.
-_TRUSTED = ("torch", "contextlib", "lsaccel", "lsaccel_startup")
+CALL = ("__call__", "forward")  # the methods that run when a module is called
 
 
 class Snapshot:
@@ -32,7 +30,7 @@ class Snapshot:
     def __init__(self, module: torch.nn.Module) -> None:
         self.module = module
         self._modules = modules = list(module.modules())
-        self._classes = list({type(part) for part in modules})
+        self._code = Watch()  # the names that the results' checks of provenance have read
         # The module's own hooks run whatever its forward does.
         self._hooks = [hooks for part in modules[1:] for hooks in torch_private.module_hooks(part)]
         self._hooks += torch_private.global_module_hooks()
@@ -56,19 +54,20 @@ class Snapshot:
         """`examine(module, *args)`, worked out once for as long as the module stays as it is."""
         key = (examine, *args)
         if key not in self._results:
-            self._results[key] = examine(self.module, *args)
+            with self._code.collecting():
+                self._results[key] = examine(self.module, *args)
         return self._results[key]
 
     def is_current(self) -> bool:
         try:
-            return self._members == self._known_members and self._state() == self._known_state
+            alike = self._members == self._known_members and self._state() == self._known_state
+            return alike and self._code.is_current()
         except (RuntimeError, ValueError):  # something was replaced, so tensors or arrays were compared
             return False
 
     def _state(self) -> list[list[Any]]:
         return [
             list(map(type, self._modules)),
-            [kind.forward for kind in self._classes],
             list(map(len, self._attributes)),  # shows a new attribute, such as a method patched on an instance
             list(map(dict.get, self._owners, self._names)),
         ]
@@ -97,22 +96,12 @@ def has_own_hooks(module: torch.nn.Module) -> bool:
     return any(torch_private.module_hooks(module))
 
 
-def is_written_in(method: object, package: str) -> bool:
-    """Whether a method and every wrapper around it are the package's own code, and not a patch on its class."""
-    function = getattr(method, "__func__", method)
-    return isinstance(function, FunctionType) and _is_written_in(function, package)
-
-
-@functools.cache  # it is asked about some twenty methods at every update
-def _is_written_in(function: FunctionType, package: str) -> bool:
-    home, inner = function.__globals__.get("__name__", ""), getattr(function, "__wrapped__", None)
-    return home.partition(".")[0] in (package, *_TRUSTED) and (inner is None or is_written_in(inner, package))
-
-
 def alteration(module: torch.nn.Module, package: str) -> str | None:
     """Why reading the module's weights is not the same as calling it, apart from hooks. Follows the module's name."""
-    if "forward" in vars(module) or not is_written_in(type(module).forward, package):
+    if "forward" in vars(module):
         return "has a patched forward method"
+    if change := change_in(package, module, type(module), CALL, rehearsed=True):
+        return f"runs code of the user's: {change}"
     others = vars(module) | dict(module.named_buffers(recurse=False))
     if any(isinstance(others.get(name), torch.Tensor) for name in ("weight", "bias")):
         return "has a weight that is not a Parameter, as under pruning"

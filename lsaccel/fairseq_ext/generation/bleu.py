@@ -22,8 +22,8 @@ from fairseq.tasks.translation import TranslationTask
 from sacrebleu.metrics.bleu import BLEUScore
 
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext import multilingual
-from lsaccel.fairseq_ext.classes import altered
+from lsaccel.fairseq_ext import multilingual, paths
+from lsaccel.fairseq_ext.classes import altered, patched_function
 from lsaccel.fairseq_ext.generation import scores, settings
 from lsaccel.fairseq_ext.generation.search import search
 
@@ -139,8 +139,11 @@ def wrap_build_model(stock_build: Callable[..., Any]) -> Callable[..., Any]:
     return build_model
 
 
-def wrap_inference_with_bleu(_: Callable[..., Any]) -> Callable[..., Any]:
+def wrap_inference_with_bleu(stock_inference: Callable[..., Any]) -> Callable[..., Any]:
     def _inference_with_bleu(task: Any, generator: Any, sample: dict[str, Any], model: Any) -> BLEUScore:
+        if reason := patched_function(stock_inference):
+            paths.left_to_stock("validation's BLEU", "a transfer for each sentence", reason)
+            return stock_inference(task, generator, sample, model)
         return scores.bleu_of(_validation_of(task).score(task, generator, sample, model)[0])
 
     return _inference_with_bleu
@@ -171,7 +174,7 @@ def wrap_reduce_metrics(stock_reduce: Callable[..., None]) -> Callable[..., None
 
 def wrap_string(stock_string: Callable[..., str]) -> Callable[..., str]:
     def string(dictionary: Any, tensor: Any, *args: Any, **kwargs: Any) -> str:
-        is_sentence = torch.is_tensor(tensor) and tensor.dim() == 1
+        is_sentence = torch.is_tensor(tensor) and tensor.dim() == 1 and not patched_function(stock_string)
         return stock_string(dictionary, tensor.tolist() if is_sentence else tensor, *args, **kwargs)
 
     return string

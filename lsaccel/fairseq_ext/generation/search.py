@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from fairseq import search as searches
 from fairseq.models.speech_to_text.s2t_transformer import TransformerDecoderScriptable
+from fairseq.models.transformer import TransformerEncoderBase
 from fairseq.sequence_generator import EnsembleModel, SequenceGenerator
 
 from lsaccel.engine.decoding import Found, Rules, Sampling
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.classes import altered, overridden, patched
+from lsaccel.fairseq_ext.classes import altered, changed, patched, patched_class
 from lsaccel.fairseq_ext.length_cap import Capped, CappedSampling, PerSentenceCap
 from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 from lsaccel.fairseq_ext.model.decoding import Decoding
@@ -29,13 +30,10 @@ Hypotheses = list[list[dict[str, torch.Tensor]]]
 
 _SEARCHES = (searches.BeamSearch, searches.Sampling, PerSentenceCap, CappedSampling)
 _SOURCE_KEYS = ("src_tokens", "source", "features")
-_DECODER_METHODS = ("forward", "extract_features", "extract_features_scriptable", "output_layer")
 _ENSEMBLE_METHODS = ("forward_decoder", "reorder_encoder_out", "reorder_incremental_state")
 
 
 def wrap_generate(stock_generate: Callable[..., Hypotheses]) -> Callable[..., Hypotheses]:
-    patch = patched(SequenceGenerator, ["_generate"])  # one that comes later wraps this function, and so runs
-
     def _generate(
         generator: Any,
         sample: dict[str, Any],
@@ -43,7 +41,8 @@ def wrap_generate(stock_generate: Callable[..., Hypotheses]) -> Callable[..., Hy
         constraints: torch.Tensor | None = None,
         bos_token: int | None = None,
     ) -> Hypotheses:
-        if patch:
+        # A patch that comes later wraps this function, and so runs.
+        if patch := changed(generator, SequenceGenerator, [stock_generate]):
             _leave_to_fairseq(patch)
         found = None if patch or constraints is not None else search(generator, sample, prefix_tokens, bos_token)
         if found is None:
@@ -176,10 +175,10 @@ def _generator_obstacle(generator: Any) -> str | None:
     if generator.beam_size > MOST_BEAM or (generator.beam_size >= generator.vocab_size - 1 and not generator.min_len):
         return f"the beam is {generator.beam_size}"
     return (
-        overridden(generator.search, ["step", "_sample_topp"] if _sampling(generator.search) else ["step"], *_SEARCHES)
-        or patched(searches.BeamSearch, ["step"])
-        or patched(searches.Sampling, ["step", "_sample_topp"])
-        or altered(generator, ["_prefix_tokens", "finalize_hypos", "is_finished"], SequenceGenerator)
+        altered(generator.search, ["step"], *_SEARCHES)
+        or patched_class(type(generator.search))
+        or patched(TransformerEncoderBase, ["reorder_encoder_out"])
+        or (None if blocker is None else patched_class(type(blocker)))
         or altered(generator.model, _ENSEMBLE_METHODS, EnsembleModel)
     )
 
@@ -189,7 +188,7 @@ def _model_obstacle(model: Any) -> str | None:
     return (
         decoder.decoding_obstacle()
         or projection_obstacle(decoder)
-        or altered(decoder, _DECODER_METHODS, FusedDecoder, TransformerDecoderScriptable)
+        or altered(decoder, ["forward"], FusedDecoder, TransformerDecoderScriptable)
         or softmax_obstacle(model)
     )
 

@@ -11,16 +11,17 @@ from fairseq.models.transformer import TransformerDecoderBase, TransformerEncode
 from fairseq.modules.checkpoint_activations import checkpoint_wrapper
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase, TransformerEncoderLayerBase
 
-from lsaccel.fairseq_ext import options, paths
-from lsaccel.fairseq_ext.classes import insert_class, patched
+from lsaccel.fairseq_ext import options
+from lsaccel.fairseq_ext.classes import insert_class
 from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 from lsaccel.fairseq_ext.model.describing import offloads
 from lsaccel.fairseq_ext.model.encoder import FusedEncoder, FusedSpeechEncoder
-from lsaccel.fairseq_ext.model.layers import FusedDecoderLayer, FusedEncoderLayer, forward_obstacle
+from lsaccel.fairseq_ext.model.layers import OWNER, FusedDecoderLayer, FusedEncoderLayer, forward_obstacle
 from lsaccel.fairseq_ext.model.stages import STAGE_OPTIONS
 from lsaccel.fairseq_ext.model.whole_step import WholeStep
 from lsaccel_startup.fairseq_repairs import strip_weight_copies
 
+_LAYERS = (FusedEncoderLayer, FusedDecoderLayer)
 _FUSED = {
     TransformerEncoderLayerBase: FusedEncoderLayer,
     TransformerDecoderLayerBase: FusedDecoderLayer,
@@ -47,12 +48,12 @@ def fuse_modules(root: torch.nn.Module) -> None:
     for module in root.modules():
         for stock, fused in _FUSED.items():
             if isinstance(module, stock) and not isinstance(module, fused):
-                # The fused class would hide a patch of any method that it defines again.
-                if reason := patched(stock, [name for name, member in vars(fused).items() if callable(member)]):
-                    paths.outside_graphs(type(module).__name__, reason)
-                else:
-                    insert_class(module, fused)
-                    _checkpoint_again(module)
+                insert_class(module, fused)
+                _checkpoint_again(module)
+    for owner in (module for module in root.modules() if not isinstance(module, torch.nn.ModuleList)):
+        lists = (child for child in owner.children() if isinstance(child, torch.nn.ModuleList))
+        for layer in (layer for each in lists for layer in each.children() if isinstance(layer, _LAYERS)):
+            vars(layer)[OWNER] = type(owner).__name__
 
 
 def unfuse_model(model: torch.nn.Module) -> None:
@@ -82,7 +83,7 @@ def _checkpoint_again(module: Any) -> None:
 
 
 def fused_layers(model: torch.nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, (FusedEncoderLayer, FusedDecoderLayer))]
+    return [module for module in model.modules() if isinstance(module, _LAYERS)]
 
 
 def report_model(model: torch.nn.Module, part: str = "model") -> bool:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from fairseq.models.transformer import TransformerDecoderBase
-from fairseq.modules import LearnedPositionalEmbedding
+from fairseq.modules import LearnedPositionalEmbedding, MultiheadAttention
 
 from lsaccel.engine.batch.host_copies import on_host
 from lsaccel.engine.batch.packing import Packing, token_positions
 from lsaccel.engine.batch.tokens import Tokens
 from lsaccel.engine.checks.snapshot import snapshot
 from lsaccel.fairseq_ext import paths
-from lsaccel.fairseq_ext.classes import altered
+from lsaccel.fairseq_ext.classes import altered, changed, patched
 from lsaccel.fairseq_ext.model import masks
 from lsaccel.fairseq_ext.model.checks import check_length, check_sentences, check_tokens
 from lsaccel.fairseq_ext.model.decoding import Decoding, DecodingCache
@@ -54,7 +54,9 @@ class FusedDecoder(TransformerDecoderBase):
         alignment_heads: int | None = None,
     ) -> Features:
         result = None
-        if incremental_state is None:
+        if reason := changed(self, TransformerDecoderBase, ["extract_features_scriptable"], ["buffered_future_mask"]):
+            paths.outside_graphs(type(self).__name__, reason)
+        elif incremental_state is None:
             ids = on_host(prev_output_tokens)
             self._check(ids)
             arguments = (encoder_out, not full_context_alignment, alignment_layer, alignment_heads)
@@ -122,7 +124,9 @@ class FusedDecoder(TransformerDecoderBase):
         self, ids: np.ndarray, memory: torch.Tensor | None, memory_padding: torch.Tensor | None, causal: bool
     ) -> tuple[Packing, Source | None] | str:
         """How the target and the source lie as rows, or why stages cannot take them."""
-        if causal and (altered(self, ["buffered_future_mask"], FusedDecoder) or not has_causal_mask(self)):
+        if causal and (reason := altered(self, ["buffered_future_mask"], FusedDecoder)):
+            return f"it has an attention mask of its own: {reason}"
+        if causal and not has_causal_mask(self):
             return "it has an attention mask of its own"
         packing = Packing.padded(ids != self.padding_idx) if ids.ndim == 2 else None
         if packing is None:
@@ -152,11 +156,13 @@ class FusedDecoder(TransformerDecoderBase):
     def buffered_future_mask(self, tensor: torch.Tensor) -> torch.Tensor:
         mask = super().buffered_future_mask(tensor)
         # Each layer gets a new slice of the one buffer, which need be examined only once.
-        return masks.mark_causal(mask) if has_causal_mask(self) else mask
+        plain = has_causal_mask(self) and not patched(TransformerDecoderBase, ["buffered_future_mask"])
+        return masks.mark_causal(mask) if plain else mask
 
     def reorder_incremental_state(self, incremental_state: Any, new_order: torch.Tensor) -> None:
         if (cache := self._present_cache(incremental_state)) is not None:
             cache.reorder(new_order)
+        super().reorder_incremental_state(incremental_state, new_order)
 
     def reorder_incremental_state_scripting(self, incremental_state: Any, new_order: torch.Tensor) -> None:
         if self._present_cache(incremental_state) is not None and len(incremental_state) == 1:
@@ -215,4 +221,5 @@ def has_causal_mask(decoder: Any) -> bool:
 def _decoding_obstacle(decoder: Any) -> str | None:
     # An override would not know of the fused cache.
     reordering = ["reorder_incremental_state", "reorder_incremental_state_scripting"]
-    return altered(decoder, reordering, FusedDecoder) or stack_obstacle(decoder)
+    reason = altered(decoder, reordering, FusedDecoder) or patched(MultiheadAttention, reordering[:1])
+    return reason or stack_obstacle(decoder)

@@ -14,7 +14,7 @@ from lsaccel.engine.batch.host_copies import on_host, remember
 from lsaccel.engine.batch.packing import Packing, token_positions
 from lsaccel.engine.batch.tokens import FILLER, Tokens
 from lsaccel.fairseq_ext import paths
-from lsaccel.fairseq_ext.classes import altered
+from lsaccel.fairseq_ext.classes import altered, changed
 from lsaccel.fairseq_ext.model.checks import check_sentences, check_tokens
 from lsaccel.fairseq_ext.model.masks import packing_of
 from lsaccel.fairseq_ext.model.stages import Layers
@@ -35,6 +35,9 @@ class FusedEncoder(TransformerEncoderBase):
         return_all_hiddens: bool = False,
         token_embeddings: torch.Tensor | None = None,
     ) -> EncoderOutput:
+        if reason := changed(self, TransformerEncoderBase, ["forward_scriptable"], kept=["forward_embedding"]):
+            paths.outside_graphs(type(self).__name__, reason)
+            return super().forward_scriptable(src_tokens, src_lengths, return_all_hiddens, token_embeddings)
         layers, packing = Layers(self, "source"), None
         if layers.any_fused and src_tokens.dim() == 2 and not src_tokens.is_floating_point():
             ids = on_host(src_tokens)
@@ -92,8 +95,9 @@ class FusedSpeechEncoder(S2TTransformerEncoder):
     def _forward(
         self, src_tokens: torch.Tensor, src_lengths: torch.Tensor, return_all_hiddens: bool = False
     ) -> EncoderOutput:
-        layers = Layers(self, "source")
-        if not layers.any_fused:
+        if reason := changed(self, S2TTransformerEncoder, ["_forward"], kept=["lengths_to_padding_mask"]):
+            paths.outside_graphs(type(self).__name__, reason)
+        if reason or not (layers := Layers(self, "source")).any_fused:
             return super()._forward(src_tokens, src_lengths, return_all_hiddens)
         frames, lengths = self.subsample(src_tokens, src_lengths)
         padding = lengths_to_padding_mask(lengths)

@@ -5,13 +5,12 @@ These calls have no graphs. A layer runs stock's `forward` for a call that the b
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from fairseq.modules import FairseqDropout
+from fairseq.modules.checkpoint_activations import CheckpointFunction
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase, TransformerEncoderLayerBase
 
 from lsaccel.blocks.stack import Stack
@@ -20,16 +19,13 @@ from lsaccel.engine.params.weights import Bind, linear
 from lsaccel.engine.run.parts import run_stack
 from lsaccel.engine.torch_private import global_module_hooks
 from lsaccel.fairseq_ext import paths
+from lsaccel.fairseq_ext.classes import patched, patched_class, patched_function
 from lsaccel.fairseq_ext.model import describing, masks
 from lsaccel.fairseq_ext.model.describing import layers_of, present_rate
 from lsaccel.fairseq_ext.model.obstacles import embedding_obstacle, layer_obstacle, norm_obstacle
 from lsaccel.ops.attention import Spans
 
-_EXPLAINED_CALLERS = (
-    "lsaccel.",
-    "fairseq.models.transformer.transformer_encoder",
-    "fairseq.models.transformer.transformer_decoder",
-)
+OWNER = "_lsaccel_owner"  # the attribute in which a layer keeps the name of the class that holds it
 _ODD_MASK = "an attention mask is neither causal nor padding at the ends of sentences"
 
 
@@ -122,7 +118,11 @@ def forward_obstacle(layer: Any) -> str | None:
     forward = getattr(layer, "precheckpoint_forward", layer.forward)
     if getattr(forward, "__func__", None) not in (FusedEncoderLayer.forward, FusedDecoderLayer.forward):
         return f"{type(layer).__name__} overrides forward"
-    return layer_obstacle(layer)
+    if hasattr(layer, "precheckpoint_forward") and (
+        reason := patched_function(layer.forward) or patched_class(CheckpointFunction)
+    ):
+        return reason
+    return patched(type(layer), ["__call__"]) or layer_obstacle(layer)
 
 
 def stack_obstacle(owner: Any) -> str | None:
@@ -149,19 +149,9 @@ def dropouts_in(module: torch.nn.Module) -> list[FairseqDropout]:
 
 
 def _can_fuse(layer: Any, x: torch.Tensor) -> bool:
-    _name_the_caller()
+    paths.layers_alone(vars(layer).get(OWNER, type(layer).__name__))
     state = snapshot(layer)
     return x.dim() == 3 and x.numel() > 0 and not state.has_inner_hooks() and state.cached(layer_obstacle) is None
-
-
-def _name_the_caller() -> None:
-    """A converted encoder or decoder gives its own reason for calling a layer. Any other caller is the reason."""
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, torch.nn.Module) and not isinstance(caller, (FusedEncoderLayer, FusedDecoderLayer)):
-            if not frame.f_globals["__name__"].startswith(_EXPLAINED_CALLERS):
-                paths.outside_graphs(f"{type(caller).__name__}.{frame.f_code.co_name}", "it calls its layers itself")
-            return
 
 
 def _run(

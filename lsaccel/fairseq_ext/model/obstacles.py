@@ -18,12 +18,12 @@ from fairseq.modules import (
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase
 
 from lsaccel.engine.checks.snapshot import alteration
-from lsaccel.fairseq_ext.classes import altered, patched
+from lsaccel.fairseq_ext.classes import altered, changed
 from lsaccel.fairseq_ext.model.describing import activation_name
 from lsaccel.fairseq_ext.model.linear_attention import LinearAttention
 from lsaccel.nn.linear_attention import module_obstacle
 
-PROBABILITY_METHODS = ("get_normalized_probs", "get_normalized_probs_scriptable")
+PROBABILITY_METHODS = ("get_normalized_probs",)
 _NORMS = (torch.nn.LayerNorm, getattr(layer_norm, "FusedLayerNorm", torch.nn.LayerNorm))
 _UNFUSED_LAYER_OPTIONS = {
     "attn_ln": "--scale-attn",
@@ -44,11 +44,11 @@ def layer_obstacle(layer: Any) -> str | None:
         if isinstance(value, (torch.Tensor, torch.nn.Module)) or value:
             return f"{flag} has no fused form"
     if activation_name(layer) is None:
-        return "its activation function has no fused form"
+        return f"its activation function, {getattr(layer.activation_fn, '__name__', 'a module')}, has no fused form"
     stock = next(cls for cls in type(layer).__mro__ if cls.__module__ == TransformerDecoderLayerBase.__module__)
     cross = getattr(layer, "encoder_attn", None)
     return (
-        altered(layer, ["residual_connection"], stock)
+        changed(layer, stock, ["forward"])
         or _foreign(torch.nn.Linear, layer.fc1, layer.fc2)
         or _foreign(FairseqDropout, layer.dropout_module, layer.activation_dropout_module)
         or norm_obstacle(layer.self_attn_layer_norm, layer.final_layer_norm)
@@ -105,7 +105,7 @@ def norm_obstacle(*modules: Any) -> str | None:
 def _attention_obstacle(attention: Any) -> str | None:
     if isinstance(attention, LinearAttention):
         return _foreign(LinearAttention, attention) or module_obstacle(attention)
-    if reason := _foreign(MultiheadAttention, attention) or patched(MultiheadAttention, ["apply_sparse_mask"]):
+    if reason := _foreign(MultiheadAttention, attention):
         return reason
     if getattr(attention, "use_xformers", False):
         return "--*-xformers-att-config has no fused form"

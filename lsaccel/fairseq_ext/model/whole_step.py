@@ -13,7 +13,7 @@ from fairseq.modules import LearnedPositionalEmbedding
 
 from lsaccel.blocks.model import Model
 from lsaccel.engine.batch.tokens import PackedBatch, Tokens
-from lsaccel.engine.checks.snapshot import Snapshot, has_own_hooks, snapshot, transient
+from lsaccel.engine.checks.snapshot import CALL, Snapshot, has_own_hooks, snapshot, transient
 from lsaccel.engine.params.layout import parameter_groups
 from lsaccel.engine.params.weights import Bind, linear
 from lsaccel.engine.run.stage import TrainingStep
@@ -36,14 +36,6 @@ from lsaccel.fairseq_ext.model.obstacles import PROBABILITY_METHODS, layer_obsta
 from lsaccel.ops.cross_entropy import Smoothing
 
 _MODELS = (TransformerModelBase, BARTModel, FairseqLanguageModel, BaseFairseqModel)
-_ENCODER_METHODS = ("forward", "forward_scriptable", "forward_embedding")
-_DECODER_METHODS = (
-    "forward",
-    "extract_features",
-    "extract_features_scriptable",
-    "output_layer",
-    "buffered_future_mask",
-)
 _TRAINING = attrgetter("training")
 _SPARE_POSITIONS = 8
 
@@ -165,9 +157,9 @@ def _override_obstacle(model: Any) -> str | None:
     if not isinstance(decoder, FusedDecoder) or not isinstance(encoder, FusedEncoder | None):
         return None
     return (
-        altered(model, ("forward", "get_targets", *PROBABILITY_METHODS), *_MODELS)
-        or altered(encoder, _ENCODER_METHODS, FusedEncoder)
-        or altered(decoder, (*_DECODER_METHODS, *PROBABILITY_METHODS), FusedDecoder)
+        altered(model, (*CALL, "get_targets", *PROBABILITY_METHODS), *_MODELS)
+        or altered(encoder, CALL, FusedEncoder)
+        or altered(decoder, (*CALL, *PROBABILITY_METHODS), FusedDecoder)
     )
 
 
@@ -176,8 +168,8 @@ def hands_on_only_logits(model: Any) -> bool:
     decoder = children(model).get("decoder")
     return (
         isinstance(decoder, FusedDecoder)
-        and not altered(model, ("forward", "get_targets"), FairseqEncoderDecoderModel, *_MODELS)
-        and not altered(decoder, _DECODER_METHODS, FusedDecoder)
+        and not altered(model, (*CALL, "get_targets"), FairseqEncoderDecoderModel, *_MODELS)
+        and not altered(decoder, CALL, FusedDecoder)
         and not (has_own_hooks(model) or has_own_hooks(decoder) or any(global_module_hooks()))
     )
 

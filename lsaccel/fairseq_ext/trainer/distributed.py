@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from fairseq import utils
-from fairseq.distributed import DistributedTimeoutWrapper
+from fairseq import models, utils
+from fairseq.distributed import DistributedTimeoutWrapper, LegacyDistributedDataParallel
 from fairseq.trainer import Trainer
 
 from lsaccel.engine.params.flat import weights_of
 from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.classes import patched
+from lsaccel.fairseq_ext.classes import patched, patched_class
+from lsaccel.fairseq_ext.trainer.update import STILL_CALLED
 from lsaccel.optim.reducer import GradientReducer
 
 logger = logging.getLogger("lsaccel")
@@ -44,9 +45,15 @@ def is_data_parallel(trainer: Any) -> bool:
 def reason_to_keep_wrapper(cfg: Any, task: Any, model: torch.nn.Module, criterion: torch.nn.Module) -> str | None:
     """Why these modules' gradients cannot all be averaged in flat buffers, once an update."""
     # PyTorch's wrapper averages in every backward pass, and the user's code may read `.grad` right after one.
-    own_step = patched(type(task), ["train_step"]) or "train_step" in vars(task) or patched(Trainer, ["train_step"])
+    own_step = (
+        patched(type(task), ["train_step"])
+        or "train_step" in vars(task)
+        or patched(Trainer, ["train_step"], STILL_CALLED)
+    )
     if own_step and cfg.distributed_training.ddp_backend in _PYTORCH_DDP:
         return "a train_step that is not fairseq's may read the gradients"
+    if reason := patched(models, ["DistributedFairseqModel"]) or patched_class(LegacyDistributedDataParallel):
+        return reason
     parameters = [*model.parameters(), *criterion.parameters()]
     if len(set(map(id, parameters))) < len(parameters):
         return "the criterion shares parameters with the model"

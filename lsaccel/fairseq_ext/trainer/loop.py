@@ -92,12 +92,14 @@ class FusedTrainer(Trainer):
         return not (overridden(self, ["_prepare_sample"], FusedTrainer) or patched(Trainer, ["_prepare_sample"]))
 
     def _validates_plainly(self) -> bool:
-        return self.task.valid_step.__module__ in _PLAIN_VALIDATION and not patched(type(self.task), ["valid_step"])
+        return self.task.valid_step.__module__ in _PLAIN_VALIDATION and not patched(
+            type(self.task), ["valid_step"], ["_inference_with_bleu"]
+        )
 
     def has_fused_forward(self) -> bool:
         criterion = self._criterion
         fused = isinstance(criterion, FusedCriterion) and not overridden(criterion, ["forward"], FusedCriterion)
-        return fused and not has_own_hooks(criterion)
+        return fused and not (has_own_hooks(criterion) or criterion._override())
 
     def packed(self, sample: Any) -> Any:
         """The sample with its packed batch, if the criterion can make one."""
@@ -122,7 +124,7 @@ class FusedTrainer(Trainer):
         return fp8.updating() if self._fp8_wanted else contextlib.nullcontext()
 
     def _set_seed(self) -> None:
-        if self.tpu:
+        if self.tpu or patched(Trainer, ["_set_seed"], kept=["get_num_updates"]):
             return super()._set_seed()
         # The same seeds as stock's, without saving the generators' states or seeding absent kinds of device.
         seed = self.cfg.common.seed + self.get_num_updates()

@@ -10,7 +10,7 @@ from typing import Any
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.trainer import Trainer
 
-from lsaccel.fairseq_ext import fp8, options, paths, releases
+from lsaccel.fairseq_ext import fp8, options, paths
 from lsaccel.fairseq_ext.checkpoint.optimizer_state import prepare_resume
 from lsaccel.fairseq_ext.classes import insert_class
 from lsaccel.fairseq_ext.replacing import rehearse_for_training, replace_for_training
@@ -42,7 +42,6 @@ def wrap_init(stock_init: Callable[..., None]) -> Callable[..., None]:
         rehearse_for_training(trainer)
         if trainer.replaces_wrapper:
             trainer.join_ranks()
-        releases.warn_of_edits()
         paths.report_precision(
             trainer.device, cfg.common.fp16, not (cfg.common.fp16 or cfg.common.bf16 or cfg.common.amp)
         )
@@ -53,7 +52,6 @@ def wrap_init(stock_init: Callable[..., None]) -> Callable[..., None]:
 def wrap_build_optimizer(stock_build: Callable[[Trainer], None]) -> Callable[[Trainer], None]:
     def _build_optimizer(trainer: Trainer) -> None:
         if build_fused_optimizer(trainer):
-            releases.warn_of_edits()
             insert_class(trainer, FusedTrainer)
         else:
             stock_build(trainer)

@@ -12,6 +12,7 @@ from fairseq.models import BaseFairseqModel, FairseqEncoder
 from omegaconf import DictConfig, ValueNode
 
 from lsaccel.engine.torch_private import children
+from lsaccel.fairseq_ext.classes import patched
 from lsaccel.fairseq_ext.model.decoder import FusedDecoder
 
 _PLAIN = (bool, int, float, type(None), enum.Enum)
@@ -60,7 +61,8 @@ class ModuleWalks:
         return self._is_idle("train") and self._is_idle("set_num_updates")
 
     def _is_idle(self, method: str) -> bool:
-        return method in self._idle and method not in vars(self._model)
+        edited = patched(BaseFairseqModel, [method]) or patched(FairseqEncoder, [method])
+        return method in self._idle and method not in vars(self._model) and not edited
 
     def _survey(self) -> None:
         self._modules = list(self._model.modules())

@@ -12,11 +12,12 @@ import math
 import os
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from fairseq.logging import metrics
 from fairseq.nan_detector import NanDetector
+from fairseq.optim import FairseqOptimizer
 from fairseq.optim.amp_optimizer import AMPOptimizer
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
@@ -25,31 +26,38 @@ from lsaccel.engine.backend import nvtx_range
 from lsaccel.engine.params.delivery import loss_is_private
 from lsaccel.engine.run.kl_divergence import fusing_kl_div
 from lsaccel.engine.run.stage import TrainingStep
-from lsaccel.fairseq_ext.classes import altered, patched
+from lsaccel.fairseq_ext import paths
+from lsaccel.fairseq_ext.classes import altered, changed, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
 from lsaccel.fairseq_ext.trainer.shortcuts import ModuleWalks
 from lsaccel.fairseq_ext.trainer.statistics import FreeMemory, Log, LogExchange, Totals
 
-if TYPE_CHECKING:
-    from lsaccel.fairseq_ext.trainer.loop import FusedTrainer
-
 logger = logging.getLogger("fairseq.trainer")  # tools that read fairseq's log look for overflows under this name
 
 _RECHECK_BATCHES = 64  # how long batches may go on being prepared for a path that has ceased to apply
+# What stock's `train_step` uses, and `Updater` too.
+STILL_CALLED = (
+    *("model", "criterion", "optimizer", "ema", "metrics", "NanDetector", "zero_grad", "clip_grad_norm"),
+    *("_prepare_sample", "_set_seed", "_log_oom", "get_num_updates", "set_num_updates"),
+    *("consolidate_optimizer", "save_checkpoint"),
+)
 
 
-def covers(trainer: FusedTrainer) -> bool:
-    """False for TPUs, sharding, ranks that stock's wrapper or `--use-bmuf` joins, and a patched `train_step`."""
-    if patched(Trainer, ["train_step"]):
+def covers(trainer: Any) -> bool:
+    """False for TPUs, sharding, ranks that stock's wrapper or `--use-bmuf` joins, and a changed `train_step`."""
+    if reason := changed(trainer, Trainer, ["train_step"], STILL_CALLED) or patched(
+        FairseqOptimizer, ["all_reduce_grads"]
+    ):
+        paths.left_to_stock("the update", "some milliseconds of the host's time each", reason)
         return False
     joined = trainer.ranks is not None or trainer.data_parallel_world_size == 1
     return joined and not trainer.tpu and not trainer.is_fsdp and not trainer.cfg.optimization.use_bmuf
 
 
 class Updater:
-    def __init__(self, trainer: FusedTrainer) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer: Any = weakref.proxy(trainer)  # a cycle would keep a discarded trainer's GPU memory
         self._walks = ModuleWalks(trainer.get_model())
         self._exchange = LogExchange(
@@ -183,7 +191,8 @@ class Updater:
     def _forward_and_backward(self, sample: Any, is_dummy: bool) -> tuple[Any, Log]:
         trainer = self._trainer
         task, model, optimizer, number = trainer.task, trainer.model, trainer.optimizer, trainer.get_num_updates()
-        if altered(task, ["train_step"], FairseqTask):
+        if reason := altered(task, ["train_step"], FairseqTask):
+            paths.left_to_stock("the task's step", "the host's time for each parameter", reason)
             uses_ema = trainer.cfg.ema.store_ema and getattr(task, "uses_ema", False)
             _, size, log = task.train_step(
                 sample=sample,
@@ -223,11 +232,12 @@ class Updater:
     def _optimize(self, batches: int, totals: Totals) -> float:
         trainer, optimizer = self._trainer, self._trainer.optimizer
         limit, ranks = trainer.cfg.optimization.clip_norm, trainer.data_parallel_world_size
-        queued = (
-            isinstance(optimizer, FusedOptimizer)
-            and not altered(trainer.task, ["optimizer_step"], FairseqTask)
-            and not altered(trainer, ["clip_grad_norm"], Trainer)
+        reason = altered(trainer.task, ["optimizer_step"], FairseqTask) or altered(
+            trainer, ["clip_grad_norm"], Trainer, kept=["optimizer"]
         )
+        if reason:
+            paths.left_to_stock("the order of clipping and stepping", "a wait for the GPU in each update", reason)
+        queued = isinstance(optimizer, FusedOptimizer) and not reason
         # The ranks' gradients were averaged, and the sample size is their sum.
         factor = ranks / totals.divisor(on_device=queued)
         if queued:
@@ -264,9 +274,8 @@ class Updater:
         if limit > 0:
             metrics.log_scalar("clip", 100.0 * (norm > limit), priority=500, round=1)
         # Meters take numbers far faster than tensors, but other people's code may count on tensors.
-        takes_numbers = trainer.has_fused_forward() and all(
-            owner.reduce_metrics.__module__.startswith(("fairseq.", "lsaccel."))
-            for owner in (trainer.task, trainer.get_criterion())
+        takes_numbers = trainer.has_fused_forward() and not any(
+            patched(type(owner), ["reduce_metrics"]) for owner in (trainer.task, trainer.get_criterion())
         )
         logs, size, seconds = totals.receive(takes_numbers)
         if seconds is not None:

@@ -11,13 +11,12 @@ from fairseq.data import (
     LanguagePairDataset,
     PrependTokenDataset,
     SampledMultiDataset,
-    data_utils,
-    language_pair_dataset,
 )
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 from fairseq.data.multilingual.sampled_multi_dataset import CollateFormat
 
 from lsaccel.errors import UserError
+from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.classes import altered, patched
 from lsaccel.ops.contract import ceil_div
 
@@ -82,8 +81,12 @@ def _holds_plain_pairs(dataset: Any) -> bool:
 
 def _has_own_reading(dataset: Any) -> bool:
     """Whether the user has replaced any of the code that makes a batch."""
-    methods = altered(dataset, ["__getitem__", "collater"], type(dataset))
-    return bool(methods or patched(language_pair_dataset, ["collate"]) or patched(data_utils, ["collate_tokens"]))
+    reason = altered(dataset, ["__getitem__", "collater"], type(dataset))
+    for kind in (MMapIndexedDataset, MMapIndexedDataset.Index, PrependTokenDataset):
+        reason = reason or patched(kind, ["__getitem__"])
+    if reason:
+        paths.left_to_stock("making batches", "the time to read each sentence apart", reason)
+    return bool(reason)
 
 
 def _check_whole(sentences: Any) -> None:

@@ -112,8 +112,8 @@ def _users_code(trainer: Trainer) -> str | None:
         return "other code than fairseq's training loop asks for it"
     if hasattr(trainer.task, "post_save") or hasattr(trainer.task, "get_checkpoint_dict"):  # fairseq after 0.12.2
         return "the task takes part in saving"
-    reason = patched(checkpoint_utils, ["save_checkpoint", "torch_persistent_save"])
-    return reason or altered(trainer, ["save_checkpoint"], Trainer)
+    reason = patched(checkpoint_utils, ["save_checkpoint"])
+    return reason or altered(trainer, ["save_checkpoint"], Trainer, kept=["state_dict"])
 
 
 def _reason_to_keep_stock(cfg: CheckpointConfig, trainer: Trainer) -> str | None:
