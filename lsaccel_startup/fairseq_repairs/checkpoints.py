@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import contextlib
+import functools
 import importlib
 import io
 import os
@@ -137,6 +138,7 @@ def _copy_atomically() -> None:
 
     stock_copy = PathManager.copy
 
+    @functools.wraps(stock_copy)
     def copy(src_path: str, dst_path: str, overwrite: bool = False) -> Any:
         if not (overwrite and PathManager.supports_rename(os.fspath(dst_path))):
             return stock_copy(src_path, dst_path, overwrite)
@@ -165,6 +167,7 @@ def _write_atomically_in_background() -> None:
         while pending:
             pending.pop().result()  # raises if the write failed
 
+    @functools.wraps(stock_save)
     def save(obj: Any, filename: str, async_write: bool = False) -> None:
         if not (async_write and PathManager.supports_rename(os.fspath(filename))):
             return stock_save(obj, filename, async_write)
