@@ -7,6 +7,7 @@ It pads nothing, loads no data, takes no gradient norm, logs nothing and does no
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -98,9 +99,10 @@ class Training:
         self.masters = [weight.detach().float() for weight in self.weights]  # in fp32 these are the weights themselves
         self._gradients = [torch.empty_like(master) for master in self.masters]
         self._optimizer = torch.optim.AdamW(self.masters, 1e-5, (0.9, 0.98), fused=True, capturable=timing.on_gpu())
+        functions: list[Callable[..., Tensor]] = [_layer, _loss]
         self._layer, self._loss = (
             each if cell.compile_mode == "off" else timing.compiled(each, cell.compile_mode == "dynamic")
-            for each in (_layer, _loss)
+            for each in functions
         )
 
     def update(self) -> None:
