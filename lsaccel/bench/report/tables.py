@@ -83,7 +83,7 @@ _PEAKS = {"Peak GiB, stock / lsaccel": _memory("stock", "lsaccel")}
 _TRAINING = {
     **{"Stock": _value("stock", _SPEED), "Plain PyTorch": _value("pytorch", _SPEED)},
     **{"lsaccel": _value("lsaccel", _SPEED), "With FP8": _value("lsaccel-fp8", _SPEED)},
-    **{"The limit": _value("limit", _SPEED), "In FP8": _value("limit-fp8", _SPEED)},
+    **{"The limit": _value("limit", _SPEED), "FP8's limit": _value("limit-fp8", _SPEED)},
     **_OVER_STOCK,
     "Of the limit": _ratio(_SPEED, "lsaccel", "limit", "{:.0%}"),
     "Of unmodified": _ratio(_SPEED, "lsaccel", "lsaccel", "{:.0%}", recipe=UNMODIFIED),
@@ -174,7 +174,7 @@ def render(results: Results) -> str:
         if lines and (name != "update" or any(line.key["recipe"] == "muon" for line in lines)):
             shared = [field for field in KEYS[table.section] if field not in _varying(lines)]
             facts = "; ".join(f"{_heading(field).lower()}: {_label(lines[0].key[field])}" for field in shared)
-            parts += [f"### {table.title}", f"{facts}.", _markdown(table, lines)]
+            parts += [f"### {table.title}", *[f"{facts}."] * bool(facts), _markdown(table, lines)]
     if results["quality"]:
         parts += ["### Training time to the same BLEU", _time_to_bleu(results["quality"])]
     return "\n\n".join(parts) + "\n"
