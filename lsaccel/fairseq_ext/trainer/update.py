@@ -41,15 +41,15 @@ _RECHECK_BATCHES = 64  # how long batches may go on being prepared for a path th
 STILL_CALLED = (
     *("model", "criterion", "optimizer", "ema", "metrics", "NanDetector", "zero_grad", "clip_grad_norm"),
     *("_prepare_sample", "_set_seed", "_log_oom", "get_num_updates", "set_num_updates"),
-    *("consolidate_optimizer", "save_checkpoint"),
+    *("consolidate_optimizer", "save_checkpoint", "reset_peak_memory_stats"),
 )
 
 
 def covers(trainer: Any) -> bool:
     """False for TPUs, sharding, ranks that stock's wrapper or `--use-bmuf` joins, and a changed `train_step`."""
-    if reason := changed(trainer, Trainer, ["train_step"], STILL_CALLED) or patched(
-        FairseqOptimizer, ["all_reduce_grads"]
-    ):
+    # An override of `train_step`, or a wrapper on the trainer itself, has run by now and has called this one.
+    reason = changed(trainer, Trainer, [Trainer.train_step], (*STILL_CALLED, "train_step"))
+    if reason := reason or patched(FairseqOptimizer, ["all_reduce_grads"]):
         paths.left_to_stock("the update", "some milliseconds of the host's time each", reason)
         return False
     joined = trainer.ranks is not None or trainer.data_parallel_world_size == 1
@@ -121,7 +121,8 @@ class Updater:
             and self._walks.are_idle()
             and isinstance(trainer.optimizer, FusedOptimizer)
             and trainer.has_fused_forward()
-            and not (altered(trainer, ["zero_grad"], Trainer) or altered(trainer.task, ["train_step"], FairseqTask))
+            and not altered(trainer, ["zero_grad"], Trainer, kept=["optimizer"])
+            and not altered(trainer.task, ["train_step"], FairseqTask)
         )
 
     def _autocast(self) -> contextlib.AbstractContextManager[object]:
