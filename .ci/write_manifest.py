@@ -16,14 +16,9 @@ FAMILIES = (
     *("bart", "blenderbot", "m2m_100", "marian", "mbart", "mt5", "pegasus", "plbart"),
     *("speech_encoder_decoder", "speech_to_text", "t5", "trocr", "umt5", "vision_encoder_decoder", "whisper"),
 )
-# Code in other files counts as edited in fairseq. In transformers only an installation's own record vouches for it.
+# For transformers' other files, only an installation's own record vouches.
 FILES = {
-    "fairseq": (
-        *("*.py", "criterions/*.py", "data/*.py", "data/multilingual/*.py", "dataclass/*.py"),
-        *("distributed/*.py", "logging/*.py"),
-        *("models/*.py", "models/bart/*.py", "models/speech_to_text/s2t_transformer.py", "models/transformer/*.py"),
-        *("modules/*.py", "optim/*.py", "tasks/*.py"),
-    ),
+    "fairseq": ("**/*.py",),
     "transformers": (
         *("activations.py", "cache_utils.py", "masking_utils.py", "modeling_layers.py", "modeling_utils.py"),
         *("pytorch_utils.py", "trainer.py", "trainer_pt_utils.py", "trainer_seq2seq.py", "trainer_utils.py"),
@@ -45,9 +40,10 @@ def main() -> None:
     manifest = json.loads(path.read_text()) if path.is_file() else empty
     for version, folder in (release.split("=", 1) for release in arguments.releases):
         manifest["versions"] = sorted({*manifest["versions"], version})
-        for file in (
-            each for pattern in FILES[arguments.package] for each in Path(folder, arguments.package).glob(pattern)
-        ):
+        root = Path(folder, arguments.package)
+        for file in (each for pattern in FILES[arguments.package] for each in root.glob(pattern)):
+            if "examples" in file.relative_to(root).parts:
+                continue
             module = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
             digests = {binding.digest() for binding in sources.Source(file, module)}
             manifest["modules"][module] = " ".join(sorted(digests.union(manifest["modules"].get(module, "").split())))

@@ -37,7 +37,14 @@ def with_linear_attention(model):
     return model
 
 
+def with_rounded_positions(model):
+    """As in fairseq's last commit, where the table is a buffer and so follows the model's type."""
+    model.decoder.embed_positions.weights = model.decoder.embed_positions.weights.bfloat16()
+    return model
+
+
 MODELS = {
+    "rounded positions": lambda: with_rounded_positions(build()),
     "post-norm": lambda: build(dropout=0.3, encoder_layerdrop=0.5, encoder_layers=4),
     "pre-norm": lambda: build(**PRE_NORM, share_all_embeddings=True, checkpoint_activations=True),
     "bart": lambda: build("bart_base", max_source_positions=30, max_target_positions=30),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from fairseq.data import data_utils
+from fairseq.modules import SinusoidalPositionalEmbedding
 
 from lsaccel.engine.batch.tokens import pack_batch
 from lsaccel.engine.checks import rehearsal
@@ -58,6 +59,11 @@ def _fused_loss(model: Any, sentences: Sentences) -> torch.Tensor:
 def _batch(model: Any, sentences: Sentences) -> tuple[torch.Tensor | None, torch.Tensor, torch.Tensor]:
     """The source, padded on the left as is usual, the decoder's input, and the target."""
     encoder, decoder = children(model).get("encoder"), model.decoder
+    for module in model.modules():
+        if isinstance(module, SinusoidalPositionalEmbedding):
+            # A table that was once in 16 bits keeps their rounding, which a table that has grown since would not.
+            table = module.get_embedding(len(module.weights), module.embedding_dim, module.padding_idx)
+            module.weights = table.to(decoder.embed_tokens.weight)
     words = min(len(decoder.embed_tokens.weight), len(decoder.output_projection.weight))
     previous, target = (
         each.ids(sentences.target_lengths, words, decoder.padding_idx, decoder.max_positions())
