@@ -10,8 +10,10 @@ from tests.support.fairseq_runs import load_checkpoint, train
 FLAGS = ("--max-update", 6, "--update-freq", 2)
 # Each script fails in the fourth batch, when the update already holds the gradients of one.
 COUNT_BATCHES = """
+    from lsaccel.fairseq_ext.trainer.update import Updater
     batches = []
-    @around(FairseqTask, "train_step")
+    # A patch of fairseq's own step would keep lsaccel from running the whole step.
+    @around(*((Updater, "_forward_and_backward") if "lsaccel" in sys.argv else (FairseqTask, "train_step")))
     def _(step, *args, **kwargs):
         batches.append(None)
         return step(*args, **kwargs)

@@ -125,13 +125,12 @@ def test_a_tasks_own_steps_and_metrics_run(corpus, tmp_path):
 
 def test_adam_and_the_next_batch_come_before_the_one_wait(corpus, tmp_path):
     prelude = script("""
-        from fairseq.models import FairseqEncoder
         from lsaccel.fairseq_ext import criterion
         from lsaccel.fairseq_ext.trainer import fused_optimizer as optimizer_fused
         from lsaccel.engine.run.stage import TrainingStep
         fused = optimizer_fused.FusedOptimizer
         for owner, name in [(criterion, "pack_batch"), (TrainingStep, "__call__"), (fused, "launch_update"),
-                            (fused, "finish_update"), (fused, "step"), (FairseqEncoder, "apply")]:
+                            (fused, "finish_update"), (fused, "step")]:
             around(owner, name)(lambda inner, *a, name=name, **k: (note("call", name), inner(*a, **k))[1])
     """)
     run = train(corpus, tmp_path, *LSACCEL, "--disable-validation", "--max-update", 3, prelude=prelude)

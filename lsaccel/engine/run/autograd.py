@@ -54,7 +54,7 @@ class _Block(torch.autograd.Function):
         ctx: Any, forward: Forward, backward: Backward, weights: BlockWeights, used: Any, count: int, *tensors: Any
     ) -> tuple[torch.Tensor, ...]:
         output, saved = forward(*tensors[:count], True)
-        leaves, ctx.layout = tree_flatten(saved)
+        leaves, ctx.layout = ([], None) if saved is None else tree_flatten(saved)
         link = tensors[0].new_empty(0)  # an output that only `_NoSecondDerivative` uses
         # The weights are saved too, so that autograd notices a change to them before the backward pass.
         ctx.save_for_backward(*leaves, *tensors[count:], link)
@@ -70,7 +70,7 @@ class _Block(torch.autograd.Function):
         token = creating_graph.set(torch.is_grad_enabled())
         with torch.no_grad(), without_autocast(arrived[0].device), contextlib.ExitStack() as afterwards:
             afterwards.callback(creating_graph.reset, token)
-            saved = tree_unflatten(tensors[: ctx.layout.num_leaves], ctx.layout)
+            saved = None if ctx.layout is None else tree_unflatten(tensors[: ctx.layout.num_leaves], ctx.layout)
             d_output = tuple(gradient if gradient is None else gradient.contiguous() for gradient in d_outputs[:-1])
             d_inputs = ctx.run_backward(d_output[0] if len(d_output) == 1 else d_output, saved)
             gradients = (*d_inputs, *ctx.weights.take_gradients(ctx.used))

@@ -257,7 +257,7 @@ class _PlannedRun:
                 plan.weights.frozen.follow()
                 plan.weights.refresh()
                 run = self._launch()
-                _, saved = run.forward(*saved[0], True)
+                _, saved = run.forward(*(saved[0] if saved else ()), True)
             backward = functools.partial(self._steps, run, d_output, saved)
             if self.delivery is None:
                 return finish(backward(False))

@@ -135,17 +135,18 @@ class Replayed:
         """As `run_block` wants it."""
         (*inputs, keep), buffers = arguments, self._buffers
         saved = None if self._started else self.start(inputs)
+        kept = (inputs, saved) if inputs else None  # from ids, the slot holds all that the backward pass needs
         if not keep:
             self.give_up()
         if buffers.totals is not None:
             self.totals = buffers.totals.clone()
-            return self.totals[LOSS].clone(), (inputs, saved)
+            return self.totals[LOSS].clone(), kept
         results = self._results()[:, : self._feeds[TARGET].batch.packing.rows]
         output = results[0].clone()
-        return (output, results[1:].clone()) if self._job.taps else output, (inputs, saved)
+        return (output, results[1:].clone()) if self._job.taps else output, kept
 
     def backward(self, d_output: Any, kept: Any) -> InputGradients:
-        (inputs, saved), buffers, d_features = kept, self._buffers, {}
+        (inputs, saved), buffers, d_features = kept or ([], None), self._buffers, {}
         steps, self._steps = self._steps, {}
         if buffers.totals is not None:
             buffers.d_loss.copy_(d_output)

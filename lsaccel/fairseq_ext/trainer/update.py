@@ -66,7 +66,8 @@ class Updater:
         self._memory = FreeMemory(trainer.device, trainer.cuda_env) if trainer.cuda and trainer.cuda_env else None
         self._step: TrainingStep | None = None
         self._amp_retries = self._batches = 0
-        self._device, self._starts_ahead = next(trainer.get_model().parameters()).device, False
+        self._device = next(trainer.get_model().parameters()).device
+        self._only_own_code = self._logs_numbers = False
 
     def update(self, samples: list[Any], raise_oom: bool) -> Log | None:
         """Returns the update's log, or None if it was skipped."""
@@ -100,14 +101,15 @@ class Updater:
         """Keeps the GPU busy while the host clears the gradients and examines the model."""
         step, first = self._step, next(iter(samples), None)
         if step is None or not isinstance(first, dict) or PACKED_BATCH not in first:
+            self._only_own_code = False
             yield
             return
-        if self._starts_ahead:
+        if self._only_own_code:  # as of the last update
             with self._autocast():
                 step.start_ahead(first[PACKED_BATCH], self._device)
         try:
-            self._starts_ahead = self._runs_only_own_code_before_the_step()
-            if not self._starts_ahead:
+            self._only_own_code = self._runs_only_own_code_before_the_step()
+            if not self._only_own_code:
                 step.forget_ahead()
             yield
         finally:
@@ -192,7 +194,7 @@ class Updater:
     def _forward_and_backward(self, sample: Any, is_dummy: bool) -> tuple[Any, Log]:
         trainer = self._trainer
         task, model, optimizer, number = trainer.task, trainer.model, trainer.optimizer, trainer.get_num_updates()
-        if reason := altered(task, ["train_step"], FairseqTask):
+        if not self._only_own_code and (reason := altered(task, ["train_step"], FairseqTask)):
             paths.left_to_stock("the task's step", "the host's time for each parameter", reason)
             uses_ema = trainer.cfg.ema.store_ema and getattr(task, "uses_ema", False)
             _, size, log = task.train_step(
@@ -205,8 +207,9 @@ class Updater:
                 **({"ema_model": trainer.ema.get_model()} if uses_ema else {}),
             )
             return size, log
-        self._walks.set_num_updates(number)
-        with self._autocast(), loss_is_private(trainer.has_fused_forward()):
+        if not self._only_own_code:
+            self._walks.set_num_updates(number)
+        with self._autocast(), loss_is_private(self._only_own_code or trainer.has_fused_forward()):
             loss, size, log = trainer.criterion(model, sample)
         optimizer.backward(loss * 0 if is_dummy else loss)
         return size, log
@@ -249,6 +252,10 @@ class Updater:
         if self._memory is not None:
             self._memory.measure()
         data.look_ahead(trainer.train_batches, batches, self._pack_ahead)
+        # Meters take numbers far faster than tensors, but other people's code may count on tensors.
+        self._logs_numbers = (self._only_own_code or trainer.has_fused_forward()) and not any(
+            patched(type(owner), ["reduce_metrics"]) for owner in (trainer.task, trainer.get_criterion())
+        )
         norm = float(optimizer.finish_update() if queued else trainer.clip_grad_norm(limit))
         if not math.isfinite(norm) and not trainer.cfg.common.amp:
             raise FloatingPointError("gradients are Nan/Inf")
@@ -274,11 +281,7 @@ class Updater:
         metrics.log_scalar("gnorm", norm, priority=400, round=3)
         if limit > 0:
             metrics.log_scalar("clip", 100.0 * (norm > limit), priority=500, round=1)
-        # Meters take numbers far faster than tensors, but other people's code may count on tensors.
-        takes_numbers = trainer.has_fused_forward() and not any(
-            patched(type(owner), ["reduce_metrics"]) for owner in (trainer.task, trainer.get_criterion())
-        )
-        logs, size, seconds = totals.receive(takes_numbers)
+        logs, size, seconds = totals.receive(self._logs_numbers)
         if seconds is not None:
             trainer._cumulative_training_time = seconds / trainer.data_parallel_world_size
         log = trainer._reduce_and_log_stats(logs, size)
@@ -298,6 +301,7 @@ class Updater:
     def _search_for_nan(self, samples: list[Any]) -> None:
         """Runs the batches again under fairseq's hooks, which name the module at fault."""
         self._trainer.zero_grad()
+        self._only_own_code = False
         with NanDetector(self._trainer.get_model()):
             for sample in samples:
                 self._forward_and_backward(self._trainer._prepare_sample(sample)[0], is_dummy=False)
