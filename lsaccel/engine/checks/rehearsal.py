@@ -140,8 +140,8 @@ class _Rehearsal:
 
     def run_fused_code(self) -> None:
         """Once as each of the two comparisons does."""
-        for lengths, in_fp32 in ((_SHORT, True), (_LONGER, False)):
-            self._run(self._subject.fused, Sentences(*lengths, 0), self._rounds[0], in_fp32, ())
+        for sentences, in_fp32 in ((Sentences(*_SHORT, 0), True), (Sentences(*_LONGER, 0), False)):
+            self._run(self._subject.fused, sentences, self._rounds[0], in_fp32, ())
 
     def compare_logic(self) -> str:
         token = lookahead.next_dtype.set(None if self._dtype is None else str(self._dtype).removeprefix("torch."))
