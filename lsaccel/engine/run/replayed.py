@@ -146,7 +146,7 @@ class Replayed:
         return (output, results[1:].clone()) if self._job.taps else output, kept
 
     def backward(self, d_output: Any, kept: Any) -> InputGradients:
-        (inputs, saved), buffers, d_features = kept or ([], None), self._buffers, {}
+        (inputs, saved), buffers, d_features = kept or ([], []), self._buffers, {}
         steps, self._steps = self._steps, {}
         if buffers.totals is not None:
             buffers.d_loss.copy_(d_output)
