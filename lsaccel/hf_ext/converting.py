@@ -17,7 +17,7 @@ from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.generation import generate
 from lsaccel.hf_ext.lending import lend, lent, take_all_back
 from lsaccel.hf_ext.methods import has_stock_method, is_replaced, method_for
-from lsaccel.hf_ext.obstacles import model_obstacle, projection_obstacle, warn_of_stock
+from lsaccel.hf_ext.obstacles import model_obstacle, obstacle_log, projection_obstacle, stack_obstacles
 from lsaccel.hf_ext.runner import runner_for
 from lsaccel.hf_ext.shortcuts import train, zero_grad
 from lsaccel.hf_ext.stacks import lent_stacks, stack_forward
@@ -43,7 +43,7 @@ def convert(model: Module, *, loss_only: bool = False) -> Module:
         return model
     if not is_converted(model):
         if (reason := model_obstacle(model)) is not None:
-            warn_of_stock("this model", reason)
+            obstacle_log().warn("this model", reason)
             return model
         take_all_back(model)
         for module, name, method in _methods(model, {**_LASTING, **_FOR_TRAINING, "forward": model_forward}):
@@ -52,7 +52,8 @@ def convert(model: Module, *, loss_only: bool = False) -> Module:
             stack.forward = method_for(stack, "forward", stack_forward, model)
         vars(model)["parameter_groups"] = functools.partial(_parameter_groups, model)
     if loss_only and not is_replaced(model, "forward"):
-        warn_of_stock("the loss", "the model's forward method is not stock's; call convert before Accelerate's prepare")
+        reason = "the model's forward method is not stock's; call convert before Accelerate's prepare"
+        obstacle_log().warn("the loss", reason)
     vars(model)[LOSS_ONLY] = loss_only
     return model
 
@@ -101,4 +102,7 @@ def is_converted(model: torch.nn.Module) -> bool:
 
 def _parameter_groups(model: torch.nn.Module) -> list[Group]:
     """The order of the flat buffers, for `flatten`."""
-    return [] if model_obstacle(model) or projection_obstacle(model) else parameter_groups(runner_for(model).describe)
+    if model_obstacle(model) or projection_obstacle(model):
+        return []
+    runner = runner_for(model)
+    return [] if stack_obstacles(runner.model, runner.family) else parameter_groups(runner.describe)

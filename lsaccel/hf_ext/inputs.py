@@ -22,18 +22,17 @@ from lsaccel.hf_ext.families.family import Family, Source
 
 IGNORED = -100  # the label of a position that the loss leaves out
 _TARGET_KEYS = ("decoder_input_ids", "decoder_attention_mask", "labels")
-NotFusedError = Obstacle
 
 
 def refuse_other_arguments(arguments: Mapping[str, object], known: Collection[str]) -> None:
     for name, value in arguments.items():
         if name not in known and value is not None and value is not False:
-            raise NotFusedError(f"it is given {name}")
+            raise Obstacle(f"it is given {name}")
 
 
 def read_ids(ids: object) -> np.ndarray:
     if not isinstance(ids, torch.Tensor) or ids.dim() != 2 or ids.is_floating_point() or not ids.numel():
-        raise NotFusedError("it is not given a [batch, length] tensor of token ids")
+        raise Obstacle("it is not given a [batch, length] tensor of token ids")
     return on_host(ids)
 
 
@@ -42,10 +41,10 @@ def read_mask(mask: object, shape: tuple[int, ...]) -> np.ndarray:
     if mask is None:
         return np.ones(shape, dtype=bool)
     if not isinstance(mask, torch.Tensor) or mask.shape != shape:
-        raise NotFusedError("an attention mask does not have the shape of its token ids")
+        raise Obstacle("an attention mask does not have the shape of its token ids")
     real = on_host(mask if mask.dtype != torch.bfloat16 else mask.float()) != 0
     if (count_runs(real) != 1).any():
-        raise NotFusedError("an attention mask has a gap inside a sentence, or a sentence with no token")
+        raise Obstacle("an attention mask has a gap inside a sentence, or a sentence with no token")
     return real
 
 
@@ -97,10 +96,10 @@ def read_batch(model: PreTrainedModel, family: Family, inputs: Mapping[str, obje
     previous = read_ids(family.shift_labels(model, torch.from_numpy(labels)) if given is None else given)
     sources = [each for each in map(inputs.get, family.source_names) if isinstance(each, torch.Tensor)]
     if previous.shape != labels.shape or any(each.shape[:1] != labels.shape[:1] for each in sources):
-        raise NotFusedError("its inputs and labels differ in shape")
+        raise Obstacle("its inputs and labels differ in shape")
     real, scored = read_mask(inputs.get("decoder_attention_mask"), labels.shape), labels != IGNORED
     if (scored > np.logical_or.accumulate(real, axis=1)).any():
-        raise NotFusedError("a label comes before the first position that decoder_attention_mask shows")
+        raise Obstacle("a label comes before the first position that decoder_attention_mask shows")
     # A label sees nothing that comes after it, so a sentence ends with its last label, or else with its first token.
     needed = scored | (real & np.logical_or.accumulate(scored[:, ::-1], axis=1)[:, ::-1])
     needed[np.arange(len(real)), real.argmax(axis=1)] = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 
 import torch
@@ -13,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lsaccel.blocks.model import Model
 from lsaccel.engine import torch_private
-from lsaccel.engine.checks.obstacle import Obstacle
+from lsaccel.engine.checks.obstacle import Obstacle, ObstacleLog
 from lsaccel.engine.checks.provenance import change_in, change_in_function
 from lsaccel.engine.checks.snapshot import alteration, is_sharded
 from lsaccel.engine.params.layout import parameter_groups
@@ -23,8 +22,6 @@ from lsaccel.hf_ext.families.family import ACTIVATIONS, Family
 from lsaccel.hf_ext.methods import has_stock_method, method_obstacle
 from lsaccel.hf_ext.sharding import built_class, first_unreachable, is_sharding_hook
 
-logger = logging.getLogger("lsaccel")
-
 HookTable = Mapping[int, object]  # PyTorch's own, so that it goes on showing the hooks that come and go
 
 _PLAIN_MODULES = (torch.nn.Linear, torch.nn.Embedding, torch.nn.ModuleList)
@@ -33,12 +30,12 @@ _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
 
 
-def warn_of_stock(what: str, reason: str) -> None:
-    logger.warning("lsaccel leaves %s to transformers' own code, which is slower, because %s.", what, reason)
+def obstacle_log() -> ObstacleLog:
+    return ObstacleLog("transformers'")
 
 
 def model_obstacle(model: torch.nn.Module) -> str | None:
-    """The reason why the engine cannot run the model's stacks, or None if it can."""
+    """The reason why the engine can run none of the model's stacks, or None if it can run one."""
     model = wrapping.base_of(model)
     if (reason := wrapping.method_obstacle(model)) is not None:
         return reason
@@ -55,7 +52,24 @@ def model_obstacle(model: torch.nn.Module) -> str | None:
         usable = dtype in _FLOAT_TYPES or (dtype == torch.float64 and device.type == "cpu")
         if device.type not in ("cuda", "cpu", "meta") or not usable:
             return f"its weights are {dtype} on {device.type}"
-    return next(filter(None, (_stack_obstacle(model, family, stack) for stack in family.stacks(model))), None)
+    blocked = stack_obstacles(model, family)
+    if (
+        len(blocked) < len(family.stacks(model))
+        and not is_sharded(model)
+        and all(_is_stocks(each, family) for each in blocked)
+    ):
+        return None
+    return next(iter(blocked.values()), None)
+
+
+def stack_obstacles(model: torch.nn.Module, family: Family) -> dict[torch.nn.Module, str]:
+    return {stack: reason for stack in family.stacks(model) if (reason := _stack_obstacle(model, family, stack))}
+
+
+def _is_stocks(stack: torch.nn.Module, family: Family) -> bool:
+    """Whatever its layers do, the other stack can then count on its tables and its output."""
+    known = type(stack).__module__ in family.stock_files
+    return known and not any(_module_obstacle(child, family) for child in stack.children())
 
 
 def head_obstacle(model: PreTrainedModel, family: Family) -> str | None:

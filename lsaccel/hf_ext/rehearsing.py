@@ -29,7 +29,7 @@ def rehearse(runner: Runner, forward: StackForward, device: torch.device | None,
     """Once for each model. After a disagreement on any rank of `group`, the runner refuses every call."""
     if not runner.is_rehearsed and rehearsal.is_wanted():
         with contextlib.suppress(Obstacle):  # nothing is fused so far
-            runner.check_stacks()
+            runner.check_stacks(next(iter(runner.fused_stacks()), None))
             failure = rehearsal.rehearse(_subject(runner, forward), device or runner.model.device, "transformers'")
             runner.is_rehearsed, runner.failure = True, None if failure is None else str(failure)
     if group is not None and not runner.ranks_have_agreed:
@@ -39,13 +39,17 @@ def rehearse(runner: Runner, forward: StackForward, device: torch.device | None,
 
 def _subject(runner: Runner, forward: StackForward) -> Subject:
     model, family = runner.model, runner.family
+    stacks = runner.fused_stacks()
     layer_lists: Any = [family.layers(stack) for stack in family.stacks(model)]
-    has_encoder = family.encoder(model) is not None
-    if has_encoder and runner.has_stock_head():
+    sides = family.encoder(model) in stacks, family.decoder(model) in stacks
+    if all(sides) and runner.has_stock_head():
         losses = functools.partial(_stock_loss, family), functools.partial(_fused_loss, family)
     else:
-        losses = functools.partial(_stacks_score, family, None), functools.partial(_stacks_score, family, forward)
-    return Subject(model, layer_lists, *losses, () if has_encoder else family.called_modules(model))
+        losses = (
+            functools.partial(_stacks_score, family, sides, None),
+            functools.partial(_stacks_score, family, sides, forward),
+        )
+    return Subject(model, layer_lists, *losses, family.called_modules(model) if family.encoder(model) is None else ())
 
 
 def _stock_loss(family: Family, model: PreTrainedModel, sentences: Sentences) -> torch.Tensor:
@@ -59,9 +63,9 @@ def _fused_loss(family: Family, model: PreTrainedModel, sentences: Sentences) ->
 
 
 def _stacks_score(
-    family: Family, forward: StackForward | None, model: PreTrainedModel, sentences: Sentences
+    family: Family, sides: tuple[bool, bool], forward: StackForward | None, model: PreTrainedModel, sentences: Sentences
 ) -> torch.Tensor:
-    """For a model whose own code lies around its stacks. Without `forward`, stock's code runs them."""
+    """For a model with the user's code around its fused `sides`. Without `forward`, stock's code runs those."""
     encoder, decoder, batch = family.encoder(model), family.decoder(model), _batch(family, model, sentences)
     runner, labels = Runner(model, family), batch.pop("labels")
 
@@ -69,12 +73,15 @@ def _stacks_score(
         arguments |= _ONLY_FEATURES
         return (stack(**arguments) if forward is None else forward(runner, stack, arguments))[0]
 
-    if encoder is None:
+    if encoder is None or not sides[0]:
         first: Any = family.layers(decoder)[0]
-        width, like = first.encoder_attn.k_proj.in_features, decoder.embed_tokens.weight
-        memory = sentences.features(len(labels), max(sentences.source_lengths), width, like=like)
+        width = first.encoder_attn.k_proj.in_features if encoder is None else model.config.hidden_size
+        like, length = decoder.embed_tokens.weight, batch.get("attention_mask", labels).shape[1]
+        memory = sentences.features(len(labels), length, width, like=like)
     else:
         memory = run(encoder, **{name: batch[name] for name in family.source_names if name in batch})
+    if not sides[1]:
+        return sentences.score(memory[batch["attention_mask"].bool()] if "attention_mask" in batch else memory)
     source = {"encoder_hidden_states": memory, "encoder_attention_mask": batch.get("attention_mask")}
     features = run(decoder, input_ids=labels.clamp(min=0), use_cache=False, **source)
     return sentences.score(features[labels != IGNORED])

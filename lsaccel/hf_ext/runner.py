@@ -19,7 +19,7 @@ from lsaccel.engine.run.stage import Stage, TrainingStep
 from lsaccel.hf_ext import obstacles
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.families.family import Family
-from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, draw_kept_layers, pack_batch, read_batch, read_source
+from lsaccel.hf_ext.inputs import IGNORED, draw_kept_layers, pack_batch, read_batch, read_source
 from lsaccel.hf_ext.obstacles import HookTable
 from lsaccel.hf_ext.wrapping import base_of
 from lsaccel.ops.cross_entropy import Smoothing
@@ -31,6 +31,7 @@ class _Findings(NamedTuple):
     """What holds for as long as the model's snapshot does."""
 
     obstacle: str | None
+    stack_obstacles: dict[torch.nn.Module, str]
     head_obstacle: str | None
     inner_hooks: list[HookTable]  # the tables of everything inside the stacks
     outer_hooks: list[HookTable]  # those of the stacks themselves, and of what lies around them in the model
@@ -39,7 +40,7 @@ class _Findings(NamedTuple):
 
 
 class Runner:
-    """Each method raises `NotFusedError`, before it has changed anything, if stock's code must take the call."""
+    """Each method raises `Obstacle`, before it has changed anything, if stock's code must take the call."""
 
     def __init__(self, model: PreTrainedModel, family: Family) -> None:
         self.model, self.family = model, family
@@ -49,25 +50,25 @@ class Runner:
         self._search: Search | None = None
         self._stepper: IncrementalDecoder | None = None
         self.generating = threading.RLock()  # so that no thread takes the stacks' methods back during another's search
-        self._warned: set[str] = set()
+        self.warn_once = obstacles.obstacle_log().warn
         self.is_rehearsed = self.ranks_have_agreed = False
         self.has_dropout = True  # as of the latest check. Without it no seed is drawn, as in stock
         self.failure: str | None = None  # of the rehearsal
 
-    def warn_once(self, what: str, reason: object) -> None:
-        if str(reason) not in self._warned:
-            self._warned.add(str(reason))
-            obstacles.warn_of_stock(what, str(reason))
-
-    def check_stacks(self) -> Snapshot:
+    def check_stacks(self, only: torch.nn.Module | None = None) -> Snapshot:
         current = snapshot(self.model)
         findings = self._findings(current)
         if reason := self.failure or findings.obstacle:
             raise Obstacle(reason)
+        for stack, reason in findings.stack_obstacles.items():
+            if only is None or only is stack:
+                side = "decoder" if stack is self.family.decoder(self.model) else "encoder"
+                self.warn_once(f"the {side} and the loss", reason)
+                raise Obstacle(reason)
         self.has_dropout = current.cached(_has_dropout)
         _refuse_hooks(findings.inner_hooks)
         if any(len(set(map(_TRAINING, modules))) > 1 for modules in findings.modules):
-            raise NotFusedError("some of its layers are in training mode and some are not")
+            raise Obstacle("some of its layers are in training mode and some are not")
         return current
 
     def check_whole_model(self) -> Snapshot:
@@ -83,11 +84,17 @@ class Runner:
         current = self.check_stacks()
         findings = self._findings(current)
         if findings.head_obstacle is not None:
-            raise NotFusedError(findings.head_obstacle)
+            raise Obstacle(findings.head_obstacle)
         _refuse_hooks(findings.outer_hooks)
         if any(modules[0].training != self.model.training for modules in findings.modules):
-            raise NotFusedError("only one of its encoder and decoder is in training mode")
+            raise Obstacle("only one of its encoder and decoder is in training mode")
         return current
+
+    def fused_stacks(self) -> list[PreTrainedModel]:
+        """Those whose code and modules the engine can stand in for."""
+        findings = self._findings(snapshot(self.model))
+        stacks = () if findings.obstacle else self.family.stacks(self.model)
+        return [stack for stack in stacks if stack not in findings.stack_obstacles]
 
     def has_stock_head(self) -> bool:
         return self._findings(snapshot(self.model)).head_obstacle is None
@@ -98,7 +105,7 @@ class Runner:
 
     def stage(self, stack: PreTrainedModel) -> Stage | None:
         """None for a sharded model, which never has a whole stack's weights at hand."""
-        current = self.check_stacks()
+        current = self.check_stacks(stack)
         if current.is_sharded:
             return None
         if stack not in self._stages:
@@ -164,8 +171,12 @@ def runner_for(model: PreTrainedModel) -> Runner:
 def _examine(model: PreTrainedModel, family: Family, _attention: str) -> _Findings:
     stacks = family.stacks(model)
     modules = [list(obstacles.described_modules(model, family, stack).values()) for stack in stacks]
+    obstacle = obstacles.model_obstacle(model)
+    blocked = {} if obstacle else obstacles.stack_obstacles(model, family)
+    modules = [members for members in modules if members[0] not in blocked]
     return _Findings(
-        obstacles.model_obstacle(model),
+        obstacle,
+        blocked,
         obstacles.head_obstacle(model, family),
         obstacles.hook_tables([module for members in modules for module in members[1:]]),
         obstacles.hook_tables([*family.wrappers(model), *family.head(model).modules(), *stacks]),
@@ -192,4 +203,4 @@ def _draw_seed(device: torch.device) -> int:
 
 def _refuse_hooks(tables: list[HookTable]) -> None:
     if any(tables) and (name := obstacles.first_hook(tables)) is not None:
-        raise NotFusedError(f"it has the hook {name}")
+        raise Obstacle(f"it has the hook {name}")

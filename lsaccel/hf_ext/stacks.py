@@ -15,10 +15,10 @@ from transformers.utils import ModelOutput
 
 from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.checks import provenance
+from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.torch_private import active_data_parallel_group
 from lsaccel.hf_ext.families.family import Source
 from lsaccel.hf_ext.inputs import (
-    NotFusedError,
     draw_kept_layers,
     pack_source,
     read_ids,
@@ -51,7 +51,7 @@ def stack_forward(model: PreTrainedModel, stack: PreTrainedModel, /, *args: obje
     if stack is runner.family.encoder(model) or not _wants_cache(stack, arguments):
         try:
             output = fused_forward(runner, stack, arguments)
-        except NotFusedError as reason:
+        except Obstacle as reason:
             runner.warn_once("this model's layers", reason)
         else:
             return output.to_tuple() if arguments.get("return_dict", stack.config.return_dict) is False else output
@@ -106,7 +106,7 @@ def fused_forward(runner: Runner, stack: PreTrainedModel, arguments: Mapping[str
     known = (*_ARGUMENTS, *runner.family.source_names) if is_encoder else _ARGUMENTS
     refuse_other_arguments(inspection_defaults(stack) | dict(arguments), known)
     if is_encoder:
-        runner.check_stacks()
+        runner.check_stacks(stack)
         given = read_source(runner.model, runner.family, arguments)
         # Nothing attends to the source's padding, so training leaves it out. Everywhere else it gets stock's values.
         packing = pack_source(given) if stack.training else Packing.padded(given.real)
@@ -117,7 +117,7 @@ def fused_forward(runner: Runner, stack: PreTrainedModel, arguments: Mapping[str
     assert packing is not None
     memory = arguments.get("encoder_hidden_states")
     if not isinstance(memory, torch.Tensor) or memory.dim() != 3 or len(memory) != len(ids):
-        raise NotFusedError("its decoder is not given the encoder's output for each sentence")
+        raise Obstacle("its decoder is not given the encoder's output for each sentence")
     source = Packing.packed(read_mask(arguments.get("encoder_attention_mask"), memory.shape[:2]))
     features = run_stack(runner, stack, ids, packing, source.pack(memory), source)
     return BaseModelOutputWithPastAndCrossAttentions(last_hidden_state=packing.unpack(features))

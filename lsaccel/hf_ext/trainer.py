@@ -27,9 +27,9 @@ from lsaccel.engine.run.fp8 import enabled as fp8_enabled
 from lsaccel.errors import UserError
 from lsaccel.hf_ext.converting import is_converted, lend_search, lent_forward
 from lsaccel.hf_ext.fsmt import mend_batch
-from lsaccel.hf_ext.inputs import IGNORED, NotFusedError
+from lsaccel.hf_ext.inputs import IGNORED
 from lsaccel.hf_ext.loading import keep_batches_on_host
-from lsaccel.hf_ext.obstacles import model_obstacle, warn_of_stock
+from lsaccel.hf_ext.obstacles import model_obstacle, obstacle_log
 from lsaccel.hf_ext.optimizer import fuse_optimizer
 from lsaccel.hf_ext.rehearsing import rehearse
 from lsaccel.hf_ext.runner import Runner, runner_for
@@ -78,10 +78,9 @@ class Trainer(transformers.Trainer):
     _sharded = False  # FSDP or DeepSpeed then owns the parameters and their gradients, and must see each call
     _fuses_after_sharding = False
     _layer_parameters = 0
-    _warned_of: str | None = None
 
     def __init__(self, *args: object, fp8: bool = False, **kwargs: object) -> None:
-        self._fp8 = fp8
+        self._fp8, self._obstacles = fp8, obstacle_log()
         super().__init__(*args, **kwargs)
         if self.accelerator.is_fsdp2:
             self.accelerator._prepare_fsdp2 = functools.partial(in_whole_parts, self.accelerator._prepare_fsdp2)
@@ -99,9 +98,8 @@ class Trainer(transformers.Trainer):
         self._runner = None if reason else runner_for(self.model)
         if self._runner is not None:
             lend_search(self._runner.model)
-        elif reason is not None and reason != self._warned_of:
-            self._warned_of = reason
-            warn_of_stock("training", reason)
+        elif reason is not None:
+            self._obstacles.warn("training", reason)
 
     @contextlib.contextmanager
     def _using_model(self) -> Iterator[None]:
@@ -293,9 +291,9 @@ class Trainer(transformers.Trainer):
             return None
         try:
             if super().compute_loss.__func__ is not transformers.Trainer.compute_loss:
-                raise NotFusedError("another of the trainer's base classes has a compute_loss of its own")
+                raise Obstacle("another of the trainer's base classes has a compute_loss of its own")
             if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
-                raise NotFusedError("the trainer has a label smoother of its own")
+                raise Obstacle("the trainer has a label smoother of its own")
             smoothing = None if smoother is None else change_in_members("transformers", LabelSmoother, ["__call__"])
             if change := self._change_in("compute_loss") or smoothing:
                 raise Obstacle(change)
@@ -306,12 +304,12 @@ class Trainer(transformers.Trainer):
                 # These models average over their own batch. Only the smoother divides by the whole update's labels.
                 loss = summed / (labels if smoother is None or items is None else items)
             elif self.accelerator.unwrap_model(model, keep_torch_compile=False) is not self.model:
-                raise NotFusedError("it is given another model than trainer.model; set trainer.model_wrapped too")
+                raise Obstacle("it is given another model than trainer.model; set trainer.model_wrapped too")
             elif "labels" in inputs:
                 loss = self._loss_through(model, inputs, items)
             else:
                 return None
-        except NotFusedError as reason:
+        except Obstacle as reason:
             runner.warn_once("the loss", reason)
             return None
         if self.args.average_tokens_across_devices and self.model_accepts_loss_kwargs and items is not None:
@@ -357,8 +355,8 @@ class Trainer(transformers.Trainer):
         assert self._runner is not None
         drops_layers = any(getattr(stack, "layerdrop", 0) for stack in self._runner.family.stacks(self._runner.model))
         custom = self._overrides("compute_loss") or self.compute_loss_func
-        stock_encoder = self._runner.family.encoder(self._runner.model) is None
-        return bool(drops_layers or custom or stock_encoder or self.args.ddp_find_unused_parameters)
+        stock_stack = len(self._runner.fused_stacks()) < 2
+        return bool(drops_layers or custom or stock_stack or self.args.ddp_find_unused_parameters)
 
     def _clip_grad_norm(self, model: torch.nn.Module) -> torch.Tensor:
         norm = self._clip_in_step(self.args.max_grad_norm)

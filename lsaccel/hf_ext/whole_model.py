@@ -14,8 +14,9 @@ from transformers.modeling_outputs import Seq2SeqLMOutput
 
 from lsaccel.engine.batch.packing import to_device
 from lsaccel.engine.batch.tokens import FILLER, check_ids, value_range
+from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.run.parts import run_loss
-from lsaccel.hf_ext.inputs import IGNORED, NotFusedError, pack_source, read_batch, read_source
+from lsaccel.hf_ext.inputs import IGNORED, pack_source, read_batch, read_source
 from lsaccel.hf_ext.runner import Runner, runner_for
 from lsaccel.hf_ext.sharding import as_forward_of
 from lsaccel.hf_ext.stacks import encode, inspection_defaults, named_arguments, rehearse_before_training, run_stack
@@ -46,7 +47,7 @@ def model_forward(model: PreTrainedModel, /, *args: object, **kwargs: object) ->
     if has_labels and model.training:
         try:
             output = _training_forward(runner, inspection_defaults(model) | arguments)
-        except NotFusedError as reason:
+        except Obstacle as reason:
             runner.warn_once("the loss", reason)
         else:
             return output.to_tuple() if arguments.get("return_dict", model.config.return_dict) is False else output

@@ -14,7 +14,7 @@ from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithA
 
 from lsaccel.engine.decoding.workspace import Workspace
 from lsaccel.errors import UserError
-from lsaccel.fairseq_ext.generation.search import wrap_generate
+from lsaccel.fairseq_ext.generation.search import search, wrap_generate
 from lsaccel.fairseq_ext.length_cap import CappedSampling, PerSentenceCap
 from lsaccel.fairseq_ext.model.decoding import Decoding
 from tests.fairseq_ext.models import (
@@ -46,11 +46,13 @@ def loops(monkeypatch):
     """Puts the plug-in's search in place, and lists the generators that fairseq's own loop has served."""
     served = []
 
-    def stock(generator, *args):
-        served.append(generator)
-        return STOCK_GENERATE(generator, *args)
+    def noting(generator, *args, **kwargs):
+        if (found := search(generator, *args, **kwargs)) is None:
+            served.append(generator)
+        return found
 
-    monkeypatch.setattr(SequenceGenerator, "_generate", wrap_generate(stock))
+    monkeypatch.setattr("lsaccel.fairseq_ext.generation.search.search", noting)
+    monkeypatch.setattr(SequenceGenerator, "_generate", wrap_generate(STOCK_GENERATE))
     return served
 
 

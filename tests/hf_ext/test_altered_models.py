@@ -1,5 +1,8 @@
 """What a user changes in a model, or in transformers' classes, runs as it does in stock."""
 
+import functools
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -9,9 +12,12 @@ from transformers.models.bart import modeling_bart
 from transformers.models.t5 import modeling_t5
 
 from lsaccel import hf_ext
-from tests.hf_ext.models import assert_same_gradients, build, collate, pair, sentences, warnings_in
+from lsaccel.engine.checks import provenance, releases
+from lsaccel.hf_ext.runner import runner_for
+from tests.hf_ext.models import VOCABULARY, assert_same_gradients, build, collate, pair, sentences, warnings_in
 from tests.hf_ext.runs import assert_same_run, make_trainer
 from tests.support.alterations import change_class, make_weight_a_buffer, patch, prune_weight
+from tests.support.mutation import edited
 
 KEYS = "model.decoder.layers.1.encoder_attn.k_proj"
 CHANGES = {
@@ -102,3 +108,47 @@ def test_any_bias_of_a_stacked_product_may_be_absent(tmp_path, caplog):
         trainers[-1].train()
     assert_same_run(*trainers)
     assert warnings_in(caplog) == []
+
+
+def test_a_patched_name_of_a_module_runs(monkeypatch, caplog):
+    model, stock = converted_and_stock("bart")
+    weights = torch.linspace(0.1, 3, VOCABULARY)
+    monkeypatch.setattr(modeling_bart, "CrossEntropyLoss", functools.partial(torch.nn.CrossEntropyLoss, weights))
+    assert_same_gradients_with_a_warning(model, stock, "modeling_bart.CrossEntropyLoss was patched", caplog)
+
+
+@pytest.mark.parametrize("side", ["Encoder", "Decoder"])
+def test_an_edit_in_one_stack_runs_and_leaves_the_other_fused(side, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("LSACCEL_NO_REHEARSAL", "")
+    model, stock = pair("bart")
+    forward = inspect.unwrap(getattr(modeling_bart, f"Bart{side}Layer").forward)
+    with edited(forward, tmp_path, "hidden_states = 0.1 * hidden_states"):
+        reason = f"Bart{side}Layer.forward was edited"
+        assert_same_gradients_with_a_warning(hf_ext.convert(model), stock, reason, caplog)
+    assert f"leaves the {side.lower()} and the loss" in warnings_in(caplog)[0]
+    runner = runner_for(model)
+    assert runner.is_rehearsed and list(runner._stages) == [
+        model.model.decoder if side == "Encoder" else model.model.encoder
+    ]
+
+
+def test_an_edited_comment_costs_nothing(tmp_path, caplog):
+    with edited(inspect.unwrap(modeling_bart.BartAttention.forward), tmp_path, "# a note"):
+        converted_and_stock("bart")
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize(
+    ("statement", "fused"),
+    [("assert hidden_states is not None", True), ("hidden_states = 1.01 * hidden_states", False)],
+)
+def test_the_rehearsal_judges_code_of_no_known_release(statement, fused, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("LSACCEL_NO_REHEARSAL", "")
+    monkeypatch.setattr(releases, "_is_as_recorded", lambda *_: None)
+    monkeypatch.setattr(provenance, "unknown_code", set())
+    monkeypatch.setitem(releases._manifest("transformers"), "versions", [])
+    model, stock = (each.eval() for each in pair("bart"))
+    with edited(inspect.unwrap(modeling_bart.BartEncoderLayer.forward), tmp_path, statement), torch.no_grad():
+        found, wanted = (each(**collate(sentences(3))).loss for each in (hf_ext.convert(model), stock))
+    torch.testing.assert_close(found, wanted)
+    assert runner_for(model).is_rehearsed and (warnings_in(caplog) == []) == fused

@@ -41,6 +41,7 @@ def observe(scenario, package, within=None):
 
 
 def functions_of(codes):
+    gc.unfreeze()
     functions = (each for each in gc.get_objects() if type(each) is types.FunctionType)
     return {function.__code__: function for function in functions if function.__code__ in codes}
 

@@ -22,7 +22,7 @@ class ObstacleLog:
         self._toolkit = toolkit
         self._told: set[str] = set()
 
-    def warn(self, part: str, obstacle: Obstacle | str, cost: str = "which is slower") -> None:
+    def warn(self, part: str, obstacle: object, cost: str = "which is slower") -> None:
         if str(obstacle) not in self._told:
             self._told.add(str(obstacle))
             logger.warning("lsaccel leaves %s to %s own code, %s, because %s.", part, self._toolkit, cost, obstacle)

@@ -61,7 +61,7 @@ class ModuleWalks:
         return self._is_idle("train") and self._is_idle("set_num_updates")
 
     def _is_idle(self, method: str) -> bool:
-        edited = patched(BaseFairseqModel, [method]) or patched(FairseqEncoder, [method])
+        edited = patched(BaseFairseqModel, [method], ["modules"]) or patched(FairseqEncoder, [method], ["apply"])
         return method in self._idle and method not in vars(self._model) and not edited
 
     def _survey(self) -> None:
