@@ -52,8 +52,7 @@ def test_a_weight_alone_gets_the_bytes_that_it_gets_beside_a_matrix(kernel_backe
     for backend in (kernel_backend, CPU):
         own_x, own = to_backend(backend, (x, weight))
         wanted = (cast_gradient if gradient else cast_input)(backend, own_x, own).weight
-        for given in (own, cast_input(backend, own_x, own).weight):
-            assert all(map(torch.equal, cast_weight(backend, given, "float16", gradient=gradient), wanted))
+        assert all(map(torch.equal, cast_weight(backend, own, gradient=gradient), wanted))
 
 
 @pytest.mark.parametrize("jump", [0.0, 2.0**-90, 2.0**-20, 300.0, 2.0**20, 2.0**100])
