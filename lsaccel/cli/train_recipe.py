@@ -39,7 +39,7 @@ _ON_CPU = Size(math.inf, 128, 256, 2, 2, dropout=0.0, batch=1024, optimizer="muo
 _ON_GPU = (
     Size(2e5, 256, 1024, 4, 3, dropout=0.3, batch=2048, optimizer="muon"),
     Size(1e6, 512, 1024, 4, 6, dropout=0.3, batch=4096, optimizer="muon", muon_rate=4e-3),
-    Size(1e7, 512, 1024, 4, 6, dropout=0.2, batch=4096, optimizer="muon"),
+    Size(1e7, 512, 1024, 4, 6, dropout=0.2, batch=4096, optimizer="muon", muon_rate=4e-3),
     Size(1e8, 512, 2048, 8, 6, dropout=0.1, batch=16_384, optimizer="adam"),
     Size(math.inf, 1024, 4096, 16, 6, dropout=0.1, batch=32_768, optimizer="adam", adam_rate=5e-4),
 )
