@@ -201,7 +201,7 @@ def test_neurst_gets_the_options_and_its_rows_are_saved(tmp_path, monkeypatch):
             {"variant": name, "words_per_second": speed, **shared} for name, speed in (("stock", 2), ("lsaccel", 5))
         ]
 
-    monkeypatch.setattr("lsaccel.cli.bench.train.measure_neurst", measure_neurst)
+    monkeypatch.setattr("lsaccel.bench.training.with_neurst.measure_neurst", measure_neurst)
     options = ("--data", tmp_path, "--models", "base", "--precision", "fp32", "--max-tokens", 64, "--vocab-size", 99)
     results, printed, _ = measured(tmp_path, "train", "--framework", "neurst", *options)
     assert calls == [(tmp_path, ("en", "de"), [64], "transformer_base", "float32", 99)]

@@ -10,3 +10,5 @@ lsaccel_startup.install()
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # as under torchrun, since the workers share the cores
 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # fairseq's advice would land among the tables
+
+import torch._dynamo  # noqa: E402, F401 (building any optimizer imports it)

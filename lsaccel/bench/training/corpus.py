@@ -5,10 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from lsaccel.errors import UserError
-from lsaccel.text.binary import DatasetWriter, read_dataset
 
 SIDES = ("source", "target")
 _SPECIALS = 4  # fairseq's dictionary files leave out <s>, <pad>, </s> and <unk>
@@ -24,6 +21,10 @@ class Corpus(NamedTuple):
 
 def seeded_corpus(folder: Path, vocabulary: int, pairs: int) -> Corpus:
     """Zipf-distributed tokens in sentences that average 27 and 29 tokens, with a long tail."""
+    import numpy as np  # not at the top, since `--help` does without it
+
+    from lsaccel.text.binary import DatasetWriter
+
     if vocabulary <= _SPECIALS:
         raise UserError(f"--vocab-size must be more than {_SPECIALS}, the number of special tokens")
     generator = np.random.default_rng(1)
@@ -72,10 +73,12 @@ def raw_corpus(folder: Path, languages: tuple[str, str], into: Path, vocabulary:
 
 
 def repeated(corpus: Corpus, times: int, scratch: Path) -> Corpus:
+    from lsaccel.text.binary import DatasetWriter, read_dataset
+
     stems = (scratch / SIDES[0], scratch / SIDES[1])
     for original, stem in zip(corpus.stems, stems, strict=True):
         (tokens, starts), writer = read_dataset(original), DatasetWriter(stem, corpus.vocabulary)
-        writer.add_joined(tokens, np.diff(starts))
+        writer.add_joined(tokens, starts[1:] - starts[:-1])
         writer.finish(times)
     return Corpus(stems, corpus.vocabulary, f"{corpus.description}, repeated {times} times")
 

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._dynamo  # building any optimizer imports it, and here that is paid once for all workers
 
 import fairseq_cli.train  # isort: skip (before fairseq, which would silence its log)
 from fairseq import options, tasks, utils
@@ -84,10 +83,9 @@ def measure_logged(cell: Cell) -> dict[str, Any]:
 def measure_start(cell: Cell) -> dict[str, Any]:
     """The wall time from building the model to the end of the first updates, with caches that are its own."""
     os.environ.update(LSACCEL_CACHE_DIR=str(Path("cache").resolve()), CUDA_CACHE_PATH=str(Path("cuda").resolve()))
-    task, cfg = set_up(training_flags(cell))
     updates = FIRST_UPDATES if timing.on_gpu() else 2
 
-    def first_updates() -> None:
+    def first_updates(task: Any, cfg: Any) -> None:
         trainer = build_trainer(task, cfg)
         epoch = trainer.get_train_iterator(1, load_dataset=False)
         run_loop(trainer, epoch, lambda *_: trainer.get_num_updates() >= updates)
@@ -95,15 +93,16 @@ def measure_start(cell: Cell) -> dict[str, Any]:
 
     turn.claim(cell.gib)
     if cell.fused and cell.system != COLD:
-        earlier = multiprocessing.Process(target=first_updates)
+        earlier = multiprocessing.Process(target=lambda: first_updates(*set_up(training_flags(cell))))
         earlier.start()
         earlier.join()
         if earlier.exitcode:
             raise RuntimeError("the run that was to fill the kernel cache failed")
+    task, cfg = set_up(training_flags(cell))  # after the fork, which CUDA would not survive
     timing.start_device()
     turn.take()
     began = time.monotonic()
-    first_updates()
+    first_updates(task, cfg)
     return {"seconds": time.monotonic() - began, "updates": updates}
 
 

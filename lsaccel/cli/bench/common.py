@@ -16,9 +16,9 @@ from lsaccel.errors import UserError
 
 Value = TypeVar("Value")
 
-# What the workers' parent imports for them all.
-FAIRSEQ = ("lsaccel.bench.training.with_fairseq",)
-TRANSFORMERS = ("lsaccel.bench.hf.worker",)
+# What the workers' parent imports for them all, besides torch. CUDA does not survive a fork, so transformers cannot be
+# here: it imports whichever optional packages it finds, and some of those start CUDA.
+FAIRSEQ = ("fairseq_cli.train",)
 _SEEDED_PAIRS, _CPU_PAIRS, _CPU_VOCABULARY = 28000, 2000, 1024
 
 

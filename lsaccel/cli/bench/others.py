@@ -44,7 +44,7 @@ def _check_all(args: argparse.Namespace) -> Sequence[str]:
         raise UserError("--only needs quality exactly when --bleu-data is given")
     with_fairseq, with_hf = not set(args.only) <= {"hf", "kernels", "gla"}, "hf" in args.only
     require("torch", *["fairseq"] * with_fairseq, *["transformers", "accelerate", "peft", "bitsandbytes"] * with_hf)
-    return common.FAIRSEQ * with_fairseq + common.TRANSFORMERS * with_hf
+    return common.FAIRSEQ * with_fairseq
 
 
 def _plan_all(args: argparse.Namespace, gpus: int, scratch: Path) -> list[Task]:
@@ -112,7 +112,7 @@ def _kernels_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_torch(args: argparse.Namespace) -> Sequence[str]:
     require("torch")
-    return ("lsaccel.bench.kernels.linear_attention",)
+    return ()
 
 
 def _plan_kernels(args: argparse.Namespace, gpus: int, scratch: Path) -> list[Task]:

@@ -16,7 +16,6 @@ from lsaccel.bench.report import results as files
 from lsaccel.bench.training import workload
 from lsaccel.bench.training.corpus import with_vocabulary
 from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED
-from lsaccel.bench.training.with_neurst import measure_neurst
 from lsaccel.bench.training.workload import Cell, Timing
 from lsaccel.cli.bench import common
 from lsaccel.cli.bench.common import list_of, names_from, refuse_flags, require
@@ -93,7 +92,7 @@ def _check(args: argparse.Namespace) -> Sequence[str]:
                 "these lists leave no cell: only bart-large summarises, only Whisper transcribes, "
                 "only stock and lsaccel generate, and only AdamW on text has a limit"
             )
-        return common.TRANSFORMERS
+        return ()
     require("torch", "fairseq")
     _require_known(args, "systems", _FAIRSEQ_SYSTEMS)
     for name in args.models or ():
@@ -171,6 +170,8 @@ def _hf_cells(args: argparse.Namespace, gpus: int, scratch: Path, timing: Timing
 
 def measure_with_neurst(args: argparse.Namespace, command: str) -> files.Results:
     """NeurST's environment has no PyTorch, and its runs are its own command's."""
+    from lsaccel.bench.training.with_neurst import measure_neurst  # it needs NumPy, which `--help` does without
+
     (model,), (precision,) = args.models or ["6e6d"], args.precision or ["fp16"]
     rows = measure_neurst(
         args.data,
