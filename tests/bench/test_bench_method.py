@@ -73,11 +73,12 @@ print(json.dumps([fairseq_train.measure(cell), seen]))
 """
 
 
-@pytest.mark.parametrize("system", ["stock", "lsaccel"])
+@pytest.mark.parametrize("system", ["stock", "fused-adam", "lsaccel"])
 def test_the_trainer_is_fed_the_counted_batches_and_counts_the_same_words(cell, system):
     cell = cell._replace(system=system, model=cell.model.shallow(), max_tokens=3000)
     cell = cell._replace(update_freq=2, timing=Timing(0, 1, 3))
     row, seen = json.loads(run_python(WATCHED_RUN, pickle.dumps(cell).hex()).stdout.splitlines()[-1])
+    assert (row["optimizer"] == "TorchFusedAdam") == (system == "fused-adam")
     updates, words = zip(*seen, strict=True)
     assert [tuple(batch) for update in updates for batch in update] == batches_for(cell).tokens * 2
     assert (row["words_per_update"], row["timed_updates"]) == (np.mean(words), 2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 import statistics
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from lsaccel.bench.harness.workers import OK
 from lsaccel.bench.hf.jobs import JOBS
+from lsaccel.bench.quality.recipes import TUNED, USUAL
 from lsaccel.bench.report.results import KEYS, Results, Row, key_of, system_of
 from lsaccel.bench.training.recipes import RECIPES, UNMODIFIED
 from lsaccel.bench.training.workload import COLD
@@ -17,6 +19,7 @@ from lsaccel.errors import UserError
 
 _NONE = "-"
 _GIB = 1 << 30
+_SAME_BLEU = 0.3  # scores that lie this near count as the same
 _SPEED, _TIME = "words_per_second", "ms_per_update"
 _HEADINGS = {"max_tokens": "`--max-tokens`", "world_size": "Ranks", "task": "Job", "sentences": "Batch"}
 _TITLES = {name: each.title for name, each in (JOBS | RECIPES).items()}
@@ -81,7 +84,8 @@ _OVER_STOCK = {"Over stock": _ratio(_SPEED, "lsaccel", "stock")}
 _SCALING = {"Over one rank": _ratio(_SPEED, "lsaccel", "lsaccel", "{:.2f}×", world_size=1)}
 _PEAKS = {"Peak GiB, stock / lsaccel": _memory("stock", "lsaccel")}
 _TRAINING = {
-    **{"Stock": _value("stock", _SPEED), "Plain PyTorch": _value("pytorch", _SPEED)},
+    **{"Stock": _value("stock", _SPEED), "With fused Adam": _value("fused-adam", _SPEED)},
+    "Plain PyTorch": _value("pytorch", _SPEED),
     **{"lsaccel": _value("lsaccel", _SPEED), "With FP8": _value("lsaccel-fp8", _SPEED)},
     **{"The limit": _value("limit", _SPEED), "FP8's limit": _value("limit-fp8", _SPEED)},
     **_OVER_STOCK,
@@ -245,12 +249,23 @@ def curves(rows: Sequence[Row]) -> Iterator[Curve]:
 
 
 def _time_to_bleu(rows: Sequence[Row]) -> str:
-    lines = []
-    for curve in curves(rows):
-        bleu = f"{curve.bleu[-1]:.1f} ({min(curve.last_bleu):.1f}–{max(curve.last_bleu):.1f})"
+    lines, runs = [], list(curves(rows))
+    for curve in runs:
+        scores, last = curve.last_bleu, {run.recipe: run.bleu[-1] for run in runs if run.corpus == curve.corpus}
+        bleu = f"{curve.bleu[-1]:.1f}" + f" ({min(scores):.1f}–{max(scores):.1f})" * (len(scores) > 1)
+        times = [_seconds_to(curve, last[name] - _SAME_BLEU) if name in last else _NONE for name in (USUAL, TUNED)]
         stock = _NONE if curve.stock_seconds is None else f"{curve.stock_seconds:,.0f}"
-        lines.append([curve.corpus, curve.recipe, f"{curve.updates:,}", bleu, f"{curve.seconds[-1]:.1f}", stock])
-    return _aligned(["Corpus", "Recipe", "Updates", "Test BLEU (range)", "lsaccel, s", "Stock, s"], lines, 2)
+        run = [curve.corpus, curve.recipe, str(len(scores)), f"{curve.updates:,}", bleu]
+        lines.append([*run, f"{curve.seconds[-1]:.1f}", stock, *times])
+    header = ["Corpus", "Recipe", "Seeds", "Updates", "Test BLEU (range)", "lsaccel, s", "Stock, s"]
+    return _aligned([*header, *(f"To {name}'s BLEU, s" for name in (USUAL, TUNED))], lines, 2)
+
+
+def _seconds_to(curve: Curve, target: float) -> str:
+    for (start, low), (end, high) in itertools.pairwise([(0.0, 0.0), *zip(curve.seconds, curve.bleu, strict=True)]):
+        if high >= target > low:
+            return f"{start + (end - start) * (target - low) / (high - low):.1f}"
+    return "not reached"
 
 
 def _varying(lines: Sequence[Line]) -> list[str]:

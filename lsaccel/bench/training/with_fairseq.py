@@ -20,6 +20,7 @@ from fairseq import options, tasks, utils
 from fairseq.dataclass.initialize import add_defaults
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.logging import progress_bar
+from fairseq.optim import adam
 from fairseq.trainer import Trainer
 
 from lsaccel.bench.harness import timing, turn
@@ -37,13 +38,27 @@ _MOST_BATCHES_A_SECOND = 2000
 _LOGGED, _STOCKS_LOGGED, _CPUS_LOGGED = (240, 30), (8, 8), (1, 1)
 
 
+class TorchFusedAdam(torch.optim.AdamW):
+    """Takes the place of Apex's FusedAdam, and like it unscales the gradients as it goes."""
+
+    supports_flat_params = supports_step_with_scale = True
+
+    def __init__(self, params: Any, betas: Any, **settings: Any) -> None:
+        super().__init__(params, betas=tuple(betas), fused=True, **settings)
+
+    def step(self, closure: Any = None, scale: Any = 1.0) -> Any:  # type: ignore[override]
+        self.grad_scale = torch.as_tensor(scale, dtype=torch.float32, device=timing.device())
+        return super().step(closure)
+
+
 def measure(cell: Cell) -> dict[str, Any]:
     """Goes round a few batches. Stock is given the better of cuDNN attention off, and on with every shape seen."""
     task, cfg = set_up(training_flags(cell))
     batches = batches_for(cell)
     timing.start_device()
     turn.claim(cell.gib)
-    trainer = build_trainer(task, cfg)
+    with replaced(adam, "Adam", TorchFusedAdam) if cell.system == "fused-adam" else contextlib.nullcontext():
+        trainer = build_trainer(task, cfg)
     rows = []
     for cudnn in [False, True] if cell.try_cudnn_attention and timing.on_gpu() and not cell.fused else [False]:
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
@@ -51,7 +66,8 @@ def measure(cell: Cell) -> dict[str, Any]:
     if cell.fused and cell.recipe == UNMODIFIED and trainer.whole_step() is None:
         raise RuntimeError("lsaccel did not run its fused step")
     parameters = sum(parameter.numel() for parameter in trainer.get_model().parameters())
-    return max(rows, key=lambda row: row["words_per_second"]) | {"parameters": parameters}
+    described = {"parameters": parameters, "optimizer": type(trainer.optimizer.optimizer).__name__}
+    return max(rows, key=lambda row: row["words_per_second"]) | described
 
 
 def measure_logged(cell: Cell) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from lsaccel.bench.training.recipes import UNMODIFIED
 from lsaccel.errors import UserError
 
 SYSTEMS = ("stock", "pytorch", "lsaccel", "limit")
-FP8_SYSTEMS = ("lsaccel-fp8", "limit-fp8")  # measured only when named
+FP8_SYSTEMS = ("lsaccel-fp8", "limit-fp8")
+OTHER_SYSTEMS = ("fused-adam", *FP8_SYSTEMS)  # measured only when named
 DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 COMPILE_MODES = ("static", "dynamic", "off")
 GRID_MODELS = ("6e6d", "12e12d", "24e24d")

@@ -23,8 +23,8 @@ from lsaccel.cli.values import positive_integer
 from lsaccel.errors import UserError
 from lsaccel.text.progress import remark
 
-_FAIRSEQ_SYSTEMS = (*workload.SYSTEMS, *workload.FP8_SYSTEMS)
-_TRAINERS = ("stock", "lsaccel", "lsaccel-fp8", "compiled")  # the other systems stand for one card
+_FAIRSEQ_SYSTEMS = (*workload.SYSTEMS, *workload.OTHER_SYSTEMS)
+_TRAINERS = ("stock", "fused-adam", "lsaccel", "lsaccel-fp8", "compiled")  # the other systems stand for one card
 _CPU_TOKENS, _CPU_SHARE = (256, 512), 16  # the second is of a GPU's sentences in a batch
 _HF_TASKS, _HF_MODELS, _HF_SYSTEMS = list(jobs.JOBS)[:3], list(jobs.SHAPES)[:4], ("stock", "lsaccel", "limit")
 _NEURST_MODELS = {"6e6d": "transformer_big", "base": "transformer_base", "small": "transformer_64_1e_1d_4h"}
@@ -42,7 +42,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--systems",
         type=list_of(str),
-        help=f"of {','.join(_FAIRSEQ_SYSTEMS)} (default: all but the two in FP8); "
+        help=f"of {','.join(_FAIRSEQ_SYSTEMS)} (default: the first four); "
         f"for hf, of {','.join(jobs.SYSTEMS)} (default: all but compiled)",
     )
     add("--tasks", type=names_from(jobs.JOBS), help=f"for hf, of {','.join(jobs.JOBS)} (default: the first three)")
