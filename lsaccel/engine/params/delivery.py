@@ -45,6 +45,12 @@ def backward_in_place(loss: torch.Tensor, scale: float | None = None) -> None:
         gradient = torch.full_like(loss, scale)  # one launch, where the product and its gradient take three
     elif scale is not None:
         loss = scale * loss
+    node: Any = loss.grad_fn
+    delivery = getattr(node, "weights", None)
+    if isinstance(delivery, Delivery) and delivery.is_private() and len(node.next_functions) == 1:  # the link's anchor
+        with torch.no_grad():  # this node is the whole graph, so autograd's engine would add only time
+            node.apply(torch.ones_like(loss) if gradient is None else gradient, None)
+        return
     leaves, links = _leaves_and_links(loss)
     token = _skipped_links.set(links)
     try:
@@ -119,6 +125,9 @@ class Delivery:
         self._versions = versions(gradients.parameters) if self._linked else None
         self._copies: list[torch.Tensor] | None = None
 
+    def is_private(self) -> bool:
+        return self._private
+
     def tensors(self) -> list[torch.Tensor]:
         if self._link is None or not (self._private or self._linked):
             return self._gradients.parameters
@@ -136,10 +145,12 @@ class Delivery:
         adds: bool | None,
         final_after: Callable[[object], int] | None = None,
         announce: Callable[[int], None] | None = None,
+        cleared: bool = False,
     ) -> Any:
         """Runs `backward(adds)`, and returns its result. `adds` is given where graphs have fixed whether they add.
 
         After each part of the pass, `announce` hears how much of the first flat buffer is final, as `final_after` says.
+        `cleared` is a trainer's promise that it has cleared the gradients.
         """
         gradients = self._gradients
         if self._versions is not None and versions(gradients.parameters) != self._versions:
@@ -152,7 +163,7 @@ class Delivery:
             backward = functools.partial(_already_run, finish(backward(False)))
         if not self._may_write_in_place():
             return self._run_for_autograd(backward(bool(adds)), bool(adds))
-        held = gradients.are_held()
+        held = not (cleared and self._private) and gradients.are_held()
         adds = held and gradients.are_flat if adds is None else adds
         if held or adds:
             gradients.gather()

@@ -142,6 +142,7 @@ class Chain:
                     plan.weights.frozen.follow()
                     if capturer is not None:
                         started = ahead.run if ahead is not None and ahead.job == job else None
+                        planned.is_first = started is not None
                         planned.run = started or self._replayed(capturer, plan, job, feeds, call.seed)
             self.replays += planned.run is not None
             usual = planned.run is not None and learns and not inputs and call.kept == (None, None)
@@ -239,6 +240,7 @@ class _PlannedRun:
         self._plan, self._launch, self._announce = plan, launch, announce
         self.run: Replayed | Launched | None = None
         self.delivery: Delivery | None = None
+        self.is_first = False  # of an update's passes
 
     def forward(self, *arguments: Any) -> tuple[Any, Any]:
         if self.run is None:
@@ -262,7 +264,7 @@ class _PlannedRun:
             if self.delivery is None:
                 return finish(backward(False))
             adds = run.variant.adds if isinstance(run, Replayed) else None
-            return self.delivery.run(backward, adds, plan.final_after, self._announce)
+            return self.delivery.run(backward, adds, plan.final_after, self._announce, self.is_first)
 
     def _can_replay(self, run: Replayed, d_output: Any) -> bool:
         """Not a second backward pass, the first that reaches the taps, or one whose weights FSDP has gathered anew."""

@@ -88,7 +88,7 @@ class TrainingStep(Chain):
             seed = None
         elif seed is None:
             seed = int(draw_seed(_HOST))
-        device = next(self._module.parameters()).device
+        device = next(self._module.parameters()).device if self._ahead is None else self._ahead.call.device
         loss, totals = self.run(Call(batch.source, batch.target, device, True, seed, kept))
         assert totals is not None
         return loss, totals
@@ -96,7 +96,8 @@ class TrainingStep(Chain):
     def start_ahead(self, batch: PackedBatch, device: torch.device) -> None:
         """Starts the forward pass of an update's first batch, so that the device works while the caller gets ready.
 
-        Until its call for that batch, or `forget_ahead`, the caller must leave the weights' values as they are.
+        Until its call for that batch, or `forget_ahead`, the caller must leave the weights' values as they are. It must
+        clear the gradients before the backward pass.
         """
         if self._last_job is not None:
             state = torch.get_rng_state()
