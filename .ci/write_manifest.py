@@ -22,8 +22,9 @@ FILES = {
     "transformers": (
         *("activations.py", "cache_utils.py", "masking_utils.py", "modeling_layers.py", "modeling_utils.py"),
         *("pytorch_utils.py", "trainer.py", "trainer_pt_utils.py", "trainer_seq2seq.py", "trainer_utils.py"),
-        *(f"generation/{name}.py" for name in ("logits_process", "stopping_criteria", "utils")),
-        *(f"integrations/{name}.py" for name in ("deepspeed", "fsdp", "sdpa_attention")),
+        *("distributed/fsdp.py", "modeling_outputs.py", "trainer_optimizer.py"),
+        *(f"generation/{name}.py" for name in ("configuration_utils", "logits_process", "stopping_criteria", "utils")),
+        *(f"integrations/{name}.py" for name in ("deepspeed", "fsdp", "hub_kernels", "sdpa_attention")),
         *(f"utils/{name}.py" for name in ("__init__", "deprecation", "generic", "import_utils", "output_capturing")),
         *(f"models/{family}/modeling_{family}.py" for family in FAMILIES),
     ),

@@ -32,5 +32,5 @@ def main():
     scenario()  # some functions run only once in a process
     stock_calls = mutation.observe(scenario, "fairseq", PHASES)
     activate()
-    skipped, tried = mutation.skipped_changes(stock_calls, scenario, "fairseq", folder)
+    skipped, tried = mutation.skipped_changes(None, stock_calls, scenario, "fairseq", folder)
     print(json.dumps([skipped, len(tried)]))

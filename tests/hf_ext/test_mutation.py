@@ -47,7 +47,11 @@ def test_every_change_acts(tmp_path):
         for stock, fused in zip(stocks, ours, strict=True):
             stock()  # some functions run only once in a process
             stock_calls = mutation.observe(stock, "transformers", PHASES)
-            missed, tried = mutation.skipped_changes(stock_calls, fused, "transformers", tmp_path, done)
+            # A configuration only holds settings, from which stock's own constructors have built the modules.
+            stock_calls = {
+                code: count for code, count in stock_calls.items() if "configuration" not in code.co_filename
+            }
+            missed, tried = mutation.skipped_changes(stock, stock_calls, fused, "transformers", tmp_path, done)
             skipped |= missed
             done.update(tried)
     assert skipped == {} and len(done) > 80

@@ -117,7 +117,7 @@ def _noticed():
         provenance._walks.update(earlier)
 
 
-def skipped_changes(stock_calls, scenario, package, folder, done=()):
+def skipped_changes(stock, stock_calls, scenario, package, folder, done=()):
     """The changes that run less often in the fused scenario than in stock's, with both counts, and all that were tried.
 
     A helper that the unchanged fused scenario calls too is left out, since a change to it acts by itself.
@@ -135,6 +135,10 @@ def skipped_changes(stock_calls, scenario, package, folder, done=()):
             calls.clear()
             with change:
                 scenario()
-            if len(calls) < stock_calls[code]:
-                skipped[f"{kind} of {function.__qualname__}"] = len(calls), stock_calls[code]
+                found, wanted = len(calls), stock_calls[code]
+                if found < wanted and stock is not None:  # a patch misses a function that is held by value
+                    stock()
+                    wanted = len(calls) - found
+            if found < wanted:
+                skipped[f"{kind} of {function.__qualname__}"] = found, wanted
     return skipped, tried

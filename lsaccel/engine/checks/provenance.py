@@ -234,6 +234,8 @@ class _Walk:
 
     def _function(self, function: FunctionType, label: str, method_of: type | None) -> None:
         module, code = function.__globals__["__name__"], function.__code__
+        if (code.co_name, code.co_filename) == ("__init__", "<string>"):
+            return  # Python wrote it for a dataclass
         source = source_of(code.co_filename, module)
         binding = None if source is None else source.function_at(code.co_firstlineno)
         if source is None or binding is None:
@@ -251,6 +253,7 @@ class _Walk:
 
     def _use(self, function: FunctionType, first: str, rest: list[str], method_of: type | None) -> None:
         if first in (_SELF, _SUPER):
+            rest = [name for name in rest if name != _CALLED]
             if rest and method_of is not None and first == _SELF:
                 self._own_attribute(rest[0])
             elif rest and method_of is not None:
@@ -264,8 +267,13 @@ class _Walk:
             if isinstance(value, ModuleType) and _package(value) in (self._package, "torch"):
                 value = self._global(value, name)
             else:
-                if isinstance(value, type) and _package(value) == self._package:
-                    self._member(value, name, on_self=False)
+                kind = value if isinstance(value, type) else type(value)
+                if _package(kind) == self._package and name != _CALLED:
+                    self._member(kind, name, on_self=False)
+                elif _package(kind) == self._package:  # any method of an object that is made here may be called
+                    for owner in kind.__mro__:
+                        for member in _methods_of(self._package, owner):
+                            self._member(owner, member, on_self=False)
                 return
 
     def _released(self, binding: Binding, source: Source, module: str, label: str) -> None:
@@ -276,7 +284,7 @@ class _Walk:
             self._unknown = self._unknown or label
 
 
-_SELF, _SUPER, _IMPORTED = "<self>", "<super>", "<imported>"
+_SELF, _SUPER, _IMPORTED, _CALLED = "<self>", "<super>", "<imported>", "<called>"
 
 
 @functools.cache
@@ -286,6 +294,9 @@ def _names_used(function: Any, source: Source, takes_self: bool) -> list[tuple[s
     waiting = list(reversed(function.body)) + function.args.defaults
     while waiting:
         node, chain = waiting.pop(), []
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") != "super":
+            waiting += [*node.keywords, *reversed(node.args)]
+            node, chain = node.func, [_CALLED]
         while isinstance(node, ast.Attribute):
             chain.insert(0, node.attr)
             node = node.value
@@ -295,6 +306,8 @@ def _names_used(function: Any, source: Source, takes_self: bool) -> list[tuple[s
             chains.append((_SUPER, *chain))
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             imported.update(source.imports(node))
+        elif isinstance(node, ast.Call):
+            waiting.append(node)
         else:
             waiting += reversed(list(children_of(node)))
     local |= {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
