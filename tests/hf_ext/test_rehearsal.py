@@ -1,6 +1,5 @@
 """Before the first update, the fused path is compared with stock's."""
 
-import copy
 import gc
 import types
 import weakref
@@ -8,10 +7,13 @@ import weakref
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lsaccel import hf_ext
 from lsaccel.engine.backend import ReferenceBackend
 from lsaccel.engine.checks import replica
+from lsaccel.hf_ext.runner import runner_for
+from lsaccel.hf_ext.stacks import rehearse_before_training
 from tests.hf_ext.models import (
     FAMILIES,
     FEATURE_FAMILIES,
@@ -165,13 +167,22 @@ def test_its_copies_are_freed_at_once(monkeypatch):
         gc.enable()
 
 
+class _ProductsInFp32(TorchDispatchMode):
+    """Rounds as a GPU's 16-bit products do. Most CPUs take a hundred times as long over the real ones."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm) and not kwargs:
+            return function(*(each.float() for each in args)).to(args[0].dtype)
+        return function(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-base"])
 def test_real_weights_raise_no_false_alarm(name, lines, caplog):
     stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(download(name))
-    for dtype in (None, torch.bfloat16, torch.float16):
+    runner = runner_for(stock.train())
+    for dtype in (torch.bfloat16, torch.float16):  # each rehearsal starts in fp32
         caplog.clear()
-        backward(hf_ext.convert(copy.deepcopy(stock)), collate(sentences(1, longest=2)), dtype)
-        if dtype == torch.float16 and "t5" in name:
-            assert "overflow fp16" in warnings_in(caplog)[0] and lines() == []
-        else:
-            assert_agrees(lines, caplog)
+        runner.is_rehearsed = False
+        with torch.autocast("cpu", dtype), _ProductsInFp32():
+            rehearse_before_training(runner)
+        assert_agrees(lines, caplog)
