@@ -45,6 +45,7 @@ def convert(model: Module, *, loss_only: bool = False) -> Module:
         if (reason := model_obstacle(model)) is not None:
             obstacle_log().warn("this model", reason)
             return model
+        runner_for(model).warn_of_stock_stacks()
         take_all_back(model)
         for module, name, method in _methods(model, {**_LASTING, **_FOR_TRAINING, "forward": model_forward}):
             setattr(module, name, method)

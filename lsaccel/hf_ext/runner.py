@@ -55,6 +55,11 @@ class Runner:
         self.has_dropout = True  # as of the latest check. Without it no seed is drawn, as in stock
         self.failure: str | None = None  # of the rehearsal
 
+    def warn_of_stock_stacks(self, blocked: Mapping[torch.nn.Module, str] | None = None) -> None:
+        for stack, reason in (blocked or obstacles.stack_obstacles(self.model, self.family)).items():
+            side = "decoder" if stack is self.family.decoder(self.model) else "encoder"
+            self.warn_once(f"the {side} and the loss", reason)
+
     def check_stacks(self, only: torch.nn.Module | None = None) -> Snapshot:
         current = snapshot(self.model)
         findings = self._findings(current)
@@ -62,8 +67,7 @@ class Runner:
             raise Obstacle(reason)
         for stack, reason in findings.stack_obstacles.items():
             if only is None or only is stack:
-                side = "decoder" if stack is self.family.decoder(self.model) else "encoder"
-                self.warn_once(f"the {side} and the loss", reason)
+                self.warn_of_stock_stacks(findings.stack_obstacles)
                 raise Obstacle(reason)
         self.has_dropout = current.cached(_has_dropout)
         _refuse_hooks(findings.inner_hooks)

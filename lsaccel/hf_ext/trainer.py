@@ -97,6 +97,7 @@ class Trainer(transformers.Trainer):
         self._sharded = self.accelerator.distributed_type in _SHARDING_LAUNCHES or is_sharded(self.model)
         self._runner = None if reason else runner_for(self.model)
         if self._runner is not None:
+            self._runner.warn_of_stock_stacks()
             lend_search(self._runner.model)
         elif reason is not None:
             self._obstacles.warn("training", reason)
