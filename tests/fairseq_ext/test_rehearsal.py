@@ -7,6 +7,7 @@ import pytest
 import torch
 from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 
+from lsaccel.fairseq_ext import paths
 from lsaccel.fairseq_ext.model.convert import fuse_model
 from lsaccel.fairseq_ext.model.linear_attention import LinearAttention
 from lsaccel.fairseq_ext.model.rehearsing import rehearse_model
@@ -93,3 +94,11 @@ def test_a_disagreement_on_one_rank_leaves_every_rank_to_stock(corpus, tmp_path)
     assert "because on rank 1, fused code failed its rehearsal" in said(run)
     assert "optimizer: left as stock (the rehearsal failed)" in said(run)
     assert run.losses == train(corpus, tmp_path / "stock", ranks=2).losses
+
+
+def test_only_a_layer_that_the_user_calls_alone_is_warned_of(rehearsing, caplog):  # noqa: F811
+    paths.outside_graphs.cache_clear()
+    model = fuse_model(with_own_forward(build()))
+    assert rehearse_model(model, torch.device("cpu")) is None and "without CUDA graphs" not in caplog.text
+    model.encoder.layers[0](torch.randn(3, 2, 20), None)
+    assert "it calls its layers itself" in caplog.text

@@ -149,7 +149,8 @@ def dropouts_in(module: torch.nn.Module) -> list[FairseqDropout]:
 
 
 def _can_fuse(layer: Any, x: torch.Tensor) -> bool:
-    paths.layers_alone(vars(layer).get(OWNER, type(layer).__name__))
+    if (owner := vars(layer).get(OWNER, type(layer).__name__)) is not None:
+        paths.layers_alone(owner)
     state = snapshot(layer)
     return x.dim() == 3 and x.numel() > 0 and not state.has_inner_hooks() and state.cached(layer_obstacle) is None
 

@@ -15,7 +15,7 @@ from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.checks.rehearsal import Sentences, Subject
 from lsaccel.engine.torch_private import children
 from lsaccel.fairseq_ext.model.convert import fused_layers, unfuse_model
-from lsaccel.fairseq_ext.model.layers import FusedDecoderLayer, hook_obstacle
+from lsaccel.fairseq_ext.model.layers import OWNER, FusedDecoderLayer, hook_obstacle
 from lsaccel.fairseq_ext.model.obstacles import layer_obstacle
 from lsaccel.fairseq_ext.model.whole_step import WholeStep
 
@@ -85,6 +85,7 @@ def _score(fused: bool, layers: Any, sentences: Sentences) -> torch.Tensor:
     )
     for layer in layers:
         layer.__class__ = next(kind for kind in type(layer).__mro__ if kind.__module__ == FusedDecoderLayer.__module__)
+        vars(layer)[OWNER] = None  # this call says nothing of how training will run the layer, so it warns of nothing
         decodes, like = isinstance(layer, FusedDecoderLayer), layer.final_layer_norm.weight
         if not fused:
             unfuse_model(layer)
