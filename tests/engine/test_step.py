@@ -173,9 +173,7 @@ def test_target_without_an_input_cannot_be_packed():
 
 
 def test_capacities_waste_little():
-    assert all(
-        0 <= capacity_for(tokens) - tokens < max(65, min(128, tokens / 16), tokens / 32) for tokens in range(40_000)
-    )
+    assert all(0 <= capacity_for(tokens) - tokens < max(33, tokens / 32) for tokens in range(40_000))
 
 
 def test_a_weight_that_is_computed_from_a_parameter_trains_it():

@@ -14,11 +14,8 @@ from lsaccel.ops.spans import cross_spans, self_spans
 
 
 def capacity_for(rows: int) -> int:
-    """Rounds up to a size that graphs can be keyed by: by at most 3%, or further for small batches.
-
-    Each size costs a capture, and a small batch leaves much of the card idle anyway.
-    """
-    step = 32 if rows <= 256 else 64 if rows <= 2048 else max(128, (1 << (rows - 1).bit_length()) // 64)
+    """Rounds up by at most 3% (or 31 rows), to a size that graphs can be keyed by."""
+    step = max(32, (1 << (max(rows, 1) - 1).bit_length()) // 64)
     return max(ceil_div(rows, step), 1) * step
 
 
