@@ -290,7 +290,7 @@ _SELF, _SUPER, _IMPORTED, _CALLED = "<self>", "<super>", "<imported>", "<called>
 @functools.cache
 def _names_used(function: Any, source: Source, takes_self: bool) -> list[tuple[str, ...]]:
     """Each dotted name that starts from a global, from an import inside the function, from `self` or from `super()`."""
-    chains, local, imported = [], set(), {}
+    chains, local, imported = [], set(), dict[str, str]()
     waiting = list(reversed(function.body)) + function.args.defaults
     while waiting:
         node, chain = waiting.pop(), []

@@ -46,7 +46,9 @@ _SHORT, _ATTEMPTS = ((13, 5), (9, 4)), 8
 # A difference between these two is rounding only if stock's results move about as much when its weights are nudged.
 _SURELY_ROUNDING, _SURELY_WRONG, _NUDGE, _TIMES_NUDGED = 1e-4, 2e-3, 1 + 2**-22, 10.0
 # On a GPU these cross the kernels' tiles. The limit is a multiple of stock's own error, plus room for such a ReLU.
-_LONGER, _KERNEL_ATTEMPTS, _TIMES_STOCKS, _SLACK = ((70, 33, 5), (37, 20, 3)), 3, 4.0, 0.03
+_LONGER, _KERNEL_ATTEMPTS, _TIMES_STOCKS, _SLACK = ((70, 33, 5), (37, 20, 3)), 5, 4.0, 0.03
+# Some pretrained models, such as BART, magnify rounding so much that two correct results differ tenfold in their error.
+_CHAOTIC, _TIMES_CHAOTIC = 0.25, 20.0
 # cuDNN's attention takes half a second to plan each new shape.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -175,16 +177,18 @@ class _Rehearsal:
         dtype = self._dtype
         where = "on other sentences" if dtype is None else f"in {_TYPE_NAMES[dtype]}"
         for attempt in range(_KERNEL_ATTEMPTS):
-            sentences = Sentences(*(_LONGER if self._device.type == "cuda" else _SHORT), _ATTEMPTS + attempt)
+            sources, targets = _LONGER if self._device.type == "cuda" else _SHORT
+            sentences = Sentences(sources, targets, _ATTEMPTS + attempt)
             layers = self._rounds[0]
-            scale = 16.0**-attempt  # as a loss scale would, after an overflow
+            scale = 4.0**-attempt  # as a loss scale would, after an overflow
             fused = self._run(self._subject.fused, sentences, layers, False, (), scale)
             expected = self._reference(sentences, layers, True, ())
             errors, stocks = _errors(fused, expected), dict.fromkeys(expected, 0.0)
             if dtype is not None:
                 stocks = _errors(self._run(self._subject.stock, sentences, layers, False, (), scale), expected)
             usual = statistics.median(stocks.values())
-            limits = {name: _TIMES_STOCKS * max(stocks.get(name, 0.0), usual) + _SLACK for name in errors}
+            times = _TIMES_STOCKS if max(stocks.values()) < _CHAOTIC else _TIMES_CHAOTIC
+            limits = {name: times * max(stocks.get(name, 0.0), usual) + _SLACK for name in errors}
             if not (over := [(errors[name], name) for name in errors if errors[name] > limits[name]]):
                 if dtype is None:
                     return f"{max(errors.values()):.0e} {where}"

@@ -53,7 +53,7 @@ def fuse_modules(root: torch.nn.Module) -> None:
     for owner in (module for module in root.modules() if not isinstance(module, torch.nn.ModuleList)):
         lists = (child for child in owner.children() if isinstance(child, torch.nn.ModuleList))
         for layer in (layer for each in lists for layer in each.children() if isinstance(layer, _LAYERS)):
-            vars(layer)[OWNER] = type(owner).__name__
+            setattr(layer, OWNER, type(owner).__name__)
 
 
 def unfuse_model(model: torch.nn.Module) -> None:
