@@ -83,7 +83,7 @@ def test_a_loop_over_layers_is_named_in_a_warning(corpus, tmp_path):
         TransformerModel.build_encoder = classmethod(lambda cls, *args: Looping(*args))
     """
     run = train(corpus, tmp_path, *FUSED, "--no-save", prelude=script(change))
-    assert run.output.count("WARNING | lsaccel | Looping.forward runs without CUDA graphs") == 1
+    assert run.output.count("WARNING | lsaccel | Looping runs without CUDA graphs") == 1
 
 
 def test_a_teacher_that_the_criterion_holds_is_fused_too(corpus, tmp_path):
