@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn.functional import logsigmoid
 
 from lsaccel.bench.harness import timing, turn
 from lsaccel.bench.kernels.grid import LanguageModel, LengthCell
-from lsaccel.bench.kernels.times import attention_case, both_passes, median_seconds
+from lsaccel.bench.kernels.times import Stages, attention_case, best_seconds, both_passes
 from lsaccel.bench.training.workload import DTYPES
 from lsaccel.blocks.attention import SelfAttention
 from lsaccel.blocks.decoding import Room, Step, at_step, state_shapes
@@ -33,14 +32,12 @@ from lsaccel.optim import FusedAdam
 
 _GLA_HEADS, _HEAD_SIZE, _DECODED_SEQUENCES, _REPEATS = 4, 64, 8, 5
 
-Stages = list[Callable[[], Any]]
-
 
 def measure(cell: LengthCell) -> dict[str, Any]:
     turn.claim({"op": 2, "training": 24, "decoding": 2 + cell.length / 1024}[cell.kind])
-    stages = {"op": _op, "training": _update, "decoding": _decoding_step}[cell.kind](cell)
+    ways = _op(cell) if cell.kind == "op" else [(_update if cell.kind == "training" else _decoding_step)(cell)]
     turn.take()
-    return {"ms": 1000 * sum(median_seconds(stages, _REPEATS)), **timing.memory()}
+    return {"ms": 1000 * sum(best_seconds(ways, _REPEATS)), **timing.memory()}
 
 
 class Network(torch.nn.Module):
@@ -86,7 +83,7 @@ def _batch_shape(cell: LengthCell) -> tuple[int, int]:
     return max(1, cell.model.tokens // cell.length), cell.length
 
 
-def _op(cell: LengthCell) -> Stages:
+def _op(cell: LengthCell) -> list[Stages]:
     def leaf(*shape: int) -> torch.Tensor:
         dtype = getattr(torch, DTYPES[cell.precision])
         return torch.randn(*_batch_shape(cell), *shape, dtype=dtype, device=timing.device(), requires_grad=True)
@@ -95,9 +92,10 @@ def _op(cell: LengthCell) -> Stages:
         if cell.system == "gla":
             size = cell.model.width // _GLA_HEADS
             q, k, v, gate = (leaf(_GLA_HEADS, each) for each in (size // 2, size // 2, size, size // 2))
-            return both_passes(gated_linear_attention, [(q, k, v, (logsigmoid(gate) / 16).detach().requires_grad_())])
+            return [both_passes(gated_linear_attention, [(q, k, v, (logsigmoid(gate) / 16).detach().requires_grad_())])]
         case = attention_case(lambda: (leaf(3, cell.model.width // _HEAD_SIZE, _HEAD_SIZE),), 0.0, causal=True)
-        return both_passes(case.own if cell.system == "lsaccel" else case.pytorch, [case.make()])
+        functions = [case.own] if cell.system == "lsaccel" else [case.pytorch, *case.alternatives]
+        return [both_passes(function, [case.make()]) for function in functions]
 
 
 def _update(cell: LengthCell) -> Stages:

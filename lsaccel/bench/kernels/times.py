@@ -17,19 +17,21 @@ from torch.nn import functional as stock
 
 from lsaccel.bench.harness import timing, turn
 from lsaccel.bench.kernels.grid import KernelCell
-from lsaccel.bench.kernels.torch_attention import attend, fastest_backend
+from lsaccel.bench.kernels.torch_attention import attend, usable_backends
 from lsaccel.bench.training.workload import DTYPES, SMOOTHING
 from lsaccel.nn import functional as fused
 
 _INPUT_BYTES, _MOST_SETS = 400 << 20, 256  # eight times an H100's cache
 
 Function = Callable[..., torch.Tensor]
+Stages = list[Callable[[], Any]]
 
 
 class Case(NamedTuple):
     make: Callable[[], tuple[torch.Tensor, ...]]  # the inputs; those that require a gradient get one
     own: Function
     pytorch: Function
+    alternatives: Sequence[Function] = ()  # PyTorch's other ways; the fastest counts
 
 
 def build_case(cell: KernelCell, rate: float = 0.1) -> Case:
@@ -69,26 +71,28 @@ def attention_case(make: Callable[[], tuple[torch.Tensor, ...]], rate: float, ca
     """From packed QKV, against PyTorch's fastest backend for the shape."""
 
     def pytorch(qkv: torch.Tensor, backend: str) -> torch.Tensor:
-        q, k, v = qkv.flatten(3).unbind(2)
+        q, k, v = qkv.flatten(2).chunk(3, 2)
         return attend(q, k, v, qkv.shape[3], rate, causal, backend).unflatten(2, qkv.shape[3:])
 
     (qkv,) = make()
-    best = fastest_backend(lambda backend: torch.autograd.grad(out := pytorch(qkv, backend), qkv, out.detach()))
-    own = functools.partial(fused.attention, dropout_p=rate, is_causal=causal)
-    return Case(make, own, functools.partial(pytorch, backend=best))
+    usable = usable_backends(
+        lambda backend: torch.autograd.grad(out := pytorch(qkv, backend), qkv, torch.ones_like(out))
+    )
+    first, *others = (functools.partial(pytorch, backend=backend) for backend in usable)
+    return Case(make, functools.partial(fused.attention, dropout_p=rate, is_causal=causal), first, others)
 
 
 def measure(cell: KernelCell) -> dict[str, Any]:
-    turn.claim(3 + 40 * math.prod(cell.sizes) / (1 << 30))
+    turn.claim((8 if cell.group == "attention" else 3) + 40 * math.prod(cell.sizes) / (1 << 30))
     with timing.capturable():
         case = build_case(cell)
-        ways = {"lsaccel": case.own, "eager": case.pytorch}
+        ways = {"lsaccel": [case.own], "eager": [case.pytorch, *case.alternatives]}
         if cell.compile_mode != "off":
-            ways["compiled"] = timing.compiled(case.pytorch, cell.compile_mode == "dynamic")
+            ways["compiled"] = [timing.compiled(each, cell.compile_mode == "dynamic") for each in ways["eager"]]
         sets = input_sets(case)
-        graphs = {name: both_passes(function, sets) for name, function in ways.items()}
+        graphs = {name: [both_passes(function, sets) for function in each] for name, each in ways.items()}
         turn.take()
-        times = {name: median_seconds(stages, cell.repeats, len(sets)) for name, stages in graphs.items()}
+        times = {name: best_seconds(each, cell.repeats, len(sets)) for name, each in graphs.items()}
     return {
         direction: {"compiled_us": None, **{f"{name}_us": 1e6 * seconds[index] for name, seconds in times.items()}}
         for index, direction in enumerate(("forward", "backward"))
@@ -100,7 +104,7 @@ def input_sets(case: Case) -> list[tuple[torch.Tensor, ...]]:
     return [case.make() for _ in range(min(count, _MOST_SETS))]
 
 
-def both_passes(function: Function, sets: Sequence[tuple[torch.Tensor, ...]]) -> list[Callable[[], Any]]:
+def both_passes(function: Function, sets: Sequence[tuple[torch.Tensor, ...]]) -> Stages:
     """Replays of the forward passes on all the sets, and of their backward passes."""
     outputs: list[torch.Tensor] = []
     gradients: list[object] = []  # results are kept, or all sets would write to one place in the cache
@@ -110,14 +114,19 @@ def both_passes(function: Function, sets: Sequence[tuple[torch.Tensor, ...]]) ->
 
     def backward() -> None:
         wanted = ([tensor for tensor in inputs if tensor.requires_grad] for inputs in sets)
-        gradients[:] = [torch.autograd.grad(out, each, out.detach()) for out, each in zip(outputs, wanted, strict=True)]
+        gradients[:] = map(torch.autograd.grad, outputs, wanted, d_outputs)
 
     forward()
+    d_outputs = [torch.randn_like(output) for output in outputs]
     backward()
     del outputs[:], gradients[:]
     timing.release_memory()
-    return timing.recorded(forward, backward)
+    replay_forward, replay_backward = timing.recorded(forward, backward)
+    return [replay_forward, lambda: (replay_backward(), backward)]  # `backward` holds the tensors that the graphs read
 
 
-def median_seconds(stages: Sequence[Callable[[], Any]], repeats: int, calls: int = 1) -> list[float]:
-    return [statistics.median(each) / calls for each in timing.stage_seconds(stages, repeats)]
+def best_seconds(ways: Sequence[Stages], repeats: int, calls: int = 1) -> list[float]:
+    """The median time of each stage, for one call, in the fastest of the ways."""
+    return min(
+        ([statistics.median(each) / calls for each in timing.stage_seconds(way, repeats)] for way in ways), key=sum
+    )

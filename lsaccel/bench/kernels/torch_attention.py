@@ -25,9 +25,9 @@ def attend(
     return out.transpose(1, 2).flatten(2)
 
 
-def fastest_backend(work: Callable[[str], object]) -> str:
-    """By the best of many replays, which holds even while other workers warm up. "math" if no fused one applies."""
-    seconds = {}
+def usable_backends(work: Callable[[str], object]) -> list[str]:
+    """The fused backends with which `work(backend)` runs, or else the unfused one."""
+    usable = []
     for backend in _FUSED:
         try:
             work(backend)
@@ -35,5 +35,14 @@ def fastest_backend(work: Callable[[str], object]) -> str:
             raise
         except RuntimeError:  # the backend does not take this shape, type or card
             continue
-        seconds[backend] = min(timing.stage_seconds(timing.recorded(functools.partial(work, backend)), _TRIALS)[0])
-    return min(seconds, key=seconds.__getitem__, default="math")
+        usable.append(backend)
+    return usable or ["math"]
+
+
+def fastest_backend(work: Callable[[str], object]) -> str:
+    """By the best of many replays, since other workers warm up on the card meanwhile."""
+
+    def seconds(backend: str) -> float:
+        return min(timing.stage_seconds(timing.recorded(functools.partial(work, backend)), _TRIALS)[0])
+
+    return min(usable_backends(work), key=seconds)
