@@ -12,7 +12,7 @@ from lsaccel.bench.quality.recipes import runs_on
 from lsaccel.bench.training.corpus import Corpus
 from lsaccel.bench.training.workload import COLD, Cell, Timing, find_model
 
-_BATCH_TOKENS = (4096, 15000, 512)
+_BATCH_TOKENS = (512, 4096, 15000)
 # A job, a model, the batch, and about the GiB that lsaccel and stock take. Stock is left out where it has none.
 _HF_CELLS = (
     ("lora", "nllb-600m", 32, 7, 32),
@@ -53,7 +53,7 @@ def suite(corpus: Corpus, data: Path, gpu: bool) -> list[Task]:
         return HfCell(system, job, model, *sizes, corpus.stems, precision, timing, corpus.description, gib=gib).task()
 
     # What `torch.compile` serves begins, because it takes longest to get ready.
-    tasks = [fairseq("train", "pytorch", "6e6d", tokens) for tokens in sorted(_BATCH_TOKENS)]
+    tasks = [fairseq("train", "pytorch", "6e6d", tokens) for tokens in _BATCH_TOKENS]
     tasks += [
         hf("compiled", *cell[:3], cell[4])
         for cell in _HF_CELLS

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, ScalarFormatter
+from matplotlib.ticker import EngFormatter
 
 from lsaccel.bench.report.results import Results
 from lsaccel.bench.report.tables import TABLES, Curve, Line, curves, lines_of
@@ -51,18 +52,26 @@ def _draw_speeds(axes: Any, lines: list[Line]) -> None:
     for index, name in enumerate(names):
         width, (label, colour) = _GROUP_WIDTH / len(names), _BARS[name]
         places = [place + (index + 0.5) * width - _GROUP_WIDTH / 2 for place in range(len(lines))]
-        bars = axes.bar(places, speeds[name], 0.92 * width, color=colour, label=label)
-        if name == "lsaccel":
-            pairs = zip(speeds[name], speeds["stock"], strict=True)
-            gains = [f"{own / stock:.1f}×" if own and stock else "" for own, stock in pairs]
-            axes.bar_label(bars, gains, padding=-13, color="white", fontsize=8, fontweight="bold")
+        axes.bar(places, speeds[name], 0.92 * width, color=colour, label=label)
     if any(speeds["limit"]):
         ends = ([place + side * _GROUP_WIDTH / 2 for place in range(len(lines))] for side in (-1, 1))
-        axes.hlines(speeds["limit"], *ends, "#1f2328", "dashed", linewidth=1, label="the limit in 16 bits")
-    axes.set_xticks(range(len(lines)), [f"{line.key['max_tokens']:,}" for line in lines])
+        axes.hlines(
+            [speed or math.nan for speed in speeds["limit"]],
+            *ends,
+            "#1f2328",
+            "dashed",
+            linewidth=1,
+            label="the limit in 16 bits",
+        )
+    pairs = zip(speeds["lsaccel"], speeds["stock"], strict=True)
+    gains = [f"\n{own / stock:.1f}× stock" if own and stock else "" for own, stock in pairs]
+    axes.set_xticks(
+        range(len(lines)), [f"{line.key['max_tokens']:,}{gain}" for line, gain in zip(lines, gains, strict=True)]
+    )
     axes.set_xlabel("tokens in a batch")
     axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set_title("Words per second: Transformer {model}, {precision}".format(**lines[0].key), loc="left")
+    model = "Transformer-big" if lines[0].key["model"] == "6e6d" else lines[0].key["model"]
+    axes.set_title(f"Words per second: {model}, {lines[0].key['precision']}", loc="left")
     axes.legend(edgecolor="none", fontsize=9)
 
 
@@ -73,7 +82,7 @@ def _draw_bleu(axes: Any, runs: list[Curve]) -> None:
             axes.plot(seconds, run.bleu, "--", color="#858d98", label=f"{run.recipe}, at stock's speed")
         axes.plot(run.seconds, run.bleu, "o-", markersize=4, color=colour, label=f"{run.recipe}, lsaccel")
     axes.set_xscale("log")
-    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("seconds of training")
     axes.set_title(f"Test BLEU: {runs[0].corpus}", loc="left")
-    axes.legend(edgecolor="none", fontsize=9)
+    axes.legend(edgecolor="none", fontsize=9, loc="lower right", framealpha=0.95)

@@ -218,7 +218,8 @@ def describe_machines(results: Results) -> str:
 def lines_of(results: Results, table: Table) -> list[Line]:
     rows = results[table.section]
     keys = {json.dumps(key): key for key in (key_of(table.section, row) for row in rows)}.values()
-    chosen = (key for key in keys if all(str(key[field]) in values for field, values in table.where.items()))
+    chosen = [key for key in keys if all(str(key[field]) in values for field, values in table.where.items())]
+    chosen.sort(key=lambda key: [values.index(str(key[field])) for field, values in table.where.items()])
     return [Line(table.section, key, rows) for key in chosen]
 
 
