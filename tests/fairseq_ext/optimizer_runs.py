@@ -14,7 +14,8 @@ FP16 = ("--fp16", "--fp16-init-scale", 4)
 STEADY = ("--adam-eps", 1e-4)
 
 # Stock looks up its flat fp32 weights by GPU index, and a CPU tensor's index is None.
-FLATTEN_ON_CPU = "import torch; torch.cuda.current_device = lambda: None"
+# A patch of `current_device` itself would count as a change to stock's optimizer, and keep the fused one out.
+FLATTEN_ON_CPU = "import torch; torch.cuda._lazy_init = torch._C._cuda_getDevice = lambda: None"
 
 # Makes the installed fairseq build models as its git version does.
 WITHOUT_COPIES = """
