@@ -20,6 +20,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 # Classes from these packages are put in the place of a built module's own.
 WRAPPING_PACKAGES = ("torch.distributed.", "torch._dynamo.")
 
+local_shard = operator.attrgetter("_local_tensor")  # a DTensor's `to_local`, without its microseconds
 foreach_copy = torch._foreach_copy_
 foreach_add = torch._foreach_add_
 foreach_zero = torch._foreach_zero_

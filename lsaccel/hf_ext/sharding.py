@@ -19,6 +19,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lsaccel.blocks.model import Side
 from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.batch.tokens import Kept, Tokens
+from lsaccel.engine.checks.snapshot import snapshot
 from lsaccel.engine.params.weights import Bind
 from lsaccel.engine.run.parts import SideInParts
 from lsaccel.engine.torch_private import checkpointed
@@ -87,7 +88,8 @@ def run_sharded_stack(
     kept: Kept,
     drops: bool,
 ) -> torch.Tensor:
-    side, layers = SideInParts(packing, stack.device, drops, source), family.layers(stack)
+    described = snapshot(model).cached(_descriptions, stack)
+    side, layers = SideInParts(packing, stack.device, drops, source, described), family.layers(stack)
     describe, final_norm = functools.partial(family.describe_stack, stack), family.final_norm(stack)
     if isinstance(rows, Tokens):
         others = (layers, final_norm, *family.called_modules(model))
@@ -97,7 +99,7 @@ def run_sharded_stack(
     shared: Sequence[torch.Tensor] = ()
     for index, layer in enumerate(layers):
         if kept is None or kept[index]:
-            work = functools.partial(_run_layer, family, stack, side, index)
+            work = functools.partial(_run_layer, family, stack, side, index, layer)
             rows, *handed_on = as_forward_of([layer], work)(rows, memory, *shared)
             shared = shared or handed_on
     if final_norm is None:
@@ -106,11 +108,16 @@ def run_sharded_stack(
     return as_forward_of([final_norm], lambda x: side.run(len(layers) + 1, finish, x))(rows)
 
 
+def _descriptions(_model: torch.nn.Module, _stack: PreTrainedModel) -> dict[int, Any]:
+    return {}
+
+
 def _run_layer(
     family: Family,
     stack: PreTrainedModel,
     side: SideInParts,
     index: int,
+    module: torch.nn.Module,
     x: torch.Tensor,
     memory: torch.Tensor | None,
     *shared: torch.Tensor,
@@ -123,7 +130,8 @@ def _run_layer(
         layer = family.describe_stack(stack, bind, Part(False, slice(index, index + 1), False))
         return layer._replace(stack=layer.stack._replace(recompute=False))  # the call around it checkpoints
 
-    return side.run(index + 1, describe, x, memory, copies), *(weight.clone() for weight in weights if index == 0)
+    output = side.run(index + 1, describe, x, memory, copies, module.parameters())
+    return output, *(weight.clone() for weight in weights if index == 0)
 
 
 def as_forward_of(modules: Sequence[Any], work: Work) -> Work:

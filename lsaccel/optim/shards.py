@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch.optim.adam import adam
 
+from lsaccel.engine.torch_private import local_shard
+
 
 def is_sharded(parameter: torch.Tensor | type) -> bool:
     return hasattr(parameter, "device_mesh")
 
 
 def _local(tensor: Any) -> torch.Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor
+    return local_shard(tensor) if is_sharded(tensor) else tensor
 
 
 def global_norm(parameters: Iterable[Any]) -> torch.Tensor:

@@ -93,6 +93,9 @@ def generated(model):
 
 
 def main():
+    if DEVICE == "cuda":
+        torch.cuda.set_device(0)
+        torch.cuda.init()  # or the mesh would give each rank a card of its own
     dist.init_process_group("gloo")
     parts, run = [], SideInParts.run
     SideInParts.run = lambda *args: parts.append(1) or run(*args)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lsaccel.engine.params.binding import Weights
+from lsaccel.engine.params.weights import tensor_of
+from lsaccel.ops.contract import Parameter
 
 
 class GatheredWeights(Weights):
@@ -24,9 +27,15 @@ class GatheredWeights(Weights):
         return super().__call__(*(self._stand_ins.get(id(weight), weight) for weight in weights), dtype=dtype)
 
     def set_aside(self) -> None:
-        for handle in self.groups:
+        for handle in self._copied:
             handle.value = handle.value.new_empty(0)
 
     def bring_back(self) -> None:
-        for handle, weights in self.groups.items():
-            handle.value = self._value(weights, handle.value.dtype)
+        for handle in self._copied:
+            handle.value = self._value(self.groups[handle], handle.value.dtype)
+
+    @functools.cached_property
+    def _copied(self) -> list[Parameter]:
+        """The other handles share their weights' storage, which FSDP frees and fills again in place."""
+        sizes = ((handle, len(weights), tensor_of(weights[0]).dtype) for handle, weights in self.groups.items())
+        return [handle for handle, count, dtype in sizes if count > 1 or dtype != handle.value.dtype]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -36,8 +36,11 @@ class SideInParts:
     A part that runs twice under one `number`, as under activation checkpointing, draws the same dropout masks.
     """
 
-    def __init__(self, packing: Packing, device: torch.device, drops: bool, source: Packing | None = None) -> None:
-        """A side with a `source` is a decoder."""
+    def __init__(
+        self, packing: Packing, device: torch.device, drops: bool, source: Packing | None, described: dict[int, Any]
+    ) -> None:
+        """A side with a `source` is a decoder. `described` keeps the parts' descriptions from one batch to the next."""
+        self._described = described
         cross_spans = None if source is None else packing.cross_spans(device, source)
         spans, seed = packing.self_spans(device, source is not None), draw_seed(device) if drops else None
         self._device, self._context = device, Context(spans, seed, cross_spans=cross_spans)
@@ -51,12 +54,22 @@ class SideInParts:
         x: Tokens | torch.Tensor,
         memory: torch.Tensor | None = None,
         stand_ins: Mapping[int, torch.Tensor] | None = None,
+        parameters: Iterable[torch.Tensor] = (),
     ) -> torch.Tensor:
-        """Without autocast, all parts compute in the type of the first features. `stand_ins` are as for the weights."""
+        """Without autocast, all parts compute in the type of the first features. `stand_ins` are as for the weights.
+
+        A part whose `parameters` are given is described again only when one is replaced, frozen or thawed.
+        """
         if isinstance(x, torch.Tensor):
             self._dtype = self._dtype or x.dtype
-        weights = GatheredWeights(self._dtype, stand_ins)
-        side = describe(weights)
+        state = [(id(each), each.requires_grad, self._dtype) for each in (() if stand_ins else parameters)]
+        known_state, weights, side = self._described.get(number, (None, None, None))
+        if state == known_state:
+            weights.bring_back()
+        else:
+            side = describe(weights := GatheredWeights(self._dtype, stand_ins))
+            if state:
+                self._described[number] = state, weights, side
         start = Start(self._shape, dataclasses.replace(self._context, first_site=number * _SITES_PER_PART))
         inputs = {} if memory is None or side.stack.memory is None else {SOURCE: memory}
         if isinstance(x, Tokens):
