@@ -1,6 +1,7 @@
 """Run under torchrun: lsaccel's trainer against stock's, under FSDP2 or DeepSpeed. Prints each case that agrees."""
 
 import functools
+import importlib
 import sys
 from pathlib import Path
 
@@ -61,9 +62,7 @@ def allow_fsdp_on_cpus():
 
 def leave_collectives_to_gloo():
     """DeepSpeed would first spend a minute compiling its own."""
-    import deepspeed.comm.torch
-
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 
 
 def run(trainer_class, family, folder, settings, checkpoint=None):
