@@ -51,7 +51,7 @@ class Schedule(NamedTuple):
     warmup: float  # as a share of the run
 
 
-_MUON, _ADAM, _FINE_TUNING = Schedule(10, 1000, 0.1), Schedule(15, 1500, 0.2), Schedule(3, 100, 0.2)
+_MUON, _ADAM, _FINE_TUNING = Schedule(10, 1400, 0.1), Schedule(15, 1500, 0.2), Schedule(3, 100, 0.2)
 _FINE_TUNING_RATE = 1e-4
 _MOST_UPDATES, _MOST_UPDATES_ON_CPU, _LONGEST_WARMUP = 100_000, 3000, 4000
 _TOKENS_FOR_EACH_GIB = 256  # Transformer-big needs 17 GiB for 15,000 in stock fairseq, so this leaves room

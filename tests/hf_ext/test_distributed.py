@@ -47,12 +47,14 @@ def test_the_trainer_under_fsdp_gives_stocks_run_and_resumes_on_other_ranks(tmp_
     assert not launch(sharded_trainers, 3, cases, "fsdp", tmp_path)
 
 
-def test_the_trainer_under_deepspeed_gives_stocks_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, id="nccl", marks=pytest.mark.gpu)])
+def test_the_trainer_under_deepspeed_gives_stocks_run(ranks, tmp_path, monkeypatch):
     folder = Path(sys.prefix, "deepspeed")
     if not folder.is_dir() and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed, which `make test` installs")
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-    assert not launch(sharded_trainers, 2, sharded_trainers.CASES["deepspeed"], "deepspeed", tmp_path)
+    cases = sharded_trainers.CASES["deepspeed"]
+    assert not launch(sharded_trainers, ranks, cases, "deepspeed", tmp_path, on_gpu=ranks == 1)
 
 
 @pytest.mark.gpu

@@ -30,7 +30,7 @@ class Corpus(NamedTuple):
 # By the name of the corpus's folder. Each has 8,000 joint pieces.
 CORPORA = {
     "tatoeba": Corpus(0.2, (Recipe(USUAL, 6000, 5e-4), Recipe(TUNED, 4000, 1e-3), Recipe(MUON, 2500, 4e-3))),
-    "multi30k": Corpus(0.3, (Recipe(USUAL, 3000, 5e-4), Recipe(TUNED, 1500, 1e-3), Recipe(MUON, 1000, 4e-3))),
+    "multi30k": Corpus(0.3, (Recipe(USUAL, 3000, 5e-4), Recipe(TUNED, 1500, 1e-3), Recipe(MUON, 1400, 4e-3))),
 }
 
 
