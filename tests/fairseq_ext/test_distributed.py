@@ -83,6 +83,14 @@ def test_accumulated_gradients_are_reduced_once_an_update(corpus, tmp_path):
     assert_same_logs(run, train(corpus, tmp_path / "stock", *RECIPE, *flags, ranks=2))
 
 
+def test_real_batches_count_in_an_update_that_ends_on_a_dummy(corpus, tmp_path):
+    """Stock leaves them out of the sample size and the log, though not out of the gradient."""
+    flags = ("--max-update", 2, "--disable-validation")
+    run = on_two_ranks(corpus, tmp_path / "two", *flags, "--update-freq", 2)
+    assert_same_logs(run, train(corpus, tmp_path / "one", *RECIPE, *flags, "--update-freq", 4))
+    assert distance(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-4
+
+
 def test_a_tasks_own_step_may_use_no_sync_and_run_backward_unevenly(corpus, tmp_path):
     own_step = """
         def train_step(task, sample, model, *args, **kwargs):

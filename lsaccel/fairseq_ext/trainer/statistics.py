@@ -88,7 +88,7 @@ class LogExchange:
         self._keys_agreed = False
 
     def send(self, trainer: Any, logs: list[Log], size: Any, ignore: bool) -> Totals:
-        """`ignore` leaves out the logs of a rank that had only a dummy batch."""
+        """`ignore` leaves out the logs of a rank that had only dummy batches."""
         if self._group is None:
             return Totals(logs, size, None, self._device, None)
         seconds = trainer._local_cumulative_training_time()

@@ -133,11 +133,12 @@ class Updater:
 
     def _run_batches(self, samples: list[Any], raise_oom: bool) -> Totals | None:
         """Forward and backward passes. None if memory ran out and no other rank awaits this one's gradients."""
-        trainer, logs, size, is_dummy = self._trainer, [], 0, False
+        trainer, logs, size, only_dummies = self._trainer, [], 0, True
         for index, sample in enumerate(samples):
             if index:  # a criterion may have changed the mode
                 self._walks.train()
             sample, is_dummy = self._prepare(sample)
+            only_dummies = only_dummies and is_dummy
             if trainer.ranks is not None and index == len(samples) - 1:
                 self._overlap_reduction(sample)
             try:
@@ -159,11 +160,12 @@ class Updater:
             except Exception:
                 self._save_crash()
                 raise
-            logs.append(log)
-            size = size + batch_size
+            if only_dummies or not is_dummy:  # dummies come last, and the real batches before them still count
+                logs.append(log)
+                size = size + batch_size
         if trainer.ranks is not None:
             trainer.ranks.finish()
-        return self._exchange.send(trainer, logs, 0 * size if is_dummy else size, is_dummy)
+        return self._exchange.send(trainer, logs, 0 * size if only_dummies else size, only_dummies)
 
     def _prepare(self, sample: Any) -> tuple[Any, bool]:
         trainer = self._trainer
