@@ -43,6 +43,8 @@ def load_safely(file: Any, map_location: Any = "cpu", **options: Any) -> Any:
     if _is_tar_archive(path):  # torch before 2.6 reads these in an ancient format that gets round weights_only
         raise _refusal(path, "it is a tar archive. Unpack it, and name the .pt file inside.")
     options["weights_only"] = os.environ.get(_TRUST_VARIABLE, "").lower() not in ("1", "y", "yes", "true")
+    # Resuming with transformers' trainer takes NumPy's types off torch's list again.
+    torch.serialization.add_safe_globals(_plain_data_types())
     try:
         return torch.load(file, map_location=map_location, **options)
     except (FileNotFoundError, IsADirectoryError, PermissionError, MemoryError):
@@ -88,6 +90,7 @@ def _cause(error: Exception, path: str) -> str:
     return f"the file is truncated or damaged, or is not a checkpoint ({detail}). Use another copy or an earlier one."
 
 
+@functools.cache
 def _plain_data_types() -> list[Any]:
     """What fairseq stores beside tensors. Building any of these runs nothing that the file chooses."""
     from fairseq.data import Dictionary

@@ -186,7 +186,9 @@ def test_a_users_own_parts_mix_with_fused_ones(flags, note, corpus, tmp_path):
 
 def test_amp_follows_stocks_amp(corpus, tmp_path):
     flags = (*CALM_ADAM, "--amp", "--amp-init-scale", 4)
-    wanted = train(corpus, tmp_path / "stock", *FUSED, "--lsaccel-parts", "none", *flags, prelude=AMP_ON_A_CPU)
+    in_stock = 'torch.cuda.amp.autocast = lambda enabled: torch.autocast("cpu", torch.float16, enabled=enabled)'
+    stock_flags = (*FUSED, "--lsaccel-parts", "none", *flags)
+    wanted = train(corpus, tmp_path / "stock", *stock_flags, prelude=AMP_ON_A_CPU + in_stock)
     found = train(corpus, tmp_path / "fused", *FUSED, *flags, prelude=AMP_ON_A_CPU)
     assert found.losses == pytest.approx(wanted.losses, abs=0.005)
     assert re.match(ALL_FUSED, said(found)) and "autocast torch.float16" in found.stdout

@@ -20,7 +20,6 @@ capturer = stand_in_graphs.install()
 """
 AMP_ON_A_CPU = """
 import functools, torch
-torch.cuda.amp.autocast = lambda enabled=True: torch.autocast("cpu", torch.float16, enabled=enabled)
 from lsaccel.fairseq_ext.trainer import update
 from lsaccel_startup.fairseq_repairs.patching import overlay
 def on_the_cpu(device, enabled):

@@ -109,6 +109,8 @@ def rewrite_pickle(path, replacements):
 def test_values_saved_by_either_numpy_load(good, tmp_path, module):
     path = with_extra(good, tmp_path / "bleu.pt", [np.arange(3), np.float32(0.5)])
     rewrite_pickle(path, [(b"numpy.core.", module), (b"numpy._core.", module)])
+    with torch.serialization.safe_globals([np.ndarray]):  # as in transformers; leaving it forbids the type
+        pass
     counts, score = load_checkpoint_to_cpu(str(path))["extra"]
     assert (counts.tolist(), score) == ([0, 1, 2], 0.5)
 
