@@ -121,7 +121,15 @@ def test_autograd_grad_hooks_and_a_second_backward_pass_with_the_same_masks(link
     assert all(parameter.grad is None for parameter in model.parameters())
     staged(*BATCHES[1], drops=True)  # takes over the slot
     loss.backward()
-    assert relative_error(weight.grad, first) < CLOSE and len(seen) == 2
+    assert torch.equal(weight.grad, first) and len(seen) == 2
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_a_second_backward_pass_gives_the_replayed_ones_bits(batch, graph_device):
+    model = PlainModel(dropout=0.2).to(graph_device)
+    loss = Staged(model)(*batch, drops=True)
+    first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
 
 
 def test_graphs_and_plain_launches_draw_the_same_masks(graph_device):

@@ -143,8 +143,8 @@ def test_autocast_computes_in_16_bits_and_keeps_fp32_gradients(device):
     assert relative_error(gradients(fused), gradients(stock)) < 4e-2
 
 
-def test_a_retained_graph_gives_the_same_gradients_again(device):
-    _, fused = pair(device, dropout=0.3)
+def test_a_retained_graph_gives_the_same_gradients_again(graph_device):
+    _, fused = pair(graph_device, dropout=0.3)
     loss = outputs(fused).exp().sum()
     first = torch.autograd.grad(loss, list(fused.parameters()), retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(loss, list(fused.parameters())), first, rtol=0, atol=0)

@@ -236,7 +236,7 @@ class Chain:
 class _PlannedRun:
     """One forward pass on a plan, and its backward passes. It launches whatever its replay, if any, cannot serve."""
 
-    def __init__(self, plan: Plan, launch: Callable[[], Launched], announce: Callable[[int], None] | None) -> None:
+    def __init__(self, plan: Plan, launch: Callable[..., Launched], announce: Callable[[int], None] | None) -> None:
         self._plan, self._launch, self._announce = plan, launch, announce
         self.run: Replayed | Launched | None = None
         self.delivery: Delivery | None = None
@@ -258,7 +258,7 @@ class _PlannedRun:
                 run.give_up()
                 plan.weights.frozen.follow()
                 plan.weights.refresh()
-                run = self._launch()
+                run = self._launch(repeats_replay=True)
                 _, saved = run.forward(*(saved[0] if saved else ()), True)
             backward = functools.partial(self._steps, run, d_output, saved)
             if self.delivery is None:
@@ -279,8 +279,10 @@ class _PlannedRun:
         return run.backward(d_output, saved, functools.partial(self._plan.expect_gradients, adds=adds))
 
 
-def _launch(job: Job, feeds: Mapping[int, Feed], call: Call, fed: Sequence[int]) -> Launched:
-    backend = backend_for(torch.empty(0, device=call.device))
+def _launch(
+    job: Job, feeds: Mapping[int, Feed], call: Call, fed: Sequence[int], repeats_replay: bool = False
+) -> Launched:
+    backend, job = backend_for(torch.empty(0, device=call.device)), job._replace(repeats_replay=repeats_replay)
     return Launched(backend, job, send_feeds(job, feeds, call.seed, call.device), fed)
 
 

@@ -71,6 +71,8 @@ class Launched:
         d_output, stacked = d_output if self._job.taps else (d_output, None)
         d_taps = [] if stacked is None else list(stacked)
         d_outputs = [torch.zeros_like(d_taps[0]) if d_output is None else d_output, *d_taps]
+        if self.totals is None and self._job.repeats_replay:
+            d_outputs = [self._padded(TARGET, each) for each in d_outputs]
         gradient, d_features = None, {}
         if self._source is not None:
             if keys_and_values is None:
@@ -87,13 +89,13 @@ class Launched:
         return tuple(None if d_x is None else d_x[:rows] for d_x, rows in zip(wanted, self._rows, strict=True))
 
     def _padded(self, side: int, x: torch.Tensor) -> torch.Tensor:
-        filler = self._starts[side].shape.rows - len(x) if fills_capacity(self._job) else 0
+        filler = self._starts[side].shape.rows - len(x) if _fills_capacity(self._job, side) else 0
         return torch.nn.functional.pad(x, (0, 0, 0, filler)) if filler else x.contiguous()
 
 
-def fills_capacity(job: Job) -> bool:
-    """A whole step is launched with the filler rows that its graphs would have, so that both give the same bits."""
-    return job.model.projection is not None
+def _fills_capacity(job: Job, side: int) -> bool:
+    """A whole step, or a replay's repeat, is launched with its graphs' filler rows, so that both give the same bits."""
+    return job.model.projection is not None or (job.repeats_replay and job.side(side) is not None)
 
 
 def totals_for(backend: TorchBackend, projection: Linear) -> torch.Tensor:
@@ -107,7 +109,9 @@ def send_feeds(
     """Sends each side's batch to the device, and launches the kernels that make its spans."""
     if isinstance(seed, int):
         seed = to_device(np.array([seed], np.int64), device)
-    rows = {side: feed.shape.rows if fills_capacity(job) else feed.batch.packing.rows for side, feed in feeds.items()}
+    rows = {
+        side: feed.shape.rows if _fills_capacity(job, side) else feed.batch.packing.rows for side, feed in feeds.items()
+    }
     starts = {}
     for side, (batch, shape, kept) in feeds.items():
         described, context = job.side(side), Context(seed=seed, first_site=side * SITES_PER_SIDE)

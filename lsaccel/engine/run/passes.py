@@ -41,6 +41,7 @@ class Job(NamedTuple):
     inputs_need_gradients: tuple[bool, bool] = (False, False)  # the source's features, and the target's
     taps: Sequence[Tap] = ()
     smoothing: Smoothing | None = None  # of the loss
+    repeats_replay: bool = False  # it is launched to serve a backward pass that its graphs cannot
 
     def side(self, index: int) -> Side | None:
         return self.model.decoder if index == TARGET else self.model.encoder
