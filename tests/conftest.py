@@ -32,6 +32,14 @@ def pytest_collection_finish():
     gc.freeze()  # the frameworks' millions of objects stay, and every full collection would visit them
 
 
+@pytest.fixture(scope="module", autouse=True)
+def frozen_survivors():
+    """Caches and late imports stay too, and Accelerate collects at every run."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")

@@ -1,5 +1,6 @@
 """`--zero-sharding os` on ranks that meet on loopback."""
 
+import functools
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from tests.fairseq_ext.optimizer_runs import FP16, STEADY, last
 from tests.fairseq_ext.trainer_runs import (
+    DEVICES,
     LSACCEL,
     STAND_IN_GRAPHS,
     assert_same_logs,
@@ -57,17 +59,19 @@ def test_three_ranks_each_hold_a_third_and_train_as_stocks_do(corpus, tmp_path):
     assert distance(weights(tmp_path / "own"), weights(tmp_path / "stock")) < 1e-4
 
 
-def test_through_an_overflow_a_kill_and_a_resume_with_or_without_the_flag(corpus, tmp_path):
+@pytest.mark.parametrize("gpu", DEVICES)
+def test_through_an_overflow_a_kill_and_a_resume_with_or_without_the_flag(corpus, tmp_path, gpu):
+    on_two_ranks = functools.partial(train, corpus, ranks=2, gpu=gpu)
     recipe = (*RECIPE, *FP16, "--dropout", 0.1, "--save-interval-updates", 2, "--disable-validation")
-    whole = train(corpus, tmp_path / "whole", *LSACCEL, *recipe, ranks=2, prelude=script(OVERFLOW))
-    killed = train(corpus, tmp_path / "with", *SHARDED, *recipe, ranks=2, prelude=script(OVERFLOW, KILL), check=False)
+    whole = on_two_ranks(tmp_path / "whole", *LSACCEL, *recipe, prelude=script(OVERFLOW))
+    killed = on_two_ranks(tmp_path / "with", *SHARDED, *recipe, prelude=script(OVERFLOW, KILL), check=False)
     assert killed.returncode and all("overflow detected" in run.output for run in (whole, killed))
     shutil.copytree(tmp_path / "with", tmp_path / "without")
     (tmp_path / "unsharded").mkdir()
     shutil.copy(next((tmp_path / "whole").glob("checkpoint_*_2.pt")), last(tmp_path / "unsharded"))
     expected = load_checkpoint(last(tmp_path / "whole"))
     for folder, flags in (("with", SHARDED), ("without", LSACCEL), ("unsharded", SHARDED)):
-        assert len(train(corpus, tmp_path / folder, *flags, *recipe, ranks=2).updates) == 3
+        assert len(on_two_ranks(tmp_path / folder, *flags, *recipe).updates) == 3
         saved = load_checkpoint(last(tmp_path / folder))
         for part in (
             lambda c: c["last_optimizer_state"]["state"],

@@ -1,6 +1,7 @@
 """Run under torchrun: a converted model under `fully_shard` against a plain one. Prints each case that agrees."""
 
 import collections
+import gc
 import sys
 
 import peft
@@ -115,4 +116,5 @@ def main():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection visits all that has been imported
     main()

@@ -1,6 +1,7 @@
 """Run under torchrun: lsaccel's trainer against stock's, under FSDP2 or DeepSpeed. Prints each case that agrees."""
 
 import functools
+import gc
 import importlib
 import sys
 from pathlib import Path
@@ -106,4 +107,5 @@ def main(engine, folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection visits all that has been imported
     main(sys.argv[1], Path(sys.argv[2]))

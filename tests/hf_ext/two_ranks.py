@@ -1,5 +1,6 @@
 """Run under torchrun: each rank compares lsaccel's trainer with stock's, and prints each case that agrees."""
 
+import gc
 import sys
 
 import torch
@@ -72,6 +73,7 @@ def trained_again_by_stock(first_class):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each collection visits all that has been imported
     for name, (make_model, settings) in CASES.items():
         own, stock = (
             run(each, make_model, **settings) for each in (hf_ext.Seq2SeqTrainer, transformers.Seq2SeqTrainer)
