@@ -30,7 +30,8 @@ def arguments(corpus, tmp_path):
 
 
 def processes(result, fused):
-    return {line for line in result.stderr.splitlines() if line.endswith(f"fused={fused}")}
+    # Unbuffered workers write a text and its line end apart, so two texts can share a line.
+    return set(re.findall(rf"process (\d+) fused={fused}", result.stderr))
 
 
 def test_it_fuses_a_stock_command_line_and_keeps_the_losses(arguments):
