@@ -8,6 +8,7 @@ import fairseq
 import pytest
 
 from tests.fairseq_ext.models import FUSED, compare_training, said
+from tests.fairseq_ext.trainer_runs import distance, script, weights
 from tests.support.fairseq_runs import train
 
 ROOT = f"sys.path.append({str(Path(__file__).parents[2])!r})\n"
@@ -94,3 +95,28 @@ def test_a_fork_that_lacks_what_the_plug_in_needs_gets_one_line(corpus, tmp_path
     run = train(corpus, tmp_path, *FUSED, prelude=prelude, check=False, fresh=True)
     assert run.returncode and "Traceback" not in run.output
     assert "this fairseq 0.10.2 differs: cannot import name 'BARTModel'" in run.stderr.splitlines()[-1]
+
+
+LATE = """
+    from fairseq.optim import adam
+
+    @around(Trainer, "set_num_updates")
+    def _(advance, trainer, count):
+        advance(trainer, count)
+        if count == 2:
+            {}
+"""
+
+
+def test_a_step_that_is_set_on_the_optimizer_in_mid_run_acts(corpus, tmp_path):
+    late = script(LATE.format("trainer.optimizer.step = lambda *args, **kwargs: None"))
+    for name, flags in (("own", FUSED), ("stock", ())):
+        train(corpus, tmp_path / name, *flags, "--max-update", 4, prelude=late)
+    assert distance(weights(tmp_path / "own"), weights(tmp_path / "stock")) < 1e-4
+
+
+def test_a_patch_of_the_optimizers_class_in_mid_run_stops_it(corpus, tmp_path):
+    late = script(LATE.format("adam.Adam.step = lambda *args, **kwargs: None"))
+    run = train(corpus, tmp_path, *FUSED, "--max-update", 4, prelude=late, check=False)
+    assert run.returncode and len(run.updates) == 2
+    assert "Adam.step was patched after the optimizer was fused" in run.stderr

@@ -25,9 +25,9 @@ def device(request):
 
 def config(dtype, **common):
     adam = {"_name": "adam", "adam_betas": "(0.9, 0.98)", "adam_eps": 1e-3, "weight_decay": 0.1, "lr": [0.05]}
-    precision = {"fp16": dtype == torch.float16, "bf16": dtype == torch.bfloat16, "fp16_no_flatten_grads": True}
+    precision = {"fp16": dtype == torch.float16, "bf16": dtype == torch.bfloat16, "amp": False}
     scaling = {"fp16_init_scale": 8, "fp16_scale_window": 2, "fp16_scale_tolerance": 0.0}
-    limits = {"threshold_loss_scale": None, "min_loss_scale": 1e-4}
+    limits = {"threshold_loss_scale": None, "min_loss_scale": 1e-4, "fp16_no_flatten_grads": True}
     return OmegaConf.create({"optimizer": adam | {"tpu": False}, "common": precision | scaling | limits | common})
 
 

@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 from fairseq import optim
+from fairseq.optim import adam
+from fairseq.optim.amp_optimizer import AMPOptimizer
+from fairseq.optim.dynamic_loss_scaler import DynamicLossScaler
 
 from lsaccel.engine.params.delivery import backward_in_place
 from lsaccel.engine.params.flat import flatten
 from lsaccel.errors import UserError
 from lsaccel.fairseq_ext.checkpoint.optimizer_state import stock_name
+from lsaccel.fairseq_ext.classes import patched_class
 from lsaccel.fairseq_ext.trainer.muon import LSMuon
 from lsaccel.fairseq_ext.trainer.sharding import Shards
 from lsaccel.ops.adam import Settings
@@ -25,6 +29,12 @@ from lsaccel.optim.rules.state import Member
 
 _CLIP_EPSILON = 1e-6  # stock adds this to the norm, except where it scales the loss
 _OTHER_OPTIMIZER = "The checkpoint holds another optimizer's state. Use its --optimizer, or --reset-optimizer."
+
+
+def replaced_classes(cfg: Any) -> list[type]:
+    """Those of fairseq's that the fused optimizer stands in for."""
+    wrappers = [optim.FP16Optimizer, DynamicLossScaler] if cfg.common.fp16 or cfg.common.bf16 else []
+    return [adam.Adam, adam.FairseqAdam, *wrappers, *[AMPOptimizer] * cfg.common.amp]
 
 
 class FusedOptimizer(optim.FairseqOptimizer):
@@ -41,6 +51,7 @@ class FusedOptimizer(optim.FairseqOptimizer):
     def __init__(self, cfg: Any, modules: Sequence[torch.nn.Module], shard_group: Any = None) -> None:
         self._modules = [module for module in modules if any(p.requires_grad for p in module.parameters())]
         self._parameters = [p for module in self._modules for p in module.parameters() if p.requires_grad]
+        self._replaced = replaced_classes(cfg)
         self._flats = list(map(flatten, self._modules))
         self._device = self._parameters[0].device
         # Stock's own objects parse the flags and hold the learning rate for the schedulers. They never step.
@@ -218,6 +229,8 @@ class FusedOptimizer(optim.FairseqOptimizer):
             self._scaler.update()
 
     def _launch_adam(self, norm: torch.Tensor | None, max_norm: float) -> None:
+        if reason := patched_class(*self._replaced):  # the state is in flat buffers by now, which stock cannot step
+            raise UserError(f"{reason} after the optimizer was fused. Make that change before training starts.")
         (group,) = self._optimizer.param_groups
         row = Settings(
             float(group["lr"]),

@@ -5,10 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from fairseq.optim import OPTIMIZER_REGISTRY, FP16Optimizer
-from fairseq.optim.adam import Adam, FairseqAdam
-from fairseq.optim.amp_optimizer import AMPOptimizer
-from fairseq.optim.dynamic_loss_scaler import DynamicLossScaler
+from fairseq.optim import OPTIMIZER_REGISTRY
 from fairseq.optim.fused_adam import get_fused_adam_class
 from fairseq.optim.lr_scheduler import build_lr_scheduler
 from fairseq.trainer import Trainer
@@ -17,7 +14,7 @@ from lsaccel.errors import UserError
 from lsaccel.fairseq_ext import options
 from lsaccel.fairseq_ext.classes import patched_class
 from lsaccel.fairseq_ext.trainer.amp_optimizer import FusedAMPOptimizer
-from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
+from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer, replaced_classes
 from lsaccel.fairseq_ext.trainer.loop import FusedTrainer
 from lsaccel.fairseq_ext.trainer.muon import LSMuon
 
@@ -57,8 +54,7 @@ def _reason_to_keep_stock(trainer: Any) -> str | None:
         return "it is not among the chosen parts"
     if reason := getattr(trainer, "failed_rehearsal", None):
         return reason
-    wrappers = [FP16Optimizer, DynamicLossScaler] if cfg.common.fp16 or cfg.common.bf16 else []
-    if reason := patched_class(Adam, FairseqAdam, *wrappers, *[AMPOptimizer] * cfg.common.amp):
+    if reason := patched_class(*replaced_classes(cfg)):
         return f"{reason}; stock's optimizer makes several passes over the weights, and the fused one makes one"
     half_statistics = getattr(cfg.optimizer, "fp16_adam_stats", False)
     if half_statistics and get_fused_adam_class() is None:

@@ -27,7 +27,7 @@ from lsaccel.engine.params.delivery import loss_is_private
 from lsaccel.engine.run.kl_divergence import fusing_kl_div
 from lsaccel.engine.run.stage import TrainingStep
 from lsaccel.fairseq_ext import paths
-from lsaccel.fairseq_ext.classes import altered, changed, patched
+from lsaccel.fairseq_ext.classes import altered, changed, overridden, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
 from lsaccel.fairseq_ext.trainer.fused_optimizer import FusedOptimizer
@@ -241,6 +241,8 @@ class Updater:
         reason = altered(trainer.task, ["optimizer_step"], FairseqTask) or altered(
             trainer, ["clip_grad_norm"], Trainer, kept=["optimizer"]
         )
+        if isinstance(optimizer, FusedOptimizer):
+            reason = reason or overridden(optimizer, ["multiply_grads", "clip_grad_norm", "step"], type(optimizer))
         if reason:
             paths.left_to_stock("the order of clipping and stepping", "a wait for the GPU in each update", reason)
         queued = isinstance(optimizer, FusedOptimizer) and not reason
