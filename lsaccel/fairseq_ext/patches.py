@@ -24,7 +24,7 @@ from fairseq.tasks.translation import TranslationTask
 from fairseq.trainer import Trainer
 from omegaconf import DictConfig
 
-from lsaccel.fairseq_ext import inherited_flags, multilingual, options, replacing
+from lsaccel.fairseq_ext import inherited_flags, multilingual, options, process_groups, replacing
 from lsaccel.fairseq_ext.checkpoint import appended, loading, optimizer_state, progress
 from lsaccel.fairseq_ext.checkpoint.saving import background, folder_lock
 from lsaccel.fairseq_ext.generation import bleu, search
@@ -62,6 +62,12 @@ PATCHES = (
         "call_main",
         setup.wrap_call_main,
         "Refuses sharded training, which fairseq acts on before there is a trainer.",
+    ),
+    Patch(
+        distributed_utils,
+        "call_main",
+        process_groups.wrap_call_main,
+        "It leaves gloo's threads running, and they can abort the process as it exits.",
     ),
     Patch(
         Trainer,

@@ -323,6 +323,39 @@ def test_torchrun(corpus, tmp_path, stock):
     assert run.losses == pytest.approx(stock[0].losses, abs=0.0011)
 
 
+NOTE_GLOO_THREADS = """
+    import atexit, pathlib
+
+    def note_threads():
+        names = [path.read_text().strip() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+        note("threads", names.count("pt_gloo_runloop"))
+
+    atexit.register(note_threads)
+
+    @around(Trainer, "begin_epoch")
+    def _(begin, trainer, epoch):
+        note_threads()
+        begin(trainer, epoch)
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle_threads"),
+    [
+        ((), 0),
+        (("--ddp-backend", "pytorch_ddp", "--lsaccel-parts", "optimizer"), 0),
+        # torch's sharded optimizer keeps the default group as a default argument. fairseq trains over another.
+        (("--zero-sharding", "os"), 2),
+    ],
+    ids=["flat buffers", "stock's wrapper", "sharded Adam"],
+)
+def test_the_threads_that_trained_end_before_python_does(corpus, tmp_path, flags, idle_threads):
+    run = on_two_ranks(corpus, tmp_path, *flags, also=NOTE_GLOO_THREADS)
+    for rank in run.ranks:
+        *in_training, at_exit = notes(rank, "threads")
+        assert set(in_training) == {4} and at_exit == idle_threads
+
+
 def test_slurms_variables(corpus, tmp_path, stock):
     scontrol = tmp_path / "scontrol"
     scontrol.write_text(f"#!{sys.executable}\nprint('127.0.0.1')\n")
