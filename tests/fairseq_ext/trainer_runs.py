@@ -38,7 +38,7 @@ from fairseq.trainer import Trainer
 RANK = int(os.environ.get("RANK", 0))
 
 def note(name, value):
-    print(f"NOTE {name} {json.dumps(value)}", flush=True)
+    print(f"NOTE {name} {json.dumps(value)}\\n", end="", flush=True)  # one write, since the saver's thread logs too
 
 def around(owner, name):
     def install(wrapper):
