@@ -83,12 +83,45 @@ def test_accumulated_gradients_are_reduced_once_an_update(corpus, tmp_path):
     assert_same_logs(run, train(corpus, tmp_path / "stock", *RECIPE, *flags, ranks=2))
 
 
-def test_real_batches_count_in_an_update_that_ends_on_a_dummy(corpus, tmp_path):
+PATCHED_UPDATE = """
+    from fairseq.optim import FairseqOptimizer
+    around(FairseqOptimizer, "all_reduce_grads")(lambda reduce, *args: reduce(*args))
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "also"),
+    [((), ""), ((), PATCHED_UPDATE), (("--ddp-backend", "pytorch_ddp", "--lsaccel-parts", "optimizer"), "")],
+    ids=["fused update", "patched update", "stock's wrapper"],
+)
+def test_real_batches_count_in_an_update_that_ends_on_a_dummy(corpus, tmp_path, path, also):
     """Stock leaves them out of the sample size and the log, though not out of the gradient."""
     flags = ("--max-update", 2, "--disable-validation")
-    run = on_two_ranks(corpus, tmp_path / "two", *flags, "--update-freq", 2)
+    run = on_two_ranks(corpus, tmp_path / "two", *flags, *path, "--update-freq", 2, also=also)
     assert_same_logs(run, train(corpus, tmp_path / "one", *RECIPE, *flags, "--update-freq", 4))
     assert distance(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-4
+
+
+def test_real_batches_count_in_a_block_update_that_ends_on_a_dummy(corpus, tmp_path):
+    note_factor = """
+        from fairseq.optim import FairseqBMUF
+
+        @around(FairseqBMUF, "multiply_grads")
+        def _(multiply, optimizer, factor):
+            note("divisor", round(1 / float(factor)))
+            multiply(optimizer, factor)
+
+        @around(Trainer, "_prepare_sample")
+        def _(prepare, trainer, sample, is_dummy=False):
+            if not is_dummy:
+                note("tokens", sample["ntokens"] if sample else 0)
+            return prepare(trainer, sample, is_dummy)
+    """
+    flags = ("--use-bmuf", "--warmup-iterations", 0, "--distributed-world-size", 2, "--update-freq", 2)
+    flags += ("--max-update", 2, "--disable-validation")
+    second = train(corpus, tmp_path, *LSACCEL, *RECIPE, *flags, ranks=2, prelude=script(note_factor)).ranks[1]
+    dummy, real = sorted(notes(second, "tokens")[-2:])
+    assert dummy == 0 and notes(second, "divisor")[-1] == real
 
 
 def test_a_tasks_own_step_may_use_no_sync_and_run_backward_unevenly(corpus, tmp_path):
@@ -113,6 +146,7 @@ def test_a_tasks_own_step_reads_the_gradients_that_pytorchs_wrapper_shows(corpus
         TranslationTask.train_step = train_step
     """)
     flags = ("--ddp-backend", "pytorch_ddp", "--update-freq", 2, "--max-update", 2, "--disable-validation")
+    flags += ("--max-tokens", 120)  # no update has a dummy, after which stock divides by too few tokens
     ours = on_two_ranks(corpus, tmp_path / "ours", *flags, also=clipping + STAND_IN_GRAPHS)
     stock = train(corpus, tmp_path / "stock", *RECIPE, *flags, ranks=2, prelude=clipping)
     first, second = (notes(rank, "norm") for rank in ours.ranks)

@@ -21,6 +21,7 @@ from lsaccel.fairseq_ext.classes import altered, overridden, patched
 from lsaccel.fairseq_ext.criterion import PACKED_BATCH, FusedCriterion
 from lsaccel.fairseq_ext.trainer import data
 from lsaccel.fairseq_ext.trainer.distributed import DataParallel
+from lsaccel.fairseq_ext.trainer.dummies import DummyLog, real_batches_counted
 from lsaccel.fairseq_ext.trainer.statistics import Log, scalar_keys
 from lsaccel.fairseq_ext.trainer.update import Updater, covers
 
@@ -67,7 +68,8 @@ class FusedTrainer(Trainer):
             self.model.train()
             self._in_stock_update, self._packs = True, self.whole_step() is not None
             try:
-                return super().train_step(samples, raise_oom)
+                with real_batches_counted(self.task, samples) as ordered:
+                    return super().train_step(ordered, raise_oom)
             finally:
                 self._in_stock_update = self._packs = False
 
@@ -151,6 +153,9 @@ class FusedTrainer(Trainer):
         return send(tensor, self.device) if holds_ids else tensor
 
     def _aggregate_logging_outputs(self, logging_outputs: list[Log], *extras: Any, ignore: bool = False) -> Any:
+        # If memory ran out in every real batch, a dummy's log must still give the keys that the ranks sum.
+        real = [log for log in logging_outputs if not isinstance(log, DummyLog)]
+        logging_outputs, ignore = real or logging_outputs, ignore or not real
         if self.ranks is not None and self._in_stock_update:  # its last backward pass is over
             self.ranks.finish()
         if self.ranks is not None and scalar_keys(logging_outputs) and self.logs_add_up():
