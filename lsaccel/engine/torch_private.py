@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +20,9 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 # Classes from these packages are put in the place of a built module's own.
 WRAPPING_PACKAGES = ("torch.distributed.", "torch._dynamo.")
 
-local_shard = operator.attrgetter("_local_tensor")  # a DTensor's `to_local`, without its microseconds
 foreach_copy = torch._foreach_copy_
 foreach_add = torch._foreach_add_
+foreach_mul = torch._foreach_mul
 foreach_zero = torch._foreach_zero_
 scaled_mm = torch._scaled_mm
 copy_on_write = torch._lazy_clone  # a clone that shares its memory until one of the two is written to
@@ -70,6 +70,11 @@ def function_of(node: object) -> type | None:
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
     return list(map(_VERSION, tensors))
+
+
+def local_shards(tensors: Sequence[Any]) -> list[torch.Tensor]:
+    """Each DTensor's `to_local`, without its microseconds. Other tensors stay as they are."""
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
 def children(module: torch.nn.Module) -> Mapping[str, Any]:

@@ -136,7 +136,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         if limit is None and skip is None:
             return self._update_shards(None, None)
         # An overflow may lie in one rank's shard alone. The whole norm tells every rank of it.
-        norm = global_norm(parameter for group in self.param_groups for parameter in group["params"])
+        norm = global_norm(list(self._parameters()))
         divisor = torch.ones_like(norm) if loss_scale is None else loss_scale[0]
         self.grad_norm = norm / divisor
         excess = ((self.grad_norm + _CLIP_EPSILON) / (limit or torch.inf)).clamp(min=1.0)

@@ -6,33 +6,31 @@ torch's multi-tensor kernel takes them where they lie, and the state stays what 
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim.adam import adam
 
-from lsaccel.engine.torch_private import local_shard
+from lsaccel.engine.torch_private import local_shards
 
 
 def is_sharded(parameter: torch.Tensor | type) -> bool:
     return hasattr(parameter, "device_mesh")
 
 
-def _local(tensor: Any) -> torch.Tensor:
-    return local_shard(tensor) if is_sharded(tensor) else tensor
+def _layout(parameter: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
+    return getattr(parameter, "device_mesh", None), getattr(parameter, "placements", ())
 
 
-def global_norm(parameters: Iterable[Any]) -> torch.Tensor:
+def global_norm(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
     """The norm of the whole gradients, the same on all ranks. Each must call this, even one without a gradient."""
     by_layout: dict[Any, list[torch.Tensor]] = defaultdict(list)
-    device = None
-    for parameter in parameters:
-        layout = (parameter.device_mesh, parameter.placements) if is_sharded(parameter) else (None, ())
-        by_layout[layout] += [] if parameter.grad is None else [_local(parameter.grad)]
-        device = parameter.device
-    total = torch.zeros((), dtype=torch.float64, device=device)
+    for layout, alike in itertools.groupby(parameters, _layout):
+        by_layout[layout] += local_shards([gradient for each in alike if (gradient := each.grad) is not None])
+    total = torch.zeros((), dtype=torch.float64, device=parameters[0].device)
     for (mesh, placements), gradients in by_layout.items():
         squares = torch.nn.utils.get_total_norm(gradients).to(total).square()
         for dimension, placement in enumerate(placements):
@@ -51,18 +49,21 @@ def update_shards(
     """One step for a group, with its gradients divided in place by `divisor`, unless `skip` is 1."""
     parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
     names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(group["amsgrad"])]
-    for parameter in parameters:
-        entry = state[parameter]
-        entry.update({name: torch.zeros_like(parameter) for name in names if name not in entry})
-        entry["step"] = torch.as_tensor(entry.get("step", 0), dtype=torch.float32, device=parameter.device)
-    first, second, *largest = ([_local(state[p][name]) for p in parameters] for name in names)
+    entries, weights = [state[parameter] for parameter in parameters], local_shards(parameters)
+    for parameter, weight, entry in zip(parameters, weights, entries, strict=True):
+        if names[-1] not in entry:
+            entry.update({name: torch.zeros_like(parameter) for name in names if name not in entry})
+        step = entry.get("step", 0)  # a checkpoint may have it as a number, or on the host
+        if not isinstance(step, torch.Tensor) or (step.dtype, step.is_cpu) != (torch.float32, weight.is_cpu):
+            entry["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
+    first, second, *largest = (local_shards([entry[name] for entry in entries]) for name in names)
     adam(
-        [_local(parameter) for parameter in parameters],
-        [_local(parameter.grad) for parameter in parameters],
+        weights,
+        local_shards([parameter.grad for parameter in parameters]),
         first,
         second,
         largest[0] if largest else [],
-        [state[parameter]["step"] for parameter in parameters],
+        [entry["step"] for entry in entries],
         fused=True,
         grad_scale=divisor,
         found_inf=skip,
