@@ -106,8 +106,8 @@ def attention_implementation(model: PreTrainedModel) -> str:
 
 
 def first_hook(tables: list[HookTable]) -> str | None:
-    """The name of a hook that the engine would skip."""
-    hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())  # inside any partial
+    """The name of a hook that the engine would skip, or of the function inside it if it is a partial."""
+    hooks = (getattr(hook, "func", hook) for table in filter(None, tables) for hook in table.values())
     names = (getattr(hook, "__name__", type(hook).__name__) for hook in hooks if not is_sharding_hook(hook))
     return next((name for name in names if name not in _IDLE_HOOKS), None)
 

@@ -15,6 +15,7 @@ from lsaccel.engine.backend import draw_seed
 from lsaccel.engine.checks.obstacle import Obstacle
 from lsaccel.engine.checks.snapshot import Snapshot, snapshot, transient
 from lsaccel.engine.decoding import IncrementalDecoder, Search
+from lsaccel.engine.run.layer_graphs import LayerGraphs
 from lsaccel.engine.run.stage import Stage, TrainingStep
 from lsaccel.hf_ext import obstacles
 from lsaccel.hf_ext.families import family_of
@@ -45,7 +46,7 @@ class Runner:
     def __init__(self, model: PreTrainedModel, family: Family) -> None:
         self.model, self.family = model, family
         self.describe = functools.partial(family.describe, model)
-        self._stages: dict[torch.nn.Module, Stage] = {}
+        self._stages: dict[torch.nn.Module, Stage | LayerGraphs] = {}
         self._steps: dict[Smoothing, TrainingStep] = {}
         self._search: Search | None = None
         self._stepper: IncrementalDecoder | None = None
@@ -107,14 +108,13 @@ class Runner:
         # `set_attn_implementation` changes only the configuration, which no snapshot sees.
         return current.cached(_examine, self.family, obstacles.attention_implementation(self.model))
 
-    def stage(self, stack: PreTrainedModel) -> Stage | None:
-        """None for a sharded model, which never has a whole stack's weights at hand."""
+    def stage(self, stack: PreTrainedModel) -> Stage | LayerGraphs:
+        """A sharded model never has a whole stack's weights at hand, so its graphs are those of single layers."""
         current = self.check_stacks(stack)
-        if current.is_sharded:
-            return None
-        if stack not in self._stages:
+        if not isinstance(self._stages.get(stack), LayerGraphs if current.is_sharded else Stage):
             name = "source" if stack is self.family.encoder(self.model) else "target"
-            self._stages[stack] = Stage(name, functools.partial(self.family.describe_stack, stack))
+            describe = functools.partial(self.family.describe_stack, stack)
+            self._stages[stack] = LayerGraphs(name) if current.is_sharded else Stage(name, describe)
         self._stages[stack].follow(current)
         return self._stages[stack]
 

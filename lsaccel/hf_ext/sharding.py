@@ -19,9 +19,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lsaccel.blocks.model import Side
 from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.batch.tokens import Kept, Tokens
-from lsaccel.engine.checks.snapshot import snapshot
 from lsaccel.engine.params.weights import Bind
-from lsaccel.engine.run.parts import SideInParts
+from lsaccel.engine.run.layer_graphs import LayerGraphs
+from lsaccel.engine.run.side_in_parts import SideInParts
 from lsaccel.engine.torch_private import checkpointed
 from lsaccel.hf_ext.families import family_of
 from lsaccel.hf_ext.families.family import Family, Part
@@ -81,6 +81,7 @@ def run_sharded_stack(
     family: Family,
     model: PreTrainedModel,
     stack: PreTrainedModel,
+    graphs: LayerGraphs,
     rows: Tokens | torch.Tensor,
     packing: Packing,
     memory: torch.Tensor | None,
@@ -88,14 +89,14 @@ def run_sharded_stack(
     kept: Kept,
     drops: bool,
 ) -> torch.Tensor:
-    described = snapshot(model).cached(_descriptions, stack)
-    side, layers = SideInParts(packing, stack.device, drops, source, described), family.layers(stack)
+    layers = family.layers(stack)
+    side = SideInParts(graphs, len(layers) + 2, packing, source, stack.device, drops)
     describe, final_norm = functools.partial(family.describe_stack, stack), family.final_norm(stack)
     if isinstance(rows, Tokens):
         others = (layers, final_norm, *family.called_modules(model))
         owners = [child for child in stack.children() if isinstance(child, FSDPModule) and child not in others]
         embed = functools.partial(describe, part=Part(True, _NO_LAYERS, False))
-        rows = as_forward_of(owners, functools.partial(side.run, 0, embed, rows))()
+        rows = as_forward_of(owners, functools.partial(side.embed, 0, embed, rows))()
     shared: Sequence[torch.Tensor] = ()
     for index, layer in enumerate(layers):
         if kept is None or kept[index]:
@@ -106,10 +107,6 @@ def run_sharded_stack(
         return rows
     finish = functools.partial(describe, part=Part(False, _NO_LAYERS, True))
     return as_forward_of([final_norm], lambda x: side.run(len(layers) + 1, finish, x))(rows)
-
-
-def _descriptions(_model: torch.nn.Module, _stack: PreTrainedModel) -> dict[int, Any]:
-    return {}
 
 
 def _run_layer(
@@ -130,7 +127,7 @@ def _run_layer(
         layer = family.describe_stack(stack, bind, Part(False, slice(index, index + 1), False))
         return layer._replace(stack=layer.stack._replace(recompute=False))  # the call around it checkpoints
 
-    output = side.run(index + 1, describe, x, memory, copies, module.parameters())
+    output = side.run(index + 1, describe, x, memory, copies, module)
     return output, *(weight.clone() for weight in weights if index == 0)
 
 

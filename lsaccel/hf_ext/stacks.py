@@ -16,6 +16,7 @@ from transformers.utils import ModelOutput
 from lsaccel.engine.batch.packing import Packing
 from lsaccel.engine.checks import provenance
 from lsaccel.engine.checks.obstacle import Obstacle
+from lsaccel.engine.run.layer_graphs import LayerGraphs
 from lsaccel.engine.torch_private import active_data_parallel_group
 from lsaccel.hf_ext.families.family import Source
 from lsaccel.hf_ext.inputs import (
@@ -141,7 +142,7 @@ def run_stack(
     family = runner.family
     rows = rows_for(family, stack, packing, values)  # first, since it may lengthen a table of the model
     stage, kept, drops = runner.stage(stack), draw_kept_layers(family, stack), stack.training and runner.has_dropout
-    if stage is None:
-        return run_sharded_stack(family, runner.model, stack, rows, packing, memory, source, kept, drops)
+    if isinstance(stage, LayerGraphs):
+        return run_sharded_stack(family, runner.model, stack, stage, rows, packing, memory, source, kept, drops)
     causal = memory is not None
     return stage(rows, packing, stack.device, causal=causal, drops=drops, memory=memory, source=source, kept=kept)[0]

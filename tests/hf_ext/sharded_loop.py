@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lsaccel import hf_ext
-from lsaccel.engine.run.parts import SideInParts
+from lsaccel.engine.run.side_in_parts import SideInParts
 from tests.hf_ext.models import build, collate, sentences
 
 UPDATES, MICRO_BATCHES = 3, 2

@@ -103,10 +103,13 @@ class Weights:
 
     def _add(self, key: Hashable, weights: Sequence[Weight], dtype: torch.dtype) -> Parameter:
         tensors = list(map(tensor_of, weights))
-        handle = self._handles[key] = Parameter(self._value(weights, dtype), any(map(_REQUIRES_GRAD, tensors)))
+        handle = self._handles[key] = self._new_handle(weights, dtype, any(map(_REQUIRES_GRAD, tensors)))
         self.groups[handle] = weights
         self._tensors.update((id(tensor), tensor) for tensor in tensors)
         return handle
+
+    def _new_handle(self, weights: Sequence[Weight], dtype: torch.dtype, trainable: bool) -> Parameter:
+        return Parameter(self._value(weights, dtype), trainable)
 
     def _value(self, weights: Sequence[Weight], dtype: torch.dtype) -> torch.Tensor:
         return stacked(as_tensors(weights)).to(dtype)
