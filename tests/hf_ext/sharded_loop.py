@@ -2,7 +2,7 @@
 
 import collections
 import gc
-import sys
+from unittest import mock
 
 import peft
 import torch
@@ -11,8 +11,10 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lsaccel import hf_ext
+from lsaccel.engine.run import layer_graphs
 from lsaccel.engine.run.side_in_parts import SideInParts
 from tests.hf_ext.models import build, collate, sentences
+from tests.support import stand_in_graphs
 
 UPDATES, MICRO_BATCHES = 3, 2
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -93,24 +95,40 @@ def generated(model):
     )
 
 
+def counted(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+def compare(name, case, converts_first):
+    """Small batches replay their layers and large ones launch them, so each case runs both ways."""
+    stock = shard(case.make_model(), case)
+    expected, is_fused = train(name, stock), name != "one rank as stock" or dist.get_rank() != 1
+    for most_work in (layer_graphs.MOST_REPLAYED_WORK, 0):
+        model = case.make_model()
+        # Users convert before sharding and after it, with and without the logits.
+        own = (
+            shard(hf_ext.convert(model), case) if converts_first else hf_ext.convert(shard(model, case), loss_only=True)
+        )
+        with (
+            mock.patch.object(layer_graphs, "MOST_REPLAYED_WORK", most_work),
+            counted(SideInParts, "run") as parts,
+            counted(layer_graphs.LayerGraphs, "run") as replays,
+        ):
+            torch.testing.assert_close(train(name, own), expected, rtol=0, atol=case.tolerance)
+        assert (parts.called, replays.called) == (is_fused, is_fused and most_work > 0), name
+    if name == "post-norm":
+        assert torch.equal(generated(own), generated(stock))
+
+
 def main():
     if DEVICE == "cuda":
         torch.cuda.set_device(0)
         torch.cuda.init()  # or the mesh would give each rank a card of its own
+    else:
+        stand_in_graphs.install()
     dist.init_process_group("gloo")
-    parts, run = [], SideInParts.run
-    SideInParts.run = lambda *args: parts.append(1) or run(*args)
     for index, (name, case) in enumerate(CASES.items()):
-        if sys.argv[1:] and name not in sys.argv[1:]:
-            continue
-        stock, model = shard(case.make_model(), case), case.make_model()
-        # Users convert before sharding and after it, with and without the logits.
-        own = shard(hf_ext.convert(model), case) if index % 2 else hf_ext.convert(shard(model, case), loss_only=True)
-        parts.clear()
-        torch.testing.assert_close(train(name, own), train(name, stock), rtol=0, atol=case.tolerance)
-        assert bool(parts) != (name == "one rank as stock" and dist.get_rank() == 1), name
-        if name == "post-norm":
-            assert torch.equal(generated(own), generated(stock))
+        compare(name, case, converts_first=index % 2)
         print(f"{name} agrees\n", end="", flush=True)
     dist.destroy_process_group()
 

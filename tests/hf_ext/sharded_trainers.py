@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -66,6 +67,13 @@ def leave_collectives_to_gloo():
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 
 
+def share_the_card():
+    """As on machines with one card each, but over gloo, since NCCL refuses two ranks on one card."""
+    os.environ["LOCAL_RANK"] = "0"
+    torch.cuda.init()
+    torch.distributed.init_process_group("gloo")
+
+
 def run(trainer_class, family, folder, settings, checkpoint=None):
     trainer = make_trainer(trainer_class, build(family, use_cache=False), folder, **PLACE, **settings)
     if "fsdp" in settings and trainer_class is transformers.Seq2SeqTrainer:  # or it could not train at all
@@ -94,6 +102,8 @@ def resume_both(family, folder, settings):
 def main(engine, folder):
     """In a folder that other ranks have filled, it only resumes."""
     {"fsdp": allow_fsdp_on_cpus, "deepspeed": leave_collectives_to_gloo}[engine]()
+    if torch.cuda.is_available() and os.environ["WORLD_SIZE"] != "1":
+        share_the_card()
     fused, run_loss, resumes = [], whole_model.run_loss, (folder / "filled").exists()
     whole_model.run_loss = lambda *args: fused.append(1) or run_loss(*args)
     for name, (family, settings) in CASES[engine].items():

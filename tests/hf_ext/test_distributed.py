@@ -47,22 +47,30 @@ def test_the_trainer_under_fsdp_gives_stocks_run_and_resumes_on_other_ranks(tmp_
     assert not launch(sharded_trainers, 3, cases, "fsdp", tmp_path)
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(1, id="nccl", marks=pytest.mark.gpu)])
-def test_the_trainer_under_deepspeed_gives_stocks_run(ranks, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("ranks", "on_gpu"),
+    [
+        pytest.param(2, False, id="cpu"),
+        pytest.param(1, True, id="nccl", marks=pytest.mark.gpu),
+        pytest.param(2, True, id="shared card", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_trainer_under_deepspeed_gives_stocks_run(ranks, on_gpu, tmp_path, monkeypatch):
     folder = Path(sys.prefix, "deepspeed")
     if not folder.is_dir() and not importlib.util.find_spec("deepspeed"):
         pytest.skip("needs DeepSpeed, which `make test` installs")
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     cases = sharded_trainers.CASES["deepspeed"]
-    assert not launch(sharded_trainers, ranks, cases, "deepspeed", tmp_path, on_gpu=ranks == 1)
+    assert not launch(sharded_trainers, ranks, cases, "deepspeed", tmp_path, on_gpu=on_gpu)
 
 
 @pytest.mark.gpu
 def test_two_ranks_that_share_a_card_under_fully_shard_give_stocks_losses_and_weights():
-    cases = "checkpointing", "bf16", "one rank as stock"
-    assert all("a gap inside" in each for each in launch(sharded_loop, 2, cases, *cases, on_gpu=True))
+    warnings = launch(sharded_loop, 2, sharded_loop.CASES, on_gpu=True)
+    assert all("a gap inside a sentence" in each or "generate" in each for each in warnings)
 
 
 @pytest.mark.gpu
-def test_the_trainer_under_fsdp_over_nccl_gives_stocks_run(tmp_path):
-    assert not launch(sharded_trainers, 1, sharded_trainers.CASES["fsdp"], "fsdp", tmp_path, on_gpu=True)
+@pytest.mark.parametrize("ranks", [1, 2], ids=["nccl", "shared card"])
+def test_the_trainer_under_fsdp_on_a_gpu_gives_stocks_run(ranks, tmp_path):
+    assert not launch(sharded_trainers, ranks, sharded_trainers.CASES["fsdp"], "fsdp", tmp_path, on_gpu=True)

@@ -113,6 +113,12 @@ def test_adapter_dropout_has_stocks_mean_and_spread():
     assert (own.mean(0) - expected.mean(0)).abs().mean() < 0.1 * expected.std(0).mean()
 
 
+def test_an_adapter_on_the_head_has_dropout_in_the_fused_loss():
+    model = hf_ext.convert(with_lora(build("bart"), lora_dropout=0.4, target_modules=["lm_head"]), loss_only=True)
+    assert model.train()(**BATCH).loss != model(**BATCH).loss
+    assert model.eval()(**BATCH).loss == model(**BATCH).loss
+
+
 @pytest.mark.parametrize(("base", "bf16"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)])
 def test_fp32_adapters_train_over_a_base_in_either_type(base, bf16, tmp_path, caplog):
     own, stock = train_both(tmp_path, lambda: with_lora(build("m2m100").to(base)), bf16=bf16, max_steps=4)
