@@ -32,6 +32,9 @@ def train(cell: HfCell, model: Any, largest: list[Example], batches: list[list[E
         torch.distributed.init_process_group("fake", rank=0, world_size=FAKE_RANKS, store=FakeStore())
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
     policy = MixedPrecisionPolicy(getattr(torch, DTYPES[cell.precision]), reduce_dtype=torch.float32)
+    # Users shard a model from the host. Shards cut on the card would keep the whole model's memory reserved.
+    model.cpu()
+    timing.release_memory()
     if fused:
         hf_ext.convert(model, loss_only=True)
     for module in (*layers_of(model), model.train()):
