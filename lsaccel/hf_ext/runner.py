@@ -48,6 +48,7 @@ class Runner:
         self.describe = functools.partial(family.describe, model)
         self._stages: dict[torch.nn.Module, Stage | LayerGraphs] = {}
         self._steps: dict[Smoothing, TrainingStep] = {}
+        self._was_sharded = False
         self._search: Search | None = None
         self._stepper: IncrementalDecoder | None = None
         self.generating = threading.RLock()  # so that no thread takes the stacks' methods back during another's search
@@ -111,7 +112,10 @@ class Runner:
     def stage(self, stack: PreTrainedModel) -> Stage | LayerGraphs:
         """A sharded model never has a whole stack's weights at hand, so its graphs are those of single layers."""
         current = self.check_stacks(stack)
-        if not isinstance(self._stages.get(stack), LayerGraphs if current.is_sharded else Stage):
+        if current.is_sharded != self._was_sharded:  # the graphs so far would keep the whole weights alive
+            self.free_graphs()
+            self._was_sharded = current.is_sharded
+        if stack not in self._stages:
             name = "source" if stack is self.family.encoder(self.model) else "target"
             describe = functools.partial(self.family.describe_stack, stack)
             self._stages[stack] = LayerGraphs(name) if current.is_sharded else Stage(name, describe)

@@ -22,23 +22,23 @@ _TRAINING = operator.attrgetter("training")
 
 
 class _Contents:
-    """A model's modules and parameters. Checking these lists takes a third of the time that a whole snapshot does."""
+    """A model's modules, which are checked in a fraction of the time that a whole snapshot takes.
+
+    It has their tables of parameters, but no parameter: FSDP moves each to the card, and counts on its being freed.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self.modules, self.parameters = list(model.modules()), list(model.parameters())
-        self._tables = list(zip(*map(members, self.modules), strict=True))[:2]  # of children, and of parameters
-        self._known = [tuple(map(dict, tables)) for tables in self._tables]
+        self.modules = list(model.modules())
+        self._children, self.parameter_tables, _ = zip(*map(members, self.modules), strict=True)
+        self._known_children = tuple(map(dict, self._children))
 
-    def are_current(self, with_parameters: bool) -> bool:
-        try:
-            return self._tables[: 1 + with_parameters] == self._known[: 1 + with_parameters]
-        except RuntimeError:  # a parameter was replaced, so tensors were compared
-            return False
+    def are_current(self) -> bool:
+        return self._children == self._known_children
 
 
 def train(model: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
     idle = model.training is mode and not change_in_members("transformers", type(model), ["train"])
-    if idle and set(map(_TRAINING, _contents(model, with_parameters=False).modules)) == {mode}:
+    if idle and set(map(_TRAINING, _contents(model).modules)) == {mode}:
         return model
     return type(model).train(model, mode)
 
@@ -47,8 +47,10 @@ def zero_grad(model: torch.nn.Module, set_to_none: bool = True) -> None:
     if not set_to_none:
         type(model).zero_grad(model, set_to_none)
         return
-    for parameter in _contents(model, with_parameters=True).parameters:
-        parameter.grad = None
+    for table in filter(None, _contents(model).parameter_tables):
+        for parameter in table.values():
+            if parameter is not None:
+                parameter.grad = None
 
 
 @contextlib.contextmanager
@@ -62,8 +64,8 @@ def without_searching_for_lomo() -> Iterator[None]:
         accelerate.optimizer.is_lomo_available = search
 
 
-def _contents(model: torch.nn.Module, with_parameters: bool) -> _Contents:
+def _contents(model: torch.nn.Module) -> _Contents:
     holder = transient(model, "_lsaccel_contents")
-    if holder.value is None or holder.value.modules[0] is not model or not holder.value.are_current(with_parameters):
+    if holder.value is None or holder.value.modules[0] is not model or not holder.value.are_current():
         holder.value = _Contents(model)
     return holder.value

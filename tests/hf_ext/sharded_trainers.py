@@ -5,6 +5,7 @@ import gc
 import importlib
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import torch
@@ -74,10 +75,24 @@ def share_the_card():
     torch.distributed.init_process_group("gloo")
 
 
+def freeing_whole_weights(prepare, *objects):
+    """FSDP moves each weight to the card before it shards it, so those that stay alive would fill the card."""
+    models = (each for each in objects if isinstance(each, torch.nn.Module))
+    whole = [weakref.ref(each) for model in models for each in model.parameters()]
+    prepared = prepare(*objects)
+    gc.collect()
+    assert not any(each() is not None for each in whole)
+    return prepared
+
+
 def run(trainer_class, family, folder, settings, checkpoint=None):
     trainer = make_trainer(trainer_class, build(family, use_cache=False), folder, **PLACE, **settings)
     if "fsdp" in settings and trainer_class is transformers.Seq2SeqTrainer:  # or it could not train at all
         trainer.accelerator._prepare_fsdp2 = functools.partial(in_whole_parts, trainer.accelerator._prepare_fsdp2)
+    if "fsdp" in settings:
+        trainer.accelerator._prepare_fsdp2 = functools.partial(
+            freeing_whole_weights, trainer.accelerator._prepare_fsdp2
+        )
     trainer.train(resume_from_checkpoint=checkpoint)
     weights = {name: getattr(each, "full_tensor", each.clone)() for name, each in trainer.model.state_dict().items()}
     return {name: logged(trainer, name) for name in ("loss", "grad_norm", "eval_loss")} | weights

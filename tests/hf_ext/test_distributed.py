@@ -71,6 +71,5 @@ def test_two_ranks_that_share_a_card_under_fully_shard_give_stocks_losses_and_we
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [1, 2], ids=["nccl", "shared card"])
-def test_the_trainer_under_fsdp_on_a_gpu_gives_stocks_run(ranks, tmp_path):
-    assert not launch(sharded_trainers, ranks, sharded_trainers.CASES["fsdp"], "fsdp", tmp_path, on_gpu=True)
+def test_the_trainer_under_fsdp_over_nccl_gives_stocks_run(tmp_path):
+    assert not launch(sharded_trainers, 1, sharded_trainers.CASES["fsdp"], "fsdp", tmp_path, on_gpu=True)

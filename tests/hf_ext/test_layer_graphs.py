@@ -1,5 +1,8 @@
 """A sharded model's layers, replayed from shared graphs. One rank is enough, since its weights move too."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -136,3 +139,25 @@ def test_what_is_changed_in_one_layer_acts_at_once(shard):
             change(each.model.decoder.layers)
         for _ in range(2):  # the first call after a change is launched
             assert_same(loss_and_gradients(model), loss_and_gradients(stock))
+
+
+def alive(references):
+    gc.collect()
+    return sum(each() is not None for each in references)
+
+
+def test_sharding_frees_the_whole_weights_of_a_converted_model(shard):
+    model = converted(build("bart")).train()
+    model.zero_grad()
+    whole = [weakref.ref(each) for each in model.parameters()]
+    shard(model)
+    assert not alive(whole)
+
+
+def test_a_model_that_ran_before_it_was_sharded_frees_them_at_its_next_batch(shard, graph_device):
+    model = converted(build("bart").to(graph_device))
+    model.train()(**batch_for(model)).loss.backward()
+    model.eval().generate(batch_for(model)["input_ids"], max_new_tokens=2)
+    whole = [weakref.ref(each) for each in model.parameters()]
+    loss_and_gradients(shard(model))
+    assert not alive(whole)

@@ -31,8 +31,8 @@ from lsaccel.engine.run.passes import Job, Start
 from lsaccel.engine.torch_private import members
 from lsaccel.ops.spans import cross_spans, self_spans
 
-# Rows times a layer's weights. Above this the device is slower than the host that launches the layer's kernels.
-MOST_REPLAYED_WORK = 1 << 38
+# Rows times a layer's weights. Above this, on an H100, the second forward pass costs more than the launches do.
+MOST_REPLAYED_WORK = 400_000_000_000
 # A decoder's graphs depend on both sides' rows, so capacities lie further apart than those of a whole side's graphs.
 _COARSENESS = 4
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
