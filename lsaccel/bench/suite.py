@@ -21,7 +21,7 @@ _HF_CELLS = (
     ("lora-all", "flan-t5-large", 32, 9, 31),
     ("adafactor", "flan-t5-base", 32, 6, 12),
     ("lora", "whisper-large-v3", 8, 28, 29),
-    ("fsdp", "nllb-3.3b", 32, 24, 40),
+    ("fsdp", "nllb-3.3b", 32, 18, 40),
     ("transcribing", "whisper-small", 16, 3, 3),
     ("sampling", "nllb-600m", 32, 4, 4),
     ("generation", "nllb-600m", 32, 4, 4),
