@@ -92,6 +92,11 @@ def members(module: torch.nn.Module) -> list[Mapping[str, Any]]:
     return [module._modules, module._parameters, module._buffers]
 
 
+def tensors_in(tables: Iterable[Mapping[str, Any]]) -> list[torch.Tensor]:
+    """What tables of parameters hold now, without the walk through the modules that `parameters()` takes."""
+    return [tensor for table in filter(None, tables) for tensor in table.values() if tensor is not None]
+
+
 def module_hooks(module: torch.nn.Module) -> list[Mapping[int, Any]]:
     return [getattr(module, name) for name in _HOOKS]
 

@@ -16,7 +16,7 @@ import torch
 
 from lsaccel.engine.checks.provenance import change_in_members
 from lsaccel.engine.checks.snapshot import transient
-from lsaccel.engine.torch_private import members
+from lsaccel.engine.torch_private import members, tensors_in
 
 _TRAINING = operator.attrgetter("training")
 
@@ -47,10 +47,8 @@ def zero_grad(model: torch.nn.Module, set_to_none: bool = True) -> None:
     if not set_to_none:
         type(model).zero_grad(model, set_to_none)
         return
-    for table in filter(None, _contents(model).parameter_tables):
-        for parameter in table.values():
-            if parameter is not None:
-                parameter.grad = None
+    for parameter in tensors_in(_contents(model).parameter_tables):
+        parameter.grad = None
 
 
 @contextlib.contextmanager

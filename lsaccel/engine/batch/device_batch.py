@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lsaccel.engine.batch.packing import Packing
-from lsaccel.engine.batch.tokens import FILLER, Kept, Tokens
-from lsaccel.ops.spans import NO_SENTENCE
+from lsaccel.engine.batch.packing import Packing, Shape
+from lsaccel.engine.batch.tokens import FILLER, SOURCE, Kept, Tokens
+from lsaccel.ops.attention import Spans
+from lsaccel.ops.contract import Backend
+from lsaccel.ops.spans import NO_SENTENCE, cross_spans, self_spans
 
 _SEED_WORDS = 4
 
@@ -66,6 +68,14 @@ class DeviceBatch:
         """The first `count` rows of `SOURCE` or `TARGET`."""
         ids, positions, targets, bounds, gates = self._sides[side]
         return Rows(ids[:count], positions[:count], targets[:count], bounds, gates)
+
+    def spans(self, backend: Backend, side: int, shape: Shape, source_rows: int | None) -> tuple[Spans, Spans | None]:
+        """Launches the kernels that make a side's spans, and with `source_rows` those of its cross-attention."""
+        bounds, source = self._sides[side].bounds, self._sides[SOURCE].bounds
+        own = self_spans(backend, bounds, shape.rows, shape.causal, shape.long)
+        if source_rows is None:
+            return own, None
+        return own, cross_spans(backend, bounds, shape.rows, source, source_rows, shape.long_cross)
 
     def _free_staging(self) -> _Staging:
         """The oldest host buffer if the GPU has read it, or else a new one."""

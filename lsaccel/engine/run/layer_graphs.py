@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +28,8 @@ from lsaccel.engine.params.weights import Bind, parameters_in
 from lsaccel.engine.run.autograd import needs_gradients, run_block
 from lsaccel.engine.run.launched import Launched
 from lsaccel.engine.run.passes import Job, Start
-from lsaccel.engine.torch_private import members
-from lsaccel.ops.spans import cross_spans, self_spans
+from lsaccel.engine.torch_private import members, tensors_in
+from lsaccel.ops.contract import ceil_div
 
 # Rows times a layer's weights. Above this, on an H100, the second forward pass costs more than the launches do.
 MOST_REPLAYED_WORK = 400_000_000_000
@@ -62,7 +62,7 @@ class _Layer:
 
     def state(self) -> tuple[list[int], list[bool]]:
         """Changes when a parameter is replaced, frozen or thawed, which a sharded model's snapshot leaves out."""
-        tensors = [each for table in self._tables for each in table.values() if each is not None]
+        tensors = tensors_in(self._tables)
         return list(map(id, tensors)), list(map(_REQUIRES_GRAD, tensors))
 
 
@@ -186,8 +186,7 @@ class _Turn:
         assert slot is not None, "no turn holds on to a slot"
         job, source_rows = Job(model, is_backward, needs or (False, False)), batch.capacities[SOURCE]
         work = functools.partial(_to_record, batch.capturer, job, slot.buffers, drops, source_rows)
-        variant: Hashable = needs, drops, source_rows
-        recording = slots.recording(slot, TARGET, batch.shape, variant, work)
+        recording = slots.recording(slot, TARGET, batch.shape, (needs, drops, source_rows), work)
         self._weights.load(self._stand_ins)
         results = slot.buffers.load(batch, tensors)
         if self._seed is not None:
@@ -201,12 +200,10 @@ def _to_record(
 ) -> Iterator[object]:
     """A forward pass, and with `job.keep` its backward pass, in one graph."""
     backend, rows = capturer.backend, {SOURCE: source_rows, TARGET: shape.rows}
-    source, target = (buffers.batch.rows(side, 0).bounds for side in (SOURCE, TARGET))
-    seed = buffers.batch.seed if drops else None
-    context = Context(self_spans(backend, target, shape.rows, shape.causal, shape.long), seed)
-    starts = {TARGET: Start(shape, context)}
-    if SOURCE in buffers.sides:
-        context.cross_spans = cross_spans(backend, target, shape.rows, source, source_rows, shape.long_cross)
+    seed, is_decoder = buffers.batch.seed if drops else None, SOURCE in buffers.sides
+    spans, cross_spans = buffers.batch.spans(backend, TARGET, shape, source_rows if is_decoder else None)
+    starts = {TARGET: Start(shape, Context(spans, seed, cross_spans=cross_spans))}
+    if is_decoder:
         starts[SOURCE] = Start(Shape(source_rows, causal=False, long=False), Context(seed=seed))
     run = Launched(backend, job, starts, buffers.sides)
     inputs = (x[: rows[side]] for x, side in zip(buffers.read, buffers.sides, strict=False))
@@ -223,4 +220,4 @@ def _to_record(
 
 
 def _capacity(packing: Packing) -> int:
-    return _COARSENESS * capacity_for(-(-packing.room() // _COARSENESS))
+    return _COARSENESS * capacity_for(ceil_div(packing.room(), _COARSENESS))

@@ -20,7 +20,6 @@ from lsaccel.engine.run.launched import NAMES, Feed, InputGradients, totals_for
 from lsaccel.engine.run.passes import SITES_PER_SIDE, Job, KvGradientBuffer, SourcePass, Start, Steps, TargetPass
 from lsaccel.engine.run.plan import Plan
 from lsaccel.ops.cross_entropy import LOSS
-from lsaccel.ops.spans import cross_spans, self_spans
 
 
 class Kind(NamedTuple):
@@ -73,14 +72,10 @@ class Buffers:
 
     def start(self, backend: TorchBackend, side: int, shape: Shape) -> Start:
         """Launches the kernels that make the side's spans."""
-        rows = self.batch.rows(side, shape.rows)
-        spans = self_spans(backend, rows.bounds, shape.rows, shape.causal, shape.long)
+        rows, memory = self.batch.rows(side, shape.rows), self.keys_and_values if side == TARGET else None
+        spans, cross_spans = self.batch.spans(backend, side, shape, None if memory is None else len(memory))
         context = Context(spans, self.batch.seed if self._drops else None, side * SITES_PER_SIDE)
-        context.gates = rows.gates if shape.gated else None
-        if side == TARGET and self.keys_and_values is not None:
-            source_rows = len(self.keys_and_values)
-            source = self.batch.rows(SOURCE, source_rows).bounds
-            context.cross_spans = cross_spans(backend, rows.bounds, shape.rows, source, source_rows, shape.long_cross)
+        context.gates, context.cross_spans = rows.gates if shape.gated else None, cross_spans
         return Start(shape, context, rows.ids, rows.positions, rows.targets)
 
 
