@@ -2,11 +2,13 @@
 
 import itertools
 import os
+import signal
+import threading
 import time
 
 import pytest
 
-from lsaccel.bench.harness.workers import Task, WorkerPool
+from lsaccel.bench.harness.workers import Task, WorkerPool, _Worker
 from lsaccel.errors import UserError
 
 
@@ -22,6 +24,20 @@ def test_the_others_stand_still_during_a_turn_and_all_are_gone_afterwards(tmp_pa
     for row in rows:
         with pytest.raises(ProcessLookupError):
             os.kill(row["pid"], 0)
+
+
+def test_a_turn_waits_for_a_worker_that_is_slow_to_stop(tmp_path, monkeypatch):
+    tell = _Worker.tell
+
+    def tell_as_on_a_busy_machine(worker, number):
+        if number == signal.SIGSTOP:
+            threading.Timer(0.3, tell, (worker, number)).start()
+        else:
+            tell(worker, number)
+
+    monkeypatch.setattr(_Worker, "tell", tell_as_on_a_busy_machine)
+    rows = outcomes(tmp_path, "look_at_the_others", 1, 1, 1, lanes=3)
+    assert {state for row in rows for state in row["others"]} == {"T"}
 
 
 def test_claims_that_do_not_fit_together_wait_and_one_that_never_fits_runs_alone(tmp_path):

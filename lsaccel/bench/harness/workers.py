@@ -12,6 +12,7 @@ import math
 import multiprocessing
 import os
 import pkgutil
+import re
 import signal
 import tempfile
 import threading
@@ -33,6 +34,7 @@ _OUT_OF_MEMORY_SIGNS = ("out of memory", "ALLOC_FAILED", "OUT_OF_MEMORY", "can't
 _LOG_TAIL = 2000
 _CONTEXT_GIB = 0.8  # of the card, for each worker's CUDA context and libraries
 _DRAINING = 0.1  # seconds for the card to finish what the paused workers had queued
+_LONGEST_STOPPING = 10.0  # seconds, after which a worker that has yet to stop is asleep in the kernel and uses no core
 
 Outcome = dict[str, Any]  # `status`, then what the task's function returned, or `error` and `details`
 
@@ -80,6 +82,14 @@ class _Worker:
         for send in (os.killpg, os.kill):
             with contextlib.suppress(ProcessLookupError):
                 send(self.process.pid or 0, number)
+
+    def pause(self) -> None:
+        """Returns once the worker stands still. A signal acts only when its process is next given a core."""
+        self.tell(signal.SIGSTOP)
+        status, deadline = Path(f"/proc/{self.process.pid}/status"), time.monotonic() + _LONGEST_STOPPING
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # `listen` reports the death
+            while not re.search(rb"State:\s+[TtZ]", status.read_bytes()) and time.monotonic() < deadline:
+                time.sleep(0.001)
 
     def stop(self) -> None:
         self.tell(signal.SIGKILL)
@@ -153,7 +163,7 @@ class WorkerPool:
         if not (takers := [worker for worker in self._workers if worker.request[0] == turn.TAKE]):
             return
         for worker in self._workers:
-            worker.tell(signal.SIGSTOP)
+            worker.pause()
         time.sleep(_DRAINING * (len(self._workers) > 1))
         for worker in takers:
             worker.tell(signal.SIGCONT)
@@ -161,7 +171,7 @@ class WorkerPool:
             self._listen([worker], min(deadline, time.monotonic() + LONGEST_TURN))
             if worker.request[0] != _DONE:
                 worker.request = _DONE, {"status": OUT_OF_TIME}
-            worker.tell(signal.SIGSTOP)  # freeing its memory now would disturb the next turn
+            worker.pause()  # freeing its memory now would disturb the next turn
         for worker in self._workers:
             worker.tell(signal.SIGKILL if worker in takers else signal.SIGCONT)
 
